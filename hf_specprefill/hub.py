@@ -1,0 +1,70 @@
+"""Stored files: atomic writes, format versions, and finding a file in a folder or on the Hub."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+
+StrPath = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Yield a temporary path that takes the place of `path` only if the block ends without an error."""
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        yield temporary
+        with temporary.open("rb+") as written:
+            os.fsync(written.fileno())
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: StrPath, text: str) -> None:
+    """Write UTF-8 text atomically, with line endings as given."""
+    with replacing(path) as temporary:
+        temporary.write_bytes(text.encode())
+
+
+def check_format(header: Any, name: str, version: int, source: StrPath) -> None:
+    """Refuse a header whose `format` is not `name`, or whose `format_version` is newer than `version`."""
+    if not isinstance(header, Mapping) or header.get("format") != name:
+        raise ValueError(f"{source} is not in the {name} format")
+    found = header.get("format_version")
+    if not isinstance(found, int) or not 1 <= found <= version:
+        raise ValueError(
+            f"{source} has format version {found!r}, but this release reads up to {version}: upgrade hf-specprefill"
+        )
+
+
+def find_file(source: StrPath, filename: str, *, subfolder: str | None = None, **hub_options: Any) -> Path | None:
+    """The local path of `filename` in a folder or Hub repository, or None if the source has no such file.
+
+    `hub_options` (revision, token, local_files_only, cache_dir) go to `hf_hub_download`.
+    """
+    if Path(source).is_dir():
+        path = Path(source, subfolder or "", filename)
+        return path if path.is_file() else None
+    try:
+        return Path(hf_hub_download(os.fspath(source), filename, subfolder=subfolder, **hub_options))
+    except (LocalEntryNotFoundError, HfHubHTTPError, HFValidationError) as error:
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            return None
+        raise FileNotFoundError(f"{source} is neither a folder nor a reachable Hub repository") from error
+
+
+def cache_folder() -> Path:
+    """Where results that can be recomputed are kept: `HF_SPECPREFILL_CACHE`, or a folder in the Hugging Face cache."""
+    from huggingface_hub.constants import HF_HOME
+
+    return Path(os.environ.get("HF_SPECPREFILL_CACHE") or Path(HF_HOME, "hf_specprefill"))
