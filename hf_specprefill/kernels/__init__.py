@@ -1,0 +1,1 @@
+"""Fast passes of a model: the packed view, its cache, and the backends that compute them."""

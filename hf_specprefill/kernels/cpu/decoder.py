@@ -1,0 +1,141 @@
+"""Running a whole decoder layer in one native call, where a check shows that the layer computes that function."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...compat.view import has_hooks, shallow_copy
+from ..attention import PackedAttention
+from ..cache import KVCache
+from ..layout import Layout, Segment
+from ..reference import AttentionRule
+from .arguments import DTYPES, address, attention_arguments, is_readable
+
+# A numerical check cannot see what only happens at large values or late positions, so the class must be known too.
+_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite", "GraniteMoeHybrid")
+_LAYERS = frozenset(f"{family}DecoderLayer" for family in _FAMILIES)
+_NORMS = frozenset(f"{family}RMSNorm" for family in _FAMILIES)
+
+
+class FusedLayer:
+    """Stands in for the `forward` of a pre-norm layer with RMS norms, rotary attention and a SiLU-gated MLP."""
+
+    def __init__(self, layer: Any, attention: PackedAttention, module: Any, limit: float) -> None:
+        self.unfused, self.attention, self.module, self.limit = shallow_copy(layer), attention, module, limit
+        heads = layer.self_attn
+        self.index, self.size = heads.layer_idx, heads.head_dim
+        self.rule = AttentionRule(heads.scaling, attention.windows[self.index])
+        self.heads, self.hidden = len(heads.q_proj.weight) // self.size, heads.q_proj.weight.shape[1]
+        self.dtype = heads.q_proj.weight.dtype
+        self.like_key = heads.q_proj.weight.new_empty(0, len(heads.k_proj.weight) // self.size, self.size)
+
+        tensors = [None if norm is None else norm.weight for norm in _norms(layer)]
+        for linear in (heads.q_proj, heads.k_proj, heads.v_proj, heads.o_proj):
+            tensors += [linear.weight, linear.bias]
+        mlp = _mlp_tensors(layer)
+        self.tensors = tensors + mlp
+        self.addresses = array("Q", map(address, self.tensors))
+        self.wide = len(mlp[0])
+        self.constants = (layer.input_layernorm.variance_epsilon, getattr(layer, "residual_multiplier", 1.0))
+
+    def has_expected_shapes(self) -> bool:
+        hidden, queries, keys = self.hidden, self.heads * self.size, self.like_key.shape[1] * self.size
+        shapes: list[tuple[int, ...]] = [(hidden,), (self.size,), (self.size,), (hidden,)]
+        linears = [(queries, hidden), (keys, hidden), (keys, hidden), (hidden, queries)]
+        for outputs, inner in (*linears, (self.wide, hidden), (self.wide, hidden), (hidden, self.wide)):
+            shapes += [(outputs, inner), (outputs,)]
+        pairs = zip(self.tensors, shapes, strict=True)
+        return all(x is None or (x.shape == shape and is_readable(x, self.dtype)) for x, shape in pairs)
+
+    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        layout, rotary = self.attention.layout, kwargs.get("position_embeddings")
+        count = layout.count
+        if not (
+            rotary is not None
+            and count < self.limit
+            and hidden_states.shape == (1, count, self.hidden)
+            and is_readable(hidden_states, self.dtype)
+            and all(x.shape == (1, count, self.size) and is_readable(x, self.dtype) for x in rotary)
+        ):
+            return self.unfused.forward(hidden_states, *args, **kwargs)
+        out = torch.empty_like(hidden_states)
+        buffers = self.attention.cache.layer(self.index, self.like_key, self.like_key)
+        self.module.decode(
+            DTYPES[self.dtype],
+            torch.get_num_threads(),
+            attention_arguments(buffers, layout, self.heads, self.rule),
+            self.addresses.buffer_info()[0],
+            *(x.data_ptr() for x in (hidden_states, *rotary, out)),
+            *(count, self.hidden, self.wide, *self.constants),
+        )
+        self.attention.calls += 1
+        return out
+
+    def matches_unfused(self) -> bool:
+        """Compare both forms on three random tokens, in a cache of their own."""
+        generator = torch.Generator().manual_seed(0)
+        x, angles = (torch.randn(1, 3, n, generator=generator, device="cpu") for n in (self.hidden, self.size))
+        x = (x / 64).to(self.dtype)  # small, so that the residual does not drown what the layer adds
+        rotary = (angles.cos().to(self.dtype), angles.sin().to(self.dtype))
+        cache, self.attention.cache = self.attention.cache, KVCache(1)
+        self.attention.cache.reserve(3)
+        self.attention.layout = Layout([Segment(0, 0, 3)])
+        try:
+            expected = self.unfused.forward(x, position_embeddings=rotary, attention_mask=None).float()
+            error = self(x, position_embeddings=rotary).float() - expected
+        finally:
+            self.attention.cache = cache
+        return bool(error.norm() <= max(2 * torch.finfo(self.dtype).eps, 1e-5) * expected.norm())
+
+
+def _norms(layer: Any) -> list[Any]:
+    by_head = [getattr(layer.self_attn, name, None) for name in ("q_norm", "k_norm")]
+    return [layer.input_layernorm, *by_head, layer.post_attention_layernorm]
+
+
+def _mlp_tensors(layer: Any) -> list[Any]:
+    """The weight and bias of the gate, up and down projections."""
+    if hasattr(layer, "shared_mlp"):
+        (gate, up), down = layer.shared_mlp.input_linear.weight.chunk(2), layer.shared_mlp.output_linear
+        return [gate, None, up, None, down.weight, down.bias]
+    linears = (layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj)
+    return [tensor for linear in linears for tensor in (linear.weight, linear.bias)]
+
+
+def _is_stock(layer: Any, linears: Collection[int]) -> bool:
+    """Whether a layer is built from transformers' own parts and plain linear layers, with nothing watching them."""
+    if type(layer).__name__ not in _LAYERS or getattr(layer, "block_sparse_moe", None) is not None:
+        return False
+    for part in layer.modules():
+        own = type(part).__module__.startswith("transformers.") and "forward" not in vars(part)
+        if not (own or id(part) in linears or type(part) is nn.SiLU) or (part is not layer and has_hooks(part)):
+            return False
+    norms = [norm for norm in _norms(layer) if norm is not None]
+    return (
+        layer.self_attn.config.hidden_act == "silu"
+        and all(type(norm).__name__ in _NORMS for norm in norms)
+        and len({norm.variance_epsilon for norm in norms}) == 1
+    )
+
+
+def fuse_decoder_layers(
+    view: Any, attention: PackedAttention, module: Any, linears: Collection[int], limit: float
+) -> None:
+    """Fuse the view's layers that qualify. `linears` holds the ids of its plain linear layers."""
+    checked = False
+    for layer in getattr(view.base_model, "layers", ()):
+        if not _is_stock(layer, linears) or layer.self_attn.layer_idx in attention.observed:
+            continue
+        fused = FusedLayer(layer, attention, module, limit)
+        if not fused.has_expected_shapes():
+            continue
+        # One layer speaks for the others: what differs from our kernel would be in the code that they share.
+        if not checked and not fused.matches_unfused():
+            return
+        checked = True
+        vars(layer)["forward"] = fused

@@ -1,0 +1,168 @@
+// The Python module of one instruction set. Tensors arrive as addresses, checked by the callers in this package.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <new>
+
+#include "decoder.h"
+#include "top.h"
+
+namespace {
+
+using Address = unsigned long long;
+using Size = long long;
+
+// Call `body` with a value of the element type, without the GIL. The codes are those of `DTYPES` in backend.py.
+template <class Body> PyObject* with_dtype(int dtype, Body&& body) {
+    bool out_of_memory = false;
+    Py_BEGIN_ALLOW_THREADS
+    try {
+        dtype == 0 ? body(float{}) : dtype == 1 ? body(BF16{}) : body(F16{});
+    } catch (const std::bad_alloc&) {
+        out_of_memory = true;
+    }
+    Py_END_ALLOW_THREADS
+    if (out_of_memory) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+struct AttentionArguments {
+    Address keys, values, tokens, sinks;
+    Size heads, kv_heads, capacity, size, window;
+    float scale, softcap;
+
+    static int parse(PyObject* tuple, void* to) {
+        auto& a = *(AttentionArguments*)to;
+        return PyArg_ParseTuple(tuple, "KKKKLLLLLff", &a.keys, &a.values, &a.tokens, &a.sinks, &a.heads, &a.kv_heads,
+                                &a.capacity, &a.size, &a.window, &a.scale, &a.softcap);
+    }
+    template <class T> Attention<T> as() const {
+        return {(T*)keys, (T*)values, (const Token*)tokens, (const float*)sinks, heads, kv_heads, capacity, size,
+                window, scale, softcap};
+    }
+};
+
+PyObject* py_linear(PyObject*, PyObject* args) {
+    int dtype, threads;
+    Address x, weight, bias, out;
+    Size tokens, outputs, inner;
+    if (!PyArg_ParseTuple(args, "iiKKKKLLL", &dtype, &threads, &x, &weight, &bias, &out, &tokens, &outputs, &inner))
+        return nullptr;
+    return with_dtype(dtype, [&](auto element) {
+        using T = decltype(element);
+        const Linear<T> layer{(const T*)weight, (const T*)bias, outputs, inner};
+        run_team(threads, matmul_scratch(inner), [&](Member m) { linear(m, layer, (const T*)x, tokens, (T*)out); });
+    });
+}
+
+PyObject* py_attend(PyObject*, PyObject* args) {
+    int dtype, threads;
+    AttentionArguments attention;
+    Address query, key, value, out;
+    Size tokens;
+    if (!PyArg_ParseTuple(args, "iiO&KKKKL", &dtype, &threads, AttentionArguments::parse, &attention, &query, &key,
+                          &value, &out, &tokens))
+        return nullptr;
+    return with_dtype(dtype, [&](auto element) {
+        using T = decltype(element);
+        const auto a = attention.as<T>();
+        run_team(threads, a.scratch(), [&](Member m) {
+            for (Index t = m.begin(tokens), width = a.kv_heads * a.size; t < m.end(tokens); t++)
+                append(a, a.tokens[t], (const T*)key + t * width, (const T*)value + t * width);
+            m.wait();
+            attend(m, a, 0, tokens, (const T*)query, (T*)out);
+        });
+    });
+}
+
+// `weights` addresses 18 addresses: four norms, then the weight and bias of seven linear layers, as in `Decoder`.
+PyObject* py_decode(PyObject*, PyObject* args) {
+    int dtype, threads;
+    AttentionArguments attention;
+    Address weights, x, cos, sin, out;
+    Size tokens, hidden, wide;
+    float epsilon, residual_scale;
+    if (!PyArg_ParseTuple(args, "iiO&KKKKKLLLff", &dtype, &threads, AttentionArguments::parse, &attention, &weights, &x,
+                          &cos, &sin, &out, &tokens, &hidden, &wide, &epsilon, &residual_scale))
+        return nullptr;
+    return with_dtype(dtype, [&](auto element) {
+        using T = decltype(element);
+        const auto a = attention.as<T>();
+        auto at = [&](int i) { return (const T*)((const Address*)weights)[i]; };
+        auto layer = [&](int i, Index outputs, Index inner) { return Linear<T>{at(4 + 2 * i), at(5 + 2 * i), outputs, inner}; };
+        const Index queries = a.heads * a.size, keys = a.kv_heads * a.size;
+        const Decoder<T> d{at(0), at(1), at(2), at(3),
+                           layer(0, queries, hidden), layer(1, keys, hidden), layer(2, keys, hidden),
+                           layer(3, hidden, queries), layer(4, wide, hidden), layer(5, wide, hidden),
+                           layer(6, hidden, wide), epsilon, residual_scale};
+        const std::unique_ptr<T[]> workspace(new T[d.workspace(tokens)]);
+        const Index scratch = std::max(a.scratch(), matmul_scratch(std::max<Index>({hidden, wide, queries})));
+        run_team(threads, scratch, [&](Member m) {
+            decode(m, d, a, (const T*)x, (const T*)cos, (const T*)sin, tokens, workspace.get(), (T*)out);
+        });
+    });
+}
+
+PyObject* py_top(PyObject*, PyObject* args) {
+    int dtype, threads;
+    Address logits, best, where;
+    Size rows, size, k;
+    if (!PyArg_ParseTuple(args, "iiKKKLLL", &dtype, &threads, &logits, &best, &where, &rows, &size, &k)) return nullptr;
+    return with_dtype(dtype, [&](auto element) {
+        run_team(threads, 0, [&](Member m) {
+            for (Index r = m.begin(rows); r < m.end(rows); r++)
+                top((const decltype(element)*)logits + r * size, size, k, (float*)best + r * k, (int64_t*)where + r * k);
+        });
+    });
+}
+
+// Copy slots within one row of `count` buffers, each described by (address, heads, capacity, bytes of a slot).
+PyObject* py_move(PyObject*, PyObject* args) {
+    Address buffers, pairs;
+    Size count, row, moves;
+    if (!PyArg_ParseTuple(args, "KLLKL", &buffers, &count, &row, &pairs, &moves)) return nullptr;
+    for (const Size* b = (const Size*)buffers; count--; b += 4)
+        for (Size head = 0; head < b[1]; head++) {
+            char* slots = (char*)b[0] + (row * b[1] + head) * b[2] * b[3];
+            for (const Size* p = (const Size*)pairs; p < (const Size*)pairs + 2 * moves; p += 2)
+                std::memcpy(slots + p[1] * b[3], slots + p[0] * b[3], b[3]);
+        }
+    Py_RETURN_NONE;
+}
+
+// The instruction sets that this CPU runs, best first. Only safe to call on the portable build.
+PyObject* py_runnable(PyObject*, PyObject*) {
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl"))
+        return Py_BuildValue("(sss)", "avx512", "avx2", "portable");
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return Py_BuildValue("(ss)", "avx2", "portable");
+#endif
+    return Py_BuildValue("(s)", "portable");
+}
+
+PyObject* py_threaded(PyObject*, PyObject*) {
+#ifdef _OPENMP
+    Py_RETURN_TRUE;
+#else
+    Py_RETURN_FALSE;
+#endif
+}
+
+PyMethodDef methods[] = {
+    {"linear", py_linear, METH_VARARGS, nullptr},    {"attend", py_attend, METH_VARARGS, nullptr},
+    {"decode", py_decode, METH_VARARGS, nullptr},    {"top", py_top, METH_VARARGS, nullptr},
+    {"move", py_move, METH_VARARGS, nullptr},        {"runnable", py_runnable, METH_NOARGS, nullptr},
+    {"threaded", py_threaded, METH_NOARGS, nullptr}, {nullptr, nullptr, 0, nullptr},
+};
+
+#define TEXT_OF(name) #name
+#define TEXT(name) TEXT_OF(name)
+#define JOINED(a, b) a##b
+#define JOIN(a, b) JOINED(a, b)
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, TEXT(SP_MODULE), nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+
+PyMODINIT_FUNC JOIN(PyInit_, SP_MODULE)() { return PyModule_Create(&definition); }
