@@ -100,7 +100,10 @@ def check_positions(config: Any, first_pass: int, final: int) -> None:
         if rotary["rope_type"] == "longrope" and first_pass <= rotary["original_max_position_embeddings"] < final:
             raise Unsupported(f"longrope may switch frequencies at {rotary['original_max_position_embeddings']} tokens")
     # Phi-3 drops its cache on reaching this length, whatever its rotary type.
-    if config.model_type in ("phi3", "phimoe") and first_pass <= getattr(config, "original_max_position_embeddings", 0) < final:
+    if (
+        config.model_type in ("phi3", "phimoe")
+        and first_pass <= getattr(config, "original_max_position_embeddings", 0) < final
+    ):
         raise Unsupported(f"the model recomputes its cache at {config.original_max_position_embeddings} tokens")
 
 

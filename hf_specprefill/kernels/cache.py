@@ -31,6 +31,8 @@ class KVCache:
     def layer(self, index: int, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """A layer's buffers, made on first use for tokens like `key` and `value`, each [..., kv_heads, head size]."""
         if index not in self.layers:
-            keys, values = (x.new_empty(len(self.lengths), x.shape[-2], self.capacity, x.shape[-1]) for x in (key, value))
+            keys, values = (
+                x.new_empty(len(self.lengths), x.shape[-2], self.capacity, x.shape[-1]) for x in (key, value)
+            )
             self.layers[index] = keys, values
         return self.layers[index]

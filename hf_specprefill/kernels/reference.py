@@ -100,7 +100,9 @@ def _fused_attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor |
     return scaled_dot_product_attention(query[None], keys[None], values[None], mask, scale=rule.scale)[0]
 
 
-def _explicit_attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, rule: AttentionRule) -> Tensor:
+def _explicit_attention(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, rule: AttentionRule
+) -> Tensor:
     scores = (query @ keys.mT).float() * rule.scale
     if rule.softcap is not None:
         scores = (scores / rule.softcap).tanh() * rule.softcap

@@ -70,8 +70,8 @@ float weigh(const Attention<T>& a, const Token* token, Index head, float* scores
 
 // out[row] += sum over keys of weights[row][key] * values[key], for STEPS steps of the head's width.
 template <class T, int ROWS, int STEPS>
-INLINE void mix_tile(const T* values, Index value_stride, Index count, const float* weights, Index weight_stride,
-                     float* out, Index out_stride, Index ahead) {
+__attribute__((noinline)) void mix_tile(const T* values, Index value_stride, Index count, const float* weights,
+                                        Index weight_stride, float* out, Index out_stride, Index ahead) {
     Vec total[ROWS][2 * STEPS];
     UNROLL for (int r = 0; r < ROWS; r++)
         UNROLL for (int v = 0; v < 2 * STEPS; v++) total[r][v] = load(out + r * out_stride + v * LANES);
@@ -80,9 +80,8 @@ INLINE void mix_tile(const T* values, Index value_stride, Index count, const flo
         Vec weight[ROWS];
         UNROLL for (int r = 0; r < ROWS; r++) weight[r] = splat(weights[r * weight_stride + j]);
         UNROLL for (int v = 0; v < 2 * STEPS; v++) {
-            Vec value = load_half(values + v / 2 * STEP, v % 2);
-            UNROLL for (int r = 0; r < ROWS; r++) total[r][v] = fused(weight[r], value, total[r][v]);
-            asm volatile("" ::: "memory");
+            Vec value = load_half<ROWS == TILE>(values + v / 2 * STEP, v % 2);
+            UNROLL for (int r = 0; r < ROWS; r++) accumulate(total[r][v], weight[r], value);
         }
     }
     UNROLL for (int r = 0; r < ROWS; r++)
@@ -127,12 +126,10 @@ void attend_tile(const Attention<T>& a, const Token* tokens, Index count, Index 
     const T *keys = a.keys + a.offset(tokens->row, kv_head, 0), *values = a.values + a.offset(tokens->row, kv_head, 0);
 
     for (Index r = 0; r < rows; r++) widen(queries + r * width, query + place(r), a.size);
-    const Index block_bytes = KEY_BLOCK * a.size * sizeof(T), tiles = (rows + TILE - 1) / TILE;
     for (Index j = from; j < to; j += KEY_BLOCK) {
         const T* block = keys + j * a.size;
-        Lookahead ahead{(const char*)block + block_bytes, block_bytes / 4, Index(STEP * sizeof(T) + tiles - 1) / tiles};
-        dot_rows<T, true>(block, a.size, std::min(KEY_BLOCK, to - j), queries, width, rows, a.size, scores + j, stride,
-                          false, ahead);
+        Lookahead ahead = Lookahead::after(block, KEY_BLOCK * a.size, rows);
+        dot_rows(block, a.size, std::min(KEY_BLOCK, to - j), queries, width, rows, a.size, scores + j, stride, false, ahead);
     }
     for (Index r = 0; r < rows; r++) totals[r] = weigh(a, tokens + r / group, head(r), scores + r * stride, from, to, spare);
     std::fill(mixed, mixed + rows * width, 0.0f);

@@ -12,67 +12,77 @@ constexpr Index PANEL = 16;   // weight rows that stay in cache while every toke
 constexpr Index SPAN = 1024;  // the most inner elements of one dot product, so that a tile of tokens stays in L1
 constexpr Index BLOCK = 72;   // the most tokens that share one read of the weights
 
-// Memory to request while computing: four streams, since several reach a higher bandwidth than one.
+// The next block of weights, requested evenly over the steps that this one takes, so that memory and arithmetic overlap.
 struct Lookahead {
-    const char* next = nullptr;
-    Index apart = 0, stride = 0;
+    const char* next;
+    Index apart, stride;  // `apart` is 0 for one stream; a few tokens outrun one stream and get four
+
+    template <class T> static Lookahead after(const T* block, Index elements, Index tokens) {
+        const Index tiles = (tokens + TILE - 1) / TILE, bytes = elements * sizeof(T), step = STEP * sizeof(T);
+        if (4 * step < 64 * tiles) return {(const char*)block + bytes, 0, (4 * step + tiles - 1) / tiles};
+        return {(const char*)block + bytes, bytes / 4, (step + tiles - 1) / tiles};
+    }
 };
 
-// Dot products of four rows of `weight` with TOKENS widened rows of `x`.
-template <class T, int TOKENS, bool PREFETCH>
-INLINE void dot_tile(const T* const (&weight)[4], const float* x, Index x_stride, Index count, Quad (&out)[TOKENS],
-                     Lookahead& ahead) {
-    Vec total[TOKENS][4] = {};
-    auto step = [&](const T* w0, const T* w1, const T* w2, const T* w3, const float* at) __attribute__((always_inline)) {
-        const T* rows[4] = {w0, w1, w2, w3};
-        UNROLL for (int half = 0; half < 2; half++) {
-            Vec tokens[TOKENS];
-            UNROLL for (int t = 0; t < TOKENS; t++) tokens[t] = load(at + t * x_stride + half * LANES);
-            UNROLL for (int r = 0; r < 4; r++) {
-                Vec w = load_half(rows[r], half);
-                UNROLL for (int t = 0; t < TOKENS; t++) total[t][r] = fused(w, tokens[t], total[t][r]);
-            }
-            asm volatile("" ::: "memory");  // reload for the second half: keeping the words would spill accumulators
-        }
-    };
-    Index k = 0;
-    const char* next = ahead.next;
-    const Index apart = ahead.apart, stride = ahead.stride;
-    for (; k + STEP <= count; k += STEP) {
-        if constexpr (PREFETCH) {
-            UNROLL for (int s = 0; s < 4; s++) __builtin_prefetch(next + s * apart, 0, 2);
-            next += stride;
-        }
-        step(weight[0] + k, weight[1] + k, weight[2] + k, weight[3] + k, x + k);
-    }
-    ahead.next = next;
-    if (__builtin_expect(k < count, 0)) {
-        T padded[4][STEP] = {};
-        for (int r = 0; r < 4; r++)
-            for (Index i = 0; i < count - k; i++) padded[r][i] = weight[r][k + i];
-        step(padded[0], padded[1], padded[2], padded[3], x + k);
-    }
-    UNROLL for (int t = 0; t < TOKENS; t++) out[t] = sum4(total[t][0], total[t][1], total[t][2], total[t][3]);
+template <class T> __attribute__((noinline)) void pad_ends(T (&to)[4][STEP], const T* const (&from)[4], Index count) {
+    std::memset(to, 0, sizeof to);
+    for (int r = 0; r < 4; r++) std::copy_n(from[r], count, to[r]);
 }
 
-// out[token][row] (+)= x[token] . weight[row]. Up to three values past `rows` are overwritten.
-template <class T, bool PREFETCH>
+// One step of the dot products of four weight rows with TOKENS widened rows of `x`.
+template <class T, int TOKENS>
+INLINE void dot_step(const T* w0, const T* w1, const T* w2, const T* w3, const float* x, Index x_stride,
+                     Vec (&total)[TOKENS][4]) {
+    const T* const rows[4] = {w0, w1, w2, w3};
+    UNROLL for (int half = 0; half < 2; half++) {
+        Vec tokens[TOKENS];
+        UNROLL for (int t = 0; t < TOKENS; t++) tokens[t] = load(x + t * x_stride + half * LANES);
+        UNROLL for (int r = 0; r < 4; r++) {
+            const Vec w = load_half<TOKENS == TILE>(rows[r], half);
+            UNROLL for (int t = 0; t < TOKENS; t++) accumulate(total[t][r], w, tokens[t]);
+        }
+    }
+}
+
+// out[token][row] (+)= x[token] . weight[row] for a tile of tokens. Up to three values past `rows` are overwritten.
+template <class T, int TOKENS, int STREAMS>
+__attribute__((noinline)) void dot_tile(const T* weight, Index weight_stride, Index rows, const float* x, Index x_stride,
+                                        Index count, float* out, Index out_stride, bool add, Lookahead& ahead) {
+    const char* next = ahead.next;
+    const Index apart = ahead.apart, stride = ahead.stride, whole = count / STEP * STEP;
+    for (Index row = 0; row < rows; row += 4) {
+        const T *w0 = weight + row * weight_stride, *w1 = row + 1 < rows ? w0 + weight_stride : w0;
+        const T *w2 = row + 2 < rows ? w1 + weight_stride : w0, *w3 = row + 3 < rows ? w2 + weight_stride : w0;
+        Vec total[TOKENS][4];
+        UNROLL for (int t = 0; t < TOKENS; t++) UNROLL for (int r = 0; r < 4; r++) total[t][r] = Vec{};
+        if (__builtin_expect(whole < count, 0)) {
+            T padded[4][STEP];
+            pad_ends(padded, {w0 + whole, w1 + whole, w2 + whole, w3 + whole}, count - whole);
+            dot_step(padded[0], padded[1], padded[2], padded[3], x + whole, x_stride, total);
+        }
+        for (Index k = 0; k < whole; k += STEP, next += stride) {
+            UNROLL for (int s = 0; s < STREAMS; s++) __builtin_prefetch(next + s * apart, 0, 2);
+            dot_step(w0 + k, w1 + k, w2 + k, w3 + k, x + k, x_stride, total);
+        }
+        UNROLL for (int t = 0; t < TOKENS; t++) {
+            float* to = out + t * out_stride + row;
+            const Quad sums = sum4(total[t][0], total[t][1], total[t][2], total[t][3]);
+            write(to, add ? read<Quad>(to) + sums : sums);
+        }
+    }
+    ahead.next = next;
+}
+
+template <class T>
 void dot_rows(const T* weight, Index weight_stride, Index rows, const float* x, Index x_stride, Index tokens,
               Index count, float* out, Index out_stride, bool add, Lookahead& ahead) {
     for (Index first = 0, tiles = (tokens + TILE - 1) / TILE; tiles > 0; tiles--) {
         const Index size = (tokens - first + tiles - 1) / tiles;  // even tiles: a lone token wastes most of a tile
         with_constant<TILE>(size, [&](auto constant) {
             constexpr int TOKENS = decltype(constant)::value;
-            for (Index row = 0; row < rows; row += 4) {
-                auto at = [&](Index r) { return weight + std::min(row + r, rows - 1) * weight_stride; };
-                const T* const four[4] = {at(0), at(1), at(2), at(3)};
-                Quad sums[TOKENS];
-                dot_tile<T, TOKENS, PREFETCH>(four, x + first * x_stride, x_stride, count, sums, ahead);
-                UNROLL for (int t = 0; t < TOKENS; t++) {
-                    float* to = out + (first + t) * out_stride + row;
-                    write(to, add ? read<Quad>(to) + sums[t] : sums[t]);
-                }
-            }
+            (ahead.apart ? dot_tile<T, TOKENS, 4> : dot_tile<T, TOKENS, 1>)(
+                weight, weight_stride, rows, x + first * x_stride, x_stride, count, out + first * out_stride,
+                out_stride, add, ahead);
         });
         first += size;
     }
@@ -95,7 +105,6 @@ void matmul(const Member& member, const Linear<T>& layer, const T* x, Index toke
     const Index blocks = (tokens + BLOCK - 1) / BLOCK, panels = (layer.outputs + PANEL - 1) / PANEL;
     const Index block = round_up((tokens + blocks - 1) / blocks, TILE);
     const Index spans = (inner + SPAN - 1) / SPAN, span = round_up((inner + spans - 1) / spans, 32);
-    const Index panel_bytes = PANEL * inner * sizeof(T);
     float sums[BLOCK * PANEL] = {};
     for (Index item = member.begin(blocks * panels), held = -1; item < member.end(blocks * panels); item++) {
         const Index first = item / panels * block, size = std::min(block, tokens - first);
@@ -106,12 +115,10 @@ void matmul(const Member& member, const Linear<T>& layer, const T* x, Index toke
             held = first;
         }
         const T* panel = layer.weight + output * inner;
-        // The next panel arrives evenly over the steps that this one takes, so that memory and arithmetic overlap.
-        const Index tiles = (size + TILE - 1) / TILE;
-        Lookahead ahead{(const char*)panel + panel_bytes, panel_bytes / 4, Index(STEP * sizeof(T) + tiles - 1) / tiles};
+        Lookahead ahead = Lookahead::after(panel, PANEL * inner, size);
         for (Index k = 0; k < inner; k += span)
-            dot_rows<T, true>(panel + k, inner, rows, member.scratch + k, stride, size, std::min(span, inner - k), sums,
-                              PANEL, k > 0, ahead);
+            dot_rows(panel + k, inner, rows, member.scratch + k, stride, size, std::min(span, inner - k), sums, PANEL,
+                     k > 0, ahead);
         for (Index r = 0; r < rows; r += LANES) {
             const Vec bias = layer.bias ? load(layer.bias + output + r, rows - r) : Vec{};
             for (Index t = 0; t < size; t++) finish(first + t, output + r, load(sums + t * PANEL + r) + bias, rows - r);

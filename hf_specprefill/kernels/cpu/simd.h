@@ -67,6 +67,15 @@ INLINE Vec fused(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// total += a * b, with all three in registers. Left alone, the compiler rereads operands and shuffles accumulators.
+INLINE void accumulate(Vec& total, Vec a, Vec b) {
+#if defined(SP_AVX512) || defined(SP_AVX2)
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+#else
+    total = fused(a, b, total);
+#endif
+}
+
 INLINE bool any(Ints mask) {
 #if defined(SP_AVX512)
     return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
@@ -173,8 +182,19 @@ template <class T> INLINE Vec rounded(Vec v) {
 
 // ---- STEP values as two vectors, in whatever order is cheapest: bf16 splits into even and odd with one operation each
 
-template <class T> INLINE Vec load_half(const T* from, int half) {
+// CROWDED says that a full tile holds all registers but one.
+template <bool CROWDED = false, class T> INLINE Vec load_half(const T* from, int half) {
     if constexpr (std::is_same_v<T, BF16>) {
+#if defined(SP_AVX2)
+        if constexpr (CROWDED) {  // left alone, the compiler keeps the mask and the words in registers, and spills
+            static const Bits odd = Bits{} + 0xFFFF0000u;
+            const auto& words = *(const __m256i_u*)from;
+            Vec v;
+            if (half) asm volatile("vmovdqu %1, %0\n\tvpand %2, %0, %0" : "=&x"(v) : "m"(words), "m"(odd));
+            else asm volatile("vmovdqu %1, %0\n\tvpslld $16, %0, %0" : "=x"(v) : "m"(words));
+            return v;
+        }
+#endif
         Bits pairs = read<Bits>(from);
         return (Vec)(half ? pairs & 0xFFFF0000u : pairs << 16);
     } else {

@@ -1,0 +1,57 @@
+"""Which options of `generate` the drafting loop honours. An option that is not listed here means stock generation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .versions import CACHE
+from .view import Unsupported
+
+# Transformers turns most of these into the processors and criteria that the loop runs. The rest are the loop's own
+# job, or only have an effect together with one of the fallbacks below.
+SUPPORTED = frozenset(
+    """
+    assistant_confidence_threshold assistant_ensemble_weight assistant_lookbehind bad_words_ids begin_suppress_tokens
+    bos_token_id cache_config compile_config continuous_batching_config decoder_start_token_id disable_compile
+    diversity_penalty do_sample early_stopping encoder_no_repeat_ngram_size encoder_repetition_penalty eos_token_id
+    epsilon_cutoff eta_cutoff exponential_decay_length_penalty forced_bos_token_id forced_eos_token_id guidance_scale
+    length_penalty low_memory max_cache_len max_length max_matching_ngram_size max_new_tokens max_time min_length
+    min_new_tokens min_p no_repeat_ngram_size num_assistant_tokens num_assistant_tokens_schedule num_beam_groups
+    num_return_sequences output_logits output_scores pad_token_id prefill_chunk_size remove_invalid_values
+    renormalize_logits repetition_penalty return_dict_in_generate sequence_bias speculation_type stop_strings
+    suppress_tokens target_lookbehind temperature token_healing top_h top_k top_p transformers_version typical_p
+    use_cache watermarking_config
+    """.split()  # noqa: SIM905
+)
+
+# Each with the values, besides None, that leave it switched off.
+FALLBACKS: dict[str, tuple[object, ...]] = {
+    "assistant_early_exit": (),
+    "cache_implementation": ("dynamic", "static"),
+    "constraints": (),
+    "dola_layers": (),
+    "force_words_ids": (),
+    "is_assistant": (False,),
+    "num_beams": (1,),
+    "output_attentions": (False,),
+    "output_hidden_states": (False,),
+    "penalty_alpha": (0,),
+    "prompt_lookup_num_tokens": (),
+    "use_mtp": (False,),
+}
+
+_INPUTS = frozenset({CACHE, "attention_mask", "logits_to_keep", "position_ids", "streamer", "tokenizer", "use_cache"})
+
+
+def check_options(config: Any, arguments: dict[str, Any]) -> None:
+    """Raise `Unsupported` for a generation config, or arguments of a decoding method, that the loop would ignore."""
+    for name, value in vars(config).items():
+        if value is None or name in SUPPORTED or name.startswith("_"):
+            continue
+        if name not in FALLBACKS:
+            raise Unsupported(f"the generation option {name} is unknown")
+        if value not in FALLBACKS[name]:
+            raise Unsupported(f"{name}={value!r} is left to stock generation")
+    for name, value in arguments.items():
+        if name not in _INPUTS and value is not None and value is not False:
+            raise Unsupported(f"the argument {name} is left to stock generation")

@@ -1,0 +1,78 @@
+"""Growing the trees of one pass, and choosing how large they should be."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+
+from ..drafters.base import LOCK
+from ..drafters.costs import MAX_NODES
+from .drafting import Drafting
+
+MAX_DRAFTS = 127  # for each row, when the size is chosen from cost
+_HORIZONS = (1, 2, 3, 6, 16)  # cost curves have steps, so a node that does not pay alone may pay with the next few
+_MARGIN = 1.01  # drafting must promise this much more than plain decoding
+
+
+def plan(rows: Sequence[Drafting], depths: Sequence[int], costs: Sequence[float], *, chain: bool = False) -> None:
+    """Give the rows the trees that promise the most tokens for their time. `costs[n]` is the time of n nodes in all.
+
+    A node adds its path's probability to the expected number of tokens, so the best tree of each size is the
+    likeliest nodes (as in OPT-Tree and EAGLE-2). They are taken in that order, across the rows. A `chain` has no branches.
+    """
+    for row, depth in zip(rows, depths, strict=True):
+        row.begin(depth)
+    size, limit = len(rows), min(MAX_NODES, len(rows) * (1 + MAX_DRAFTS))
+    if size >= limit:
+        return
+    expected, sizes = float(size), [1] * size
+    best, best_sizes = _MARGIN * expected / costs[size], list(sizes)
+    with LOCK:
+        frontier = _Frontier(rows, chain)
+        while size < limit and (chance := frontier.best_chance()):
+            if all(expected + more * chance <= best * costs[min(size + more, limit)] for more in _HORIZONS):
+                break
+            sizes[frontier.take()] += 1
+            size, expected = size + 1, expected + chance
+            if expected > best * costs[size]:
+                best, best_sizes = expected / costs[size], list(sizes)
+        for row, count in zip(rows, best_sizes, strict=True):
+            row.commit(count)
+
+
+def plan_fixed(row: Drafting, depth: int, size: int) -> None:
+    """Give a row its `size` likeliest nodes, or as many as its sources offer."""
+    row.begin(min(depth, size - 1))
+    with LOCK:
+        frontier = _Frontier([row])
+        while len(row.tree) < size and frontier.best_chance():
+            frontier.take()
+        row.commit(len(row.tree))
+
+
+class _Frontier:
+    """The nodes that could be added next: each node's likeliest child that is not in the tree yet."""
+
+    def __init__(self, rows: Sequence[Drafting], chain: bool = False) -> None:
+        self._rows, self._chain = rows, chain
+        self._heap: list[tuple[float, int, int, int, float, list[tuple[float, int]]]] = []
+        self._unexpanded = [(index, 0, 1.0) for index in range(len(rows))]
+
+    def _offer(self, row: int, parent: int, rank: int, reach: float, children: list[tuple[float, int]]) -> None:
+        if rank < len(children):
+            heapq.heappush(self._heap, (-reach * children[rank][0], row, parent, rank, reach, children))
+
+    def best_chance(self) -> float:
+        """The probability that the next node would be accepted; 0 if there is none."""
+        while self._unexpanded:
+            row, node, reach = self._unexpanded.pop()
+            self._offer(row, node, 0, reach, self._rows[row].expand(node))
+        return -self._heap[0][0] if self._heap else 0.0
+
+    def take(self) -> int:
+        """Add that node to its tree, and return the index of its row."""
+        negative_chance, row, parent, rank, reach, children = heapq.heappop(self._heap)
+        if not self._chain:
+            self._offer(row, parent, rank + 1, reach, children)
+        self._unexpanded.append((row, self._rows[row].add(parent, children[rank][1]), -negative_chance))
+        return row

@@ -1,0 +1,54 @@
+"""One sequence of a call, and its walk down the tree that the target has just checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ..tree import DraftTree
+from .drafting import Drafting
+
+
+@dataclass
+class Row:
+    index: int
+    prompt: list[int]
+    """The caller's prompt without padding, which is what drafters see."""
+    unread: list[int]
+    """What the prefill reads: the prompt less what is cached, or its compressed form."""
+    positions: list[int]
+    """The position ids of `unread`."""
+    new: list[int] = field(default_factory=list)
+    drafting: Drafting | None = None
+
+    tree: DraftTree = field(init=False)
+    logits: Tensor = field(init=False)
+    """[nodes, vocabulary] of the last pass."""
+    path: list[int] = field(init=False)
+    """The accepted nodes of `tree`, whose keys are to stay in the cache."""
+    walking: bool = False
+    """Whether `logits[path[-1]]` predicts the next token. If not, the row needs a pass."""
+    concluded: bool = True
+    top: tuple[list[list[int]], list[list[float]]] | None = None
+    seconds: float | None = None
+
+    @property
+    def position(self) -> int:
+        """The position id of the newest token."""
+        return self.positions[-1] + len(self.new)
+
+    def receive(self, tree: DraftTree, logits: Tensor) -> None:
+        self.tree, self.logits, self.path, self.walking, self.concluded = tree, logits, [0], True, False
+
+    def take(self, token: int, *, last: bool = False) -> None:
+        """Append the token that the target chose, and descend if it was drafted.
+
+        This is the whole acceptance rule: drafts never influence the choice, they only save the next pass.
+        """
+        self.new.append(token)
+        child = None if last else self.tree.child(self.path[-1], token)
+        if child is None:
+            self.walking = False
+        else:
+            self.path.append(child)

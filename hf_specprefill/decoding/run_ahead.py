@@ -1,0 +1,90 @@
+"""Letting the rows of a batch choose their tokens each at its own pace.
+
+A row can only run ahead of the others if its tokens do not depend on theirs, which is known for transformers' own
+stateless processors. Sampling draws one table of exponential noise for each step and takes the largest
+probability / noise. That is an exact sample, and it is what `torch.multinomial` does with the same generator.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from .row import Row
+from .transcript import Transcript
+
+_STATELESS_PROCESSORS = frozenset(
+    getattr(transformers, name)
+    for name in """
+    EpsilonLogitsWarper EtaLogitsWarper ExponentialDecayLengthPenalty ForcedBOSTokenLogitsProcessor
+    ForcedEOSTokenLogitsProcessor InfNanRemoveLogitsProcessor LogitNormalization MinLengthLogitsProcessor
+    MinNewTokensLengthLogitsProcessor MinPLogitsWarper NoBadWordsLogitsProcessor NoRepeatNGramLogitsProcessor
+    RepetitionPenaltyLogitsProcessor SequenceBiasLogitsProcessor SuppressTokensAtBeginLogitsProcessor
+    SuppressTokensLogitsProcessor TemperatureLogitsWarper TopKLogitsWarper TopPLogitsWarper TypicalLogitsWarper
+    """.split()  # noqa: SIM905
+)
+_NOISE_BYTES, _LONGEST_LEAD = 1 << 27, 64
+
+
+def are_stateless(processors: Any) -> bool:
+    """Whether each row's scores depend on nothing but that row's tokens."""
+    return all(type(processor) in _STATELESS_PROCESSORS for processor in processors)
+
+
+def are_predictable(criteria: Any) -> bool:
+    """Whether rows stop at an end token or at the maximum length, and nowhere else."""
+    return all(type(c) in (transformers.EosTokenCriteria, transformers.MaxLengthCriteria) for c in criteria)
+
+
+class RunAhead:
+    @staticmethod
+    def is_possible(transcript: Transcript) -> bool:
+        # A row that ran past an unforeseen stop would leave the generator in a state that depends on the drafts.
+        return are_stateless(transcript.processors) and (not transcript.sampled or are_predictable(transcript.criteria))
+
+    def __init__(self, transcript: Transcript, max_new_tokens: int, vocab_size: int) -> None:
+        self._transcript, self._prompts, self._max_new_tokens = transcript, transcript.input_ids, max_new_tokens
+        rows = len(self._prompts)
+        self._processors = [[_for_row(processor, row) for processor in transcript.processors] for row in range(rows)]
+        ends = [c.eos_token_id for c in transcript.criteria if type(c) is transformers.EosTokenCriteria]
+        self._ends = {token for tokens in ends for token in tokens.flatten().tolist()}
+        self._noise: dict[int, Tensor] = {}
+        self._lead = _LONGEST_LEAD
+        if transcript.sampled:
+            self._lead = max(1, min(_LONGEST_LEAD, _NOISE_BYTES // (4 * rows * vocab_size)))
+
+    def has_ended(self, row: Row) -> bool:
+        ended = bool(row.new) and (len(row.new) >= self._max_new_tokens or row.new[-1] in self._ends)
+        return ended or self._transcript.is_padded(row.index)
+
+    def may_advance(self, row: Row) -> bool:
+        return not self.has_ended(row) and len(row.new) < self._transcript.steps + self._lead
+
+    def choose(self, row: Row) -> int:
+        scores = row.logits[row.path[-1], None].to(self._prompts.device, torch.float32, copy=True)
+        if processors := self._processors[row.index]:
+            input_ids = torch.cat([self._prompts[row.index], self._prompts.new_tensor(row.new)])[None]
+            for processor in processors:
+                scores = processor(input_ids, scores)
+        if not self._transcript.sampled:
+            return int(scores.argmax())
+        step = len(row.new)
+        if step not in self._noise:
+            self._noise = {kept: noise for kept, noise in self._noise.items() if kept >= self._transcript.steps}
+            self._noise[step] = scores.new_empty(len(self._prompts), scores.shape[1]).exponential_()
+        best, token = (scores[0].softmax(-1) / self._noise[step][row.index]).max(-1)
+        if best.isnan():
+            raise RuntimeError("cannot sample: the probabilities contain inf or nan")
+        return int(token)
+
+
+def _for_row(processor: Any, row: int) -> Any:
+    padding = getattr(processor, "prompt_ignore_length", None)
+    if isinstance(padding, Tensor):
+        processor = copy.copy(processor)
+        processor.prompt_ignore_length = padding[row : row + 1]
+    return processor

@@ -1,0 +1,44 @@
+"""How one call drafts: with which drafter and text, and at what size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..drafters.base import LOCK, Drafter, Source
+from ..drafters.costs import CostCurve
+from ..drafters.mixture import Mixture
+from ..drafters.suffix import SuffixIndex, TextSource
+from ..drafters.target import Target
+from .drafting import Drafting
+from .stats import Stats
+
+
+@dataclass
+class Speculation:
+    drafter: Drafter
+    target: Target
+    tree_size: int | None = None
+    draft_text: SuffixIndex | None = None
+
+    def start(self, prompt: Sequence[int], sampled: bool, stats: Stats) -> Drafting:
+        sources: list[Source] = list(self.drafter.start(prompt, self.target))
+        if self.draft_text is not None:
+            sources.append(TextSource(self.draft_text))
+        mixture = self.drafter.mixtures.setdefault("sampled" if sampled else "greedy", Mixture())
+        return Drafting(sources, mixture, prompt, self.target.vocab_size, stats)
+
+    def cost_curve(self, setup: str, context: int, on_cpu: bool) -> CostCurve:
+        """The curve of a model on a backend, which `setup` names, at about this context length."""
+        key = f"{setup}, up to {1024 * 4 ** (((context // 1024).bit_length() + 1) // 2)} tokens"
+        with LOCK:
+            if key not in self.drafter.costs:
+                self.drafter.costs[key] = CostCurve(free_tokens=5 if on_cpu else 80)
+            return self.drafter.costs[key]
+
+
+class NoDrafter(Drafter):
+    """Stands in when `draft_text` is the only thing to draft from."""
+
+    def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
+        return []

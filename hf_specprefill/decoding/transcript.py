@@ -1,0 +1,55 @@
+"""The caller's side of a call: processors, the choice of tokens, stopping criteria and the streamer.
+
+They see what they would see in plain decoding: the caller's padded prompt, one column at a time.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Transcript:
+    def __init__(self, input_ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
+        self.input_ids, self.processors, self.criteria = input_ids, processors, criteria
+        self._streamer = streamer
+        self.sampled = bool(config.do_sample)
+        self.scores: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_scores else None
+        self.logits: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_logits else None
+        # Without an end token, stock generation lets a finished row go on until all rows have finished.
+        self.pad: int | None = None
+        if config._pad_token_tensor is not None and any(hasattr(criterion, "eos_token_id") for criterion in criteria):
+            self.pad = int(config._pad_token_tensor)
+        self.finished = [False] * len(input_ids)
+        self.steps = 0
+        self.new_tokens = 0
+
+    def choose(self, logits: Tensor) -> list[int]:
+        """The next token of every row, from [rows, vocabulary], with plain decoding's use of the generator."""
+        logits = logits.to(self.input_ids.device, torch.float32, copy=True)
+        scores = self.processors(self.input_ids, logits)
+        if self.scores is not None:
+            self.scores += (scores,)
+        if self.logits is not None:
+            self.logits += (logits,)
+        return (torch.multinomial(scores.softmax(-1), 1)[:, 0] if self.sampled else scores.argmax(-1)).tolist()
+
+    def append(self, tokens: list[int]) -> list[int]:
+        """Add a column, and return it with padding in the rows that had finished."""
+        if self.pad is not None:
+            tokens = [self.pad if finished else token for token, finished in zip(tokens, self.finished, strict=True)]
+        column = torch.tensor(tokens, device="cpu")
+        self.input_ids = torch.cat([self.input_ids, column.to(self.input_ids.device)[:, None]], -1)
+        self.steps += 1
+        self.new_tokens += self.finished.count(False)
+        stops = self.criteria(self.input_ids, self.scores).tolist()
+        self.finished = [before or bool(now) for before, now in zip(self.finished, stops, strict=True)]
+        if self._streamer is not None:
+            self._streamer.put(column)
+        return tokens
+
+    def is_padded(self, row: int) -> bool:
+        """Whether this row gets nothing but padding from now on."""
+        return self.finished[row] and self.pad is not None

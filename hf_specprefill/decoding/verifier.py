@@ -1,0 +1,129 @@
+"""Passes of the target: the prefill, then a tree for every row that needs one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..drafters.base import LOCK
+from ..kernels.layout import Segment
+from ..kernels.packed import PackedModel
+from ..tree import DraftTree
+from .planner import plan, plan_fixed
+from .row import Row
+from .speculation import Speculation
+from .stats import Stats
+
+_RESERVED = 1024  # new tokens for which the cache has room from the start
+
+
+class Verifier:
+    def __init__(
+        self,
+        model: Any,
+        packed: PackedModel,
+        speculation: Speculation | None,
+        stats: Stats,
+        *,
+        max_new_tokens: int,
+        sampled: bool,
+    ) -> None:
+        self._packed, self._speculation, self._stats = packed, speculation, stats
+        self.max_new_tokens, self._sampled = max_new_tokens, sampled
+        config = model.config
+        self._window = getattr(config, "max_position_embeddings", None) or torch.inf
+        self._on_cpu = model.device.type == "cpu"
+        shape = f"{config.model_type} {config.num_hidden_layers}x{config.hidden_size} {model.dtype}"
+        self._setup = f"{shape} on {model.device.type}, {packed.backend.name}, {torch.get_num_threads()} threads"
+
+    def prefill(self, rows: Sequence[Row], chunk_size: int | None) -> None:
+        cache, longest = self._packed.cache, max(len(row.unread) for row in rows)
+        cache.reserve(max(cache.lengths) + longest + min(self.max_new_tokens, _RESERVED))
+        for start in range(0, longest, chunk_size or longest):
+            own = slice(start, start + (chunk_size or longest))
+            reading = [row for row in rows if start < len(row.unread)]
+            tokens, positions, segments, ends = [], [], [], []
+            for row in reading:
+                tokens += row.unread[own]
+                positions += row.positions[own]
+                segments.append(Segment(row.index, cache.lengths[row.index], len(row.unread[own])))
+                ends.append(len(tokens) - 1)
+            logits = self._packed.run(tokens, positions, segments, ends)
+            for row, segment, last in zip(reading, segments, logits.split(1), strict=True):
+                cache.lengths[row.index] += segment.count
+                row.receive(DraftTree(row.unread[-1:]), last)
+        for row in rows:
+            cache.lengths[row.index] -= 1  # the last prompt token is the root of a tree, kept like any other
+        self._stats.prefilled_tokens = sum(len(row.unread) for row in rows)
+        self._stats.target_passes = 1
+
+    def verify(self, rows: Sequence[Row]) -> None:
+        """Draft for these rows and run one pass over their trees."""
+        speculation, cache = self._speculation, self._packed.cache
+        with self._stats.timing("draft"):
+            for row in rows:
+                # Sources start only now, so that indexing the prompt does not delay the first token.
+                if speculation is not None and row.drafting is None:
+                    row.drafting = speculation.start(row.prompt, self._sampled, self._stats)
+                self.conclude(row)
+            start = time.perf_counter()
+            if speculation is not None:
+                curve = speculation.cost_curve(self._setup, max(cache.lengths), self._on_cpu)
+                self._plan(rows, speculation.tree_size, curve.relative())
+        trees = [row.drafting.tree if row.drafting else DraftTree(row.new[-1:]) for row in rows]
+
+        with self._stats.timing("verify"):
+            tokens, positions, segments = [], [], []
+            for row, tree in zip(rows, trees, strict=True):
+                segments.append(Segment(row.index, cache.lengths[row.index], len(tree), tree.parents))
+                tokens += tree.tokens
+                positions += [row.position + depth for depth in segments[-1].depths]
+            logits = self._packed.run(tokens, positions, segments, None)
+            logits[0, 0].item()  # waits for the device, so that the time is the pass's
+        self._stats.target_passes += 1
+        for row, tree, own in zip(rows, trees, logits.split([*map(len, trees)]), strict=True):
+            row.receive(tree, own)
+
+        if speculation is not None:
+            with self._stats.timing("draft"):
+                self._attach_top(rows, logits)
+                seconds = time.perf_counter() - start
+                with LOCK:
+                    curve.record(len(tokens), seconds)
+                for row in rows:
+                    row.seconds = None if speculation.tree_size else seconds / len(rows)
+
+    def _plan(self, rows: Sequence[Row], tree_size: int | None, costs: Sequence[float]) -> None:
+        draftings = [row.drafting for row in rows if row.drafting]
+        depths = [self.max_new_tokens - len(row.new) - 1 for row in rows]
+        # A draft must not step past a table of positions before plain decoding would have to.
+        depths = [
+            min(depth, self._window - 1 - row.position) if row.position < self._window else depth
+            for row, depth in zip(rows, depths, strict=True)
+        ]
+        if tree_size is None:
+            plan(draftings, depths, costs)
+        else:
+            for drafting, depth in zip(draftings, depths, strict=True):
+                plan_fixed(drafting, depth, tree_size)
+
+    def _attach_top(self, rows: Sequence[Row], logits: Tensor) -> None:
+        if k := max(row.drafting.top_k for row in rows if row.drafting):
+            values, indices = self._packed.backend.top(logits, k)
+            tokens, probabilities, first = indices.tolist(), values.softmax(-1).nan_to_num().tolist(), 0
+            for row in rows:
+                row.top = tokens[first : first + len(row.tree)], probabilities[first : first + len(row.tree)]
+                first += len(row.tree)
+
+    def conclude(self, row: Row) -> None:
+        """Once a row has left its tree, keep the accepted path in the cache and let the drafters learn from it."""
+        if row.concluded or row.walking:
+            return
+        row.concluded = True
+        self._packed.keep(row.index, row.path)
+        if row.drafting is not None:
+            row.drafting.conclude(row.path, row.new[-1], row.top, row.seconds)

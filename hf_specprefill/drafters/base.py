@@ -1,0 +1,121 @@
+"""The drafter protocol. It is public but provisional.
+
+A `Drafter` lives across calls. For each row of a call it starts one or more `Source`s, which guess the token after
+any context that the planner asks about. Guesses need not be right or calibrated: the mixture learns what each kind
+is worth, and the target checks every token.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, ClassVar, NoReturn
+
+from .costs import CostCurve
+from .mixture import Mixture
+from .target import Target
+
+Context = tuple[int, ...]
+CONTEXT = 32  # real tokens at the start of every context, where the text has that many
+
+Guess = tuple[Hashable, Sequence[int], Sequence[float]]
+"""A kind of evidence (a string or an int, from a small set), distinct tokens, and a probability for each."""
+
+# Held while drafters' shared tables are read or changed. Drafting is Python, so one lock costs no parallelism.
+LOCK = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Verified:
+    """What the target made of each node of a tree, rejected ones included."""
+
+    contexts: Sequence[Context]  # each ends with its node's token
+    top_tokens: Sequence[Sequence[int]]
+    top_probabilities: Sequence[Sequence[float]]  # normalised among the top tokens
+    last: int  # the last node that was accepted
+
+
+class Source:
+    """One drafter's state for one row of one call."""
+
+    name: str = "custom"
+    top_k: int = 0  # how many of the target's top tokens `observe` needs; 0 if it is not to be called
+
+    def prepare(self, most: int) -> None:
+        """Do the slow work for a tree up to `most` tokens deep. Runs without the lock, and is skipped with `guess`."""
+
+    def guess(self, context: Context, depth: int) -> Sequence[Guess]:
+        """Guess the token after `context`, whose last `depth` tokens are drafts."""
+        raise NotImplementedError
+
+    def observe(self, verified: Verified) -> None:
+        """See the outcome of a pass, before `extend`."""
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Take in newly generated tokens."""
+
+    def close(self) -> None:
+        """The row has ended, in whatever way."""
+
+
+class _Anything:
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+class Drafter:
+    """The base class of everything that can be passed as `assistant_model`."""
+
+    target: Target | None = None
+    drafter_type: ClassVar[str] = "custom"
+
+    def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
+        """Begin a row. `prompt` is the caller's, without padding."""
+        raise NotImplementedError
+
+    def bind(self, target: Target) -> None:
+        """Attach to a model, or raise `ValueError` if this drafter does not fit it."""
+        self.target = target
+
+    def reset(self) -> None:
+        """Forget earlier requests. Pass timings hold nothing of them and are kept."""
+        self.mixtures.clear()
+
+    @cached_property
+    def mixtures(self) -> dict[str, Mixture]:
+        """What each kind of guess has been worth, for "greedy" and for "sampled" decoding."""
+        return {}
+
+    @cached_property
+    def costs(self) -> dict[str, CostCurve]:
+        """Measured pass times, by model, backend and context length."""
+        return {}
+
+    @property
+    def config(self) -> Any:
+        """The target's config, which pipelines compare with the model's. Before binding it matches any model."""
+        if self.target is not None:
+            return self.target.config
+        names = ("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id")
+        text = SimpleNamespace(**dict.fromkeys(names, _Anything()))
+        return SimpleNamespace(is_encoder_decoder=False, get_text_config=lambda **_: text)
+
+    @property
+    def device(self) -> NoReturn:
+        # The first thing that stock assisted generation asks of an assistant.
+        raise NotEnabled("this model does not take drafters yet: call hf_specprefill.enable(model) first")
+
+
+class NotEnabled(ValueError, AttributeError):
+    """Also an AttributeError, so that `hasattr` and debuggers can look at a drafter."""
+
+
+def check_count(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
+    """Return `value` if it is a whole number in range, else raise `ValueError`."""
+    if not isinstance(value, int) or isinstance(value, bool) or value < least or (most is not None and value > most):
+        bounds = f"of at least {least}" if most is None else f"from {least} to {most:,}"
+        raise ValueError(f"{name} must be an integer {bounds}, not {value!r}")
+    return value

@@ -1,0 +1,68 @@
+"""How the time of a pass grows with its number of tokens, learned from the passes themselves.
+
+Log time is a level plus a curve that is linear between fixed sizes, tracked by a Kalman filter. The level moves
+freely, so a busy machine or a growing context does not bend the curve. The curve starts from a guess, so no pass is
+spent on measuring, and drifts back towards it, so that a size that once looked slow is tried again.
+"""
+
+from __future__ import annotations
+
+from math import log, sqrt
+
+import numpy as np
+
+MAX_NODES = 1024
+
+_KNOTS = np.array([*range(1, 11), 12, 15, 18, 24, 32, 48, 64, 96, 128, 256, 512, MAX_NODES])
+_WIDTHS = np.diff(np.log(_KNOTS))
+# Row n holds a 1 for the level, then how much of each segment of the curve lies below n tokens.
+_BASIS = np.column_stack(
+    [np.ones(MAX_NODES + 1), np.clip((np.arange(MAX_NODES + 1)[:, None] - _KNOTS[:-1]) / np.diff(_KNOTS), 0, 1)]
+)
+_NOISE, _LEVEL_DRIFT, _FORGETTING = 0.06**2, 0.03**2, 0.002
+
+
+class CostCurve:
+    def __init__(self, free_tokens: float) -> None:
+        """`free_tokens` is the guess: the number of tokens whose arithmetic takes as long as reading the weights."""
+        self.free_tokens = free_tokens
+        self._prior_mean = np.append(0.0, np.diff(np.log(np.hypot(1, _KNOTS / free_tokens))))
+        self._prior_spread = np.zeros((len(_KNOTS), len(_KNOTS)))
+        apart = np.subtract.outer(np.log(_KNOTS[1:]), np.log(_KNOTS[1:]))
+        smooth = 0.3**2 * np.outer(_WIDTHS, _WIDTHS) * np.exp(-(apart**2) / 2)
+        self._prior_spread[1:, 1:] = smooth + np.diag(0.1**2 * _WIDTHS)
+        self.mean, self.spread = self._prior_mean.copy(), self._prior_spread.copy()
+        self.passes = 0
+
+    def relative(self) -> list[float]:
+        """The time of a pass of n tokens at index n, in units of a one-token pass. It never falls."""
+        return np.exp(_BASIS[:, 1:] @ np.maximum(self.mean[1:], 0.002)).tolist()
+
+    def record(self, tokens: int, seconds: float) -> None:
+        self.passes += 1
+        if self.passes == 1 or seconds <= 0:  # the first pass of a process also pays for cold caches
+            return
+        row = _BASIS[min(tokens, MAX_NODES)]
+        if self.passes == 2:
+            self.spread[0, 0] = 100.0
+        keep = np.append(1.0, np.full(len(row) - 1, 1 - _FORGETTING))
+        self.mean = self._prior_mean + keep * (self.mean - self._prior_mean)
+        self.spread = self._prior_spread + np.outer(keep, keep) * (self.spread - self._prior_spread)
+        self.spread[0, 0] += _LEVEL_DRIFT
+
+        towards = self.spread @ row
+        variance = row @ towards + _NOISE
+        bound = 2 * sqrt(variance)  # one stall must not count as much as it took
+        surprise = min(max(log(seconds) - row @ self.mean, -2 * bound), bound)
+        self.mean += towards * (surprise / variance)
+        self.spread -= np.outer(towards, towards / variance)
+
+    def state(self) -> dict[str, object]:
+        return {"free_tokens": self.free_tokens, "mean": self.mean.tolist(), "spread": self.spread.tolist()}
+
+    @classmethod
+    def from_state(cls, state: dict) -> CostCurve:
+        curve = cls(state["free_tokens"])
+        curve.mean = np.array(state["mean"], float).reshape(curve.mean.shape)
+        curve.spread = np.array(state["spread"], float).reshape(curve.spread.shape)
+        return curve  # with no passes counted, the level is measured afresh

@@ -1,0 +1,45 @@
+"""The training-free default: suffix matching, recycling, and n-grams of the text that ships with the package."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import lzma
+from contextlib import suppress
+from importlib import resources
+
+from .. import hub
+from .base import Drafter
+from .ngram import NgramDrafter
+from .recycling import RecyclingDrafter
+from .suffix import SuffixDrafter
+from .target import Target
+
+logger = logging.getLogger(__name__)
+
+SEPARATOR = "\0"  # between the texts of the corpus
+
+
+def default_drafters(target: Target, memory: int | None = None) -> list[Drafter]:
+    options = {} if memory is None else {"memory": memory}
+    drafters: list[Drafter] = [SuffixDrafter(**options), RecyclingDrafter(**options)]
+    if target.tokenizer is not None and target.tokenizer.vocab_size <= target.vocab_size:
+        return [*drafters, general_ngrams(target)]
+    logger.info("No tokenizer was found for %s, so its drafter has no general n-grams.", target.name)
+    return drafters
+
+
+def general_ngrams(target: Target) -> NgramDrafter:
+    """The shipped corpus as a table for the target's tokenizer, built once and then read from the cache folder."""
+    corpus = resources.files(__package__).joinpath("data/corpus.txt.xz").read_bytes()
+    folder = hub.cache_folder() / "ngrams" / f"{target.fingerprint}-{hashlib.sha256(corpus).hexdigest()[:8]}"
+    if folder.is_dir():
+        with suppress(OSError, ValueError):  # a damaged copy is built again
+            return NgramDrafter.from_pretrained(folder)
+    drafter = NgramDrafter.build(lzma.decompress(corpus).decode().split(SEPARATOR), target.tokenizer)
+    try:
+        drafter.save_pretrained(folder)
+    except (OSError, ValueError) as error:
+        logger.warning("The n-gram table could not be cached, and will be built again next time: %s", error)
+        return drafter
+    return NgramDrafter.from_pretrained(folder)

@@ -1,0 +1,53 @@
+"""Several drafters in one tree."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .base import Drafter, Source
+from .stored import Arrays, StoredDrafter
+from .target import Target
+
+
+class HybridDrafter(StoredDrafter):
+    """Merges the guesses of any drafters. Its mixture learns how far to trust each of them."""
+
+    drafter_type = "hybrid"
+
+    def __init__(self, *drafters: Drafter) -> None:
+        if not drafters or not all(isinstance(drafter, Drafter) for drafter in drafters):
+            raise ValueError("HybridDrafter takes one or more drafters; wrap a language model in ModelDrafter")
+        self.drafters = drafters
+
+    def bind(self, target: Target) -> None:
+        for drafter in self.drafters:
+            drafter.bind(target)
+        super().bind(target)
+
+    def reset(self) -> None:
+        for drafter in self.drafters:
+            drafter.reset()
+        super().reset()
+
+    def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
+        return [source for drafter in self.drafters for source in drafter.start(prompt, target)]
+
+    def state(self) -> tuple[dict[str, Any], Arrays]:
+        configs, arrays = [], {}
+        for index, drafter in enumerate(self.drafters):
+            if not isinstance(drafter, StoredDrafter):
+                raise ValueError(f"a {type(drafter).__name__} cannot be saved as part of a HybridDrafter")
+            config, own = drafter.state()
+            configs.append({"drafter_type": drafter.drafter_type, **config})
+            arrays.update({f"{index}.{name}": array for name, array in own.items()})
+        return {"drafters": configs}, arrays
+
+    @classmethod
+    def from_state(cls, config: dict[str, Any], arrays: Arrays) -> HybridDrafter:
+        parts = []
+        for index, part in enumerate(config["drafters"]):
+            prefix = f"{index}."
+            own = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+            parts.append(cls.from_typed_state(part, own))
+        return cls(*parts)

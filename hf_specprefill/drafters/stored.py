@@ -1,0 +1,107 @@
+"""Saving and loading drafters.
+
+A drafter is one safetensors file whose header holds its config, so a save replaces everything at once or nothing.
+`config.json` beside it is a copy of that config for people and for the Hub.
+"""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+from huggingface_hub import HfApi
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from .. import hub
+from .base import LOCK, Drafter
+from .costs import CostCurve
+from .mixture import Mixture
+
+FILENAME = "drafter.safetensors"
+FORMAT, VERSION = "hf_specprefill.drafter", 1
+
+Arrays = dict[str, np.ndarray]
+D = TypeVar("D", bound="StoredDrafter")
+
+
+class StoredDrafter(Drafter):
+    """A drafter that can be saved with all that it has learned. Subclasses name a `drafter_type`."""
+
+    _types: ClassVar[dict[str, type[StoredDrafter]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if "drafter_type" in vars(cls):
+            cls._types[cls.drafter_type] = cls
+
+    def state(self) -> tuple[dict[str, Any], Arrays]:
+        """JSON settings and arrays from which `from_state` rebuilds this drafter."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_state(cls: type[D], config: dict[str, Any], arrays: Arrays) -> D:
+        raise NotImplementedError
+
+    @classmethod
+    def from_typed_state(cls, config: dict[str, Any], arrays: Arrays) -> StoredDrafter:
+        if config["drafter_type"] not in cls._types:
+            raise ValueError(f"the drafter type {config['drafter_type']!r} is unknown to this release")
+        return cls._types[config["drafter_type"]].from_state(config, arrays)
+
+    def save_pretrained(self, folder: hub.StrPath) -> None:
+        """Save to a folder. A drafter's memory holds earlier outputs: call `reset()` first to leave them out."""
+        _check_destination(Path(folder, "config.json"))
+        with LOCK:
+            settings, arrays = self.state()
+            learned = {
+                "mixtures": {mode: mixture.state() for mode, mixture in self.mixtures.items()},
+                "costs": {key: curve.state() for key, curve in self.costs.items()},
+            }
+        config = {"format": FORMAT, "format_version": VERSION, "drafter_type": self.drafter_type, **settings}
+        header = json.dumps({"config": config, **learned})
+        with hub.replacing(Path(folder, FILENAME)) as temporary:
+            try:
+                save_file(arrays, temporary, metadata={"hf_specprefill": header})
+            except SafetensorError as error:
+                raise OSError(f"could not write {Path(folder, FILENAME)}: {error}") from None
+        hub.write_text(Path(folder, "config.json"), json.dumps(config, indent=2) + "\n")
+
+    @classmethod
+    def from_pretrained(cls: type[D], source: hub.StrPath, **hub_options: Any) -> D:
+        """Load from a folder or a Hub repository (`revision`, `subfolder`, `token`, `local_files_only`)."""
+        path = hub.find_file(source, FILENAME, **hub_options)
+        if path is None:
+            raise FileNotFoundError(f"{source} holds no {FILENAME}")
+        try:
+            # The torch reader maps the file; the numpy one would copy it.
+            with safe_open(path, "pt") as file:
+                header = json.loads((file.metadata() or {}).get("hf_specprefill", "{}"))
+                arrays = {name: file.get_tensor(name).numpy() for name in file.keys()}  # noqa: SIM118
+        except (SafetensorError, ValueError, TypeError) as error:
+            raise ValueError(f"{path} is truncated or damaged: {error}") from None
+        hub.check_format(header.get("config") if isinstance(header, dict) else None, FORMAT, VERSION, path)
+        try:
+            drafter = cls.from_typed_state(header["config"], arrays)
+            drafter.mixtures.update({mode: Mixture(state) for mode, state in header["mixtures"].items()})
+            drafter.costs.update({key: CostCurve.from_state(state) for key, state in header["costs"].items()})
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} cannot be loaded: {error!r}") from None
+        if not isinstance(drafter, cls):
+            raise ValueError(f"{source} holds a {type(drafter).__name__}, not a {cls.__name__}")
+        return drafter
+
+    def push_to_hub(self, repo_id: str, *, private: bool | None = None, token: str | None = None) -> str:
+        """Upload what `save_pretrained` writes, creating the repository if needed. Returns the commit's address."""
+        api = HfApi(token=token)
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder)
+            repo = api.create_repo(repo_id, private=private, exist_ok=True)
+            return api.upload_folder(repo_id=repo.repo_id, folder_path=folder).commit_url
+
+
+def _check_destination(config: Path) -> None:
+    if config.exists() and FORMAT.encode() not in config.read_bytes():
+        raise ValueError(f"{config} belongs to something else: save the drafter in a folder of its own")

@@ -1,0 +1,198 @@
+"""Suffix matching: what followed the latest tokens earlier in the text, or in earlier outputs.
+
+After SuffixDecoding (Oliaro et al., 2024), with hashed suffixes of a few lengths in place of its suffix tree.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from heapq import nlargest
+from typing import Any
+
+import numpy as np
+
+from .base import CONTEXT, LOCK, Context, Guess, Source, check_count
+from .stored import Arrays, StoredDrafter
+from .target import Target
+
+DEFAULT_MEMORY = 65_536
+
+_LENGTHS = (1, 2, 3, 4, 6, 10, 16, CONTEXT)
+_BRANCHES = 6
+_FOLLOWERS = 64  # counted for one suffix; the least recent makes way
+_KEPT_INDEXES, _KEPT_TOKENS = 4, 262_144  # finished rows whose index a next turn can take over
+
+
+class SuffixIndex:
+    """How often each token followed each suffix. Adding or removing a token takes constant time."""
+
+    def __init__(self) -> None:
+        # Most suffixes occur once, and hold their one follower as a plain int to save memory.
+        self._followers: dict[int, int | dict[int, int]] = {}
+
+    @staticmethod
+    def _pairs(text: Sequence[int], start: int) -> Iterator[tuple[int, int]]:
+        """(hash of a suffix, its follower) for every token from `start` on."""
+        offset = max(0, start - CONTEXT)
+        tokens = tuple(text[offset:])
+        for length in _LENGTHS:
+            for end in range(max(start - offset, length), len(tokens)):
+                yield hash(tokens[end - length : end]), tokens[end]
+
+    def add(self, text: Sequence[int], start: int = 0) -> None:
+        table = self._followers
+        for key, token in self._pairs(text, start):
+            counts = table.get(key)
+            if counts is None:
+                table[key] = token
+                continue
+            if isinstance(counts, int):
+                counts = table[key] = {counts: 1}
+            counts[token] = counts.pop(token, 0) + 1
+            if len(counts) > _FOLLOWERS:
+                del counts[next(iter(counts))]
+
+    def remove(self, text: Sequence[int], start: int = 0) -> None:
+        table = self._followers
+        for key, token in self._pairs(text, start):
+            counts = table.get(key)
+            if isinstance(counts, dict) and token in counts:
+                counts[token] -= 1
+                if not counts[token]:
+                    del counts[token]
+            if counts in (token, {}):
+                del table[key]
+
+    def guess(self, context: Context, label: int = 0) -> list[Guess]:
+        """The followers of the longest matching suffix, and of the next shorter one that has more to say."""
+        matches = []
+        for length in _LENGTHS:
+            counts = self._followers.get(hash(context[-length:])) if length <= len(context) else None
+            if counts is None:
+                break
+            matches.append((length, counts))
+        guesses: list[Guess] = []
+        seen = 0
+        for length, counts in reversed(matches):
+            total = 1 if isinstance(counts, int) else sum(counts.values())
+            if total <= seen:
+                continue
+            # The digits of a kind: where it matched, whether it is the shorter match, its length, how often.
+            kind = label + (1000 + 10 * min(length, 4) if seen else 10 * length) + min(total.bit_length(), 3)
+            if isinstance(counts, int):
+                guesses.append((kind, (counts,), (1.0,)))
+            else:
+                tokens = nlargest(_BRANCHES, reversed(counts), key=counts.__getitem__)
+                shares = [counts[token] / (total + 0.5) for token in tokens]
+                latest = next(reversed(counts))
+                if latest in tokens:
+                    shares[tokens.index(latest)] += 0.5 / (total + 0.5)
+                guesses.append((kind, tokens, shares))
+            if seen or length > 6:
+                break
+            seen = total
+        return guesses
+
+
+class SuffixDrafter(StoredDrafter):
+    """Drafts from the prompt, the output so far, and up to `memory` tokens of earlier outputs (0: none)."""
+
+    drafter_type = "suffix"
+
+    def __init__(self, *, memory: int = DEFAULT_MEMORY) -> None:
+        self.memory = check_count("memory", memory)
+        self.reset()
+
+    def reset(self) -> None:
+        with LOCK:
+            super().reset()
+            self._outputs: deque[list[int]] = deque()
+            self._remembered = 0
+            self._earlier = SuffixIndex()
+            self._finished: list[tuple[list[int], SuffixIndex]] = []
+
+    def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
+        text = list(prompt)
+        index, indexed = self._take_over(text)
+        index.add(text, indexed)
+        return [_SuffixSource(self, text, index)]
+
+    def _take_over(self, text: list[int]) -> tuple[SuffixIndex, int]:
+        """The index of an earlier row that `text` mostly continues, and how much of `text` it covers."""
+        with LOCK:
+            for place in reversed(range(len(self._finished))):
+                earlier, index = self._finished[place]
+                shared = common_prefix(earlier, text)
+                if 2 * shared > len(earlier):
+                    del self._finished[place]
+                    index.remove(earlier, shared)
+                    return index, shared
+        return SuffixIndex(), 0
+
+    def _finish(self, text: list[int], prompt_length: int, index: SuffixIndex) -> None:
+        if not self.memory:
+            return
+        self._finished.append((text, index))
+        while len(self._finished) > _KEPT_INDEXES or sum(len(kept) for kept, _ in self._finished) > _KEPT_TOKENS:
+            del self._finished[0]
+        if len(text) > prompt_length:
+            self._remember(text[max(0, prompt_length - 4) :])  # the end of the prompt leads into the first token
+
+    def _remember(self, output: list[int]) -> None:
+        output = output[-self.memory :]
+        self._outputs.append(output)
+        self._earlier.add(output)
+        self._remembered += len(output)
+        while self._remembered > self.memory:
+            oldest = self._outputs.popleft()
+            self._earlier.remove(oldest)
+            self._remembered -= len(oldest)
+
+    def state(self) -> tuple[dict[str, Any], Arrays]:
+        tokens = np.array([token for output in self._outputs for token in output], np.int32)
+        return {"memory": self.memory}, {"tokens": tokens, "lengths": np.array([*map(len, self._outputs)], np.int32)}
+
+    @classmethod
+    def from_state(cls, config: dict[str, Any], arrays: Arrays) -> SuffixDrafter:
+        drafter = cls(memory=config["memory"])
+        for output in np.split(arrays["tokens"], np.cumsum(arrays["lengths"]))[:-1]:
+            drafter._remember(output.tolist())
+        return drafter
+
+
+class _SuffixSource(Source):
+    name = "suffix"
+
+    def __init__(self, drafter: SuffixDrafter, text: list[int], index: SuffixIndex) -> None:
+        self._drafter, self._text, self._index, self._prompt_length = drafter, text, index, len(text)
+        self._earlier = drafter._earlier
+
+    def guess(self, context: Context, depth: int) -> Sequence[Guess]:
+        return self._index.guess(context) + self._drafter._earlier.guess(context, 10_000)
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self._text += tokens
+        self._index.add(self._text, len(self._text) - len(tokens))
+
+    def close(self) -> None:
+        if self._earlier is self._drafter._earlier:  # otherwise the drafter was reset during this call
+            self._drafter._finish(self._text, self._prompt_length, self._index)
+
+
+class TextSource(Source):
+    """Drafts from `draft_text`: the file being edited, or last time's answer."""
+
+    name = "draft_text"
+
+    def __init__(self, index: SuffixIndex) -> None:
+        self._index = index
+
+    def guess(self, context: Context, depth: int) -> Sequence[Guess]:
+        return self._index.guess(context)
+
+
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    """The number of leading tokens that two texts share."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), min(len(first), len(second)))

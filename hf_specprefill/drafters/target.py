@@ -1,0 +1,61 @@
+"""What drafters may know of the model they draft for."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from functools import cached_property
+from typing import Any
+
+from transformers import AutoTokenizer
+
+
+class Target:
+    """A model's config and tokenizer. It holds no weights, so a drafter never keeps a model alive."""
+
+    def __init__(self, config: Any, tokenizer: Any = None) -> None:
+        self.config = config
+        if tokenizer is not None:
+            self.tokenizer = tokenizer
+
+    @property
+    def name(self) -> str:
+        return self.config.name_or_path or self.config.model_type
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The tokenizer that was given, or the one stored with the model, or None."""
+        if not self.config.name_or_path:
+            return None
+        for local in (True, False):  # a cached tokenizer needs no network
+            try:
+                tokenizer = AutoTokenizer.from_pretrained(
+                    self.config.name_or_path, local_files_only=local, trust_remote_code=False
+                )
+            except (OSError, ValueError, TypeError, ImportError):
+                continue
+            # For a folder without tokenizer files, some families build a tokenizer of special tokens alone.
+            if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1:
+                return tokenizer
+        return None
+
+    def require_tokenizer(self, purpose: str) -> Any:
+        if self.tokenizer is None:
+            raise ValueError(
+                f"{purpose} needs the tokenizer of {self.name}: pass tokenizer= to load_drafter or generate"
+            )
+        return self.tokenizer
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        return None if self.tokenizer is None else fingerprint(self.tokenizer)
+
+
+def fingerprint(tokenizer: Any) -> str:
+    """A hash of a tokenizer's base vocabulary. Tokens that a fine-tune adds after it do not count."""
+    size = tokenizer.vocab_size
+    return hashlib.sha256(json.dumps(tokenizer.convert_ids_to_tokens(list(range(size)))).encode()).hexdigest()[:32]

@@ -1,0 +1,1 @@
+"""Entering the loop from `model.generate()`, and falling back to stock generation."""

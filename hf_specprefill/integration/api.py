@@ -1,0 +1,111 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from ..decoding.stats import Stats
+from ..drafters import Drafter, HybridDrafter, Target
+from ..drafters.base import check_count
+from ..drafters.default import default_drafters
+from ..drafters.stored import StoredDrafter
+from ..hub import StrPath
+from .call import Defaults, check_compressor
+from .install import attachment_of, install, uninstall, unwrap
+
+if TYPE_CHECKING:
+    from ..compression import Compressor
+
+
+def enable(
+    model: Any, drafter: Drafter | StrPath | None = "auto", compressor: Compressor | None = None, kernels: bool = True
+) -> Any:
+    """Speed up every `generate` call of this one model, and return the model. Calling it again replaces the defaults.
+
+    `drafter` is "auto", a drafter, a folder or Hub repository for `load_drafter`, or None for the kernels alone.
+    With `kernels=False` the model's own layers do the arithmetic.
+    """
+    inner = unwrap(model)
+    if not isinstance(kernels, bool):
+        raise ValueError(f"kernels must be True or False, not {kernels!r}")
+    if compressor is not None:
+        check_compressor(compressor)
+    if isinstance(drafter, str | os.PathLike):
+        drafter = load_drafter(inner, None if drafter == "auto" else drafter)
+    elif isinstance(drafter, Drafter):
+        if drafter.target is None or drafter.target.config is not inner.config:
+            drafter.bind(Target(inner.config))
+    elif drafter is not None:
+        raise ValueError(
+            f'drafter must be "auto", a drafter, a folder, a repository or None, not {type(drafter).__name__}'
+        )
+    install(inner).defaults = Defaults(drafter, compressor, kernels)
+    return model
+
+
+def disable(model: Any) -> Any:
+    """Undo `enable`, `load_drafter` and `load_compressor`, and return the model."""
+    uninstall(unwrap(model))
+    return model
+
+
+def load_drafter(
+    model: Any,
+    source: Drafter | StrPath | None = None,
+    *,
+    memory: int | None = None,
+    tokenizer: Any = None,
+    **hub_options: Any,
+) -> HybridDrafter:
+    """A drafter to pass to this model as `assistant_model`. Calls without it stay as they were.
+
+    The default needs no training. `source` adds a drafter, or one saved in a folder or Hub repository (`revision`,
+    `subfolder`, `token`, `local_files_only`); a saved `HybridDrafter` is restored as it was. `memory` bounds what is
+    kept of earlier requests, in tokens; 0 keeps nothing. `tokenizer` defaults to the one stored with the model.
+    """
+    inner = unwrap(model)
+    if memory is not None:
+        check_count("memory", memory)
+    allowed = {"cache_dir", "local_files_only", "revision", "subfolder", "token"}
+    if unknown := set(hub_options) - (allowed if isinstance(source, str | os.PathLike) else set()):
+        raise ValueError(f"load_drafter cannot use the option {', '.join(sorted(unknown))} here")
+    target = Target(inner.config, tokenizer)
+    added = StoredDrafter.from_pretrained(source, **hub_options) if isinstance(source, str | os.PathLike) else source
+    if added is not source and isinstance(added, HybridDrafter):
+        if memory is not None:
+            raise ValueError(f"{source} holds a whole drafter with its own memory settings: leave out memory=")
+        drafter = added
+    elif added is None:
+        drafter = HybridDrafter(*default_drafters(target, memory))
+    elif isinstance(added, Drafter):
+        added.bind(target)  # a misfit is refused before the default's table is built
+        drafter = HybridDrafter(*default_drafters(target, memory), added)
+    else:
+        raise ValueError(f"source must be a drafter, a folder or a repository, not {type(source).__name__}")
+    drafter.bind(target)
+    install(inner)
+    return drafter
+
+
+def load_compressor(target: Any = None, **options: Any) -> Compressor:
+    """A prompt compressor; see `hf_specprefill.compression.load_compressor` for the options.
+
+    If `target` is a model, its `generate` then takes the result as `prompt_compressor`.
+    """
+    from torch import nn
+
+    from .. import compression
+
+    if not isinstance(target, nn.Module):
+        return compression.load_compressor(target, **options)
+    inner = unwrap(target)
+    compressor = compression.load_compressor(inner, **options)
+    install(inner)
+    return compressor
+
+
+def last_stats(model: Any) -> Stats | None:
+    """What this thread's latest `generate` call on the model did, or else the model's latest. None before any."""
+    attachment = attachment_of(unwrap(model))
+    return None if attachment is None else attachment.last_stats()

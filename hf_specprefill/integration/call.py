@@ -1,0 +1,212 @@
+"""One `generate` call on an attached model: our arguments are taken out, and stock `generate` prepares the rest."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from transformers import GenerationMixin
+
+from ..compat.options import check_options
+from ..compat.view import Unsupported
+from ..decoding.speculation import NoDrafter, Speculation
+from ..decoding.stats import Stats
+from ..drafters import Drafter, Target
+from ..drafters.base import check_count
+from ..drafters.costs import MAX_NODES
+from ..drafters.suffix import SuffixIndex
+from .accelerated import AcceleratedCall
+from .compressed import compress_rows, run_stock_compressed
+from .fallback import count_stock_tokens, run_stock
+
+if TYPE_CHECKING:
+    from ..compression import Compressor
+    from .install import Attachment
+
+MAX_DRAFT_TEXT_TOKENS = 1_000_000
+
+_DECODING_METHODS = ("_sample", "_beam_search", "_assisted_decoding")
+
+
+@dataclass(frozen=True)
+class Defaults:
+    drafter: Drafter | None = None
+    compressor: Compressor | None = None
+    kernels: bool = True
+
+
+@dataclass
+class Call:
+    model: Any
+    attachment: Attachment
+    stats: Stats
+    speculation: Speculation | None
+    compressor: Compressor | None
+    question: str | list[str] | None
+    kernels: bool
+    declined: str | None
+    """Why the caller does not want our loop, if so."""
+    decoded: bool = False
+
+    def decode(self, method: str, input_ids: Tensor, **arguments: Any) -> Any:
+        """Stands in for one of stock `generate`'s decoding methods."""
+        self.decoded = True
+        compressed = None
+        if self.compressor is not None:
+            with self.stats.timing("compress"):
+                compressed = compress_rows(self.compressor, self.question, input_ids, arguments, self.stats)
+        if self.declined is None:
+            inputs = dict(arguments)
+            prepared = [inputs.pop(name) for name in ("logits_processor", "stopping_criteria", "generation_config")]
+            try:
+                check_options(prepared[-1], inputs)
+                call = AcceleratedCall(self, input_ids, prepared[0], prepared[1], prepared[2], inputs, compressed)
+            except Unsupported as reason:
+                self.fall_back(str(reason), quiet=prepared[-1].is_assistant)
+            else:
+                return call.run()
+        else:
+            self.fall_back(self.declined, quiet=True)
+        if compressed is not None:
+            return run_stock_compressed(self.model, method, input_ids, arguments, compressed, self.stats)
+        return run_stock(self.model, method, input_ids, arguments, self.stats)
+
+    def fall_back(self, reason: str, *, quiet: bool = False) -> None:
+        self.stats.fallback, self.stats.backend = reason, "stock"
+        if not quiet:
+            warn_once(self.attachment, reason)
+
+
+def warn_once(attachment: Attachment, reason: str) -> None:
+    if reason not in attachment.warned:
+        attachment.warned.add(reason)
+        warnings.warn(f"hf_specprefill is using stock generate: {reason}.", stacklevel=2)
+
+
+def check_compressor(compressor: Any) -> None:
+    if not callable(getattr(compressor, "compress_ids", None)):
+        raise ValueError(f"the compressor must come from load_compressor, not be a {type(compressor).__name__}")
+
+
+def generate(model: Any, attachment: Attachment, *args: Any, **kwargs: Any) -> Any:
+    names = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
+    if len(args) > names.index("assistant_model"):
+        args, kwargs = (), {**dict(zip(names, args, strict=False)), **kwargs}
+    call = _read_arguments(model, attachment, kwargs)
+    foreign = attachment.replaced.get("generate")
+    custom = foreign is not None or kwargs.get("custom_generate") is not None
+    if call.compressor is not None and (custom or kwargs.get("cache_implementation") == "paged"):
+        raise ValueError("a prompt compressor cannot be combined with a custom generate or a paged cache")
+    try:
+        with call.stats.timing("total"):
+            if custom or (call.declined and call.compressor is None):
+                call.fall_back(call.declined or "a custom generate was given", quiet=bool(call.declined))
+                output = (foreign or MethodType(type(model).generate, model))(*args, **kwargs)
+            else:
+                output = type(model).generate(_shell(call), *args, **kwargs)
+                if not call.decoded:
+                    call.fall_back("this decoding mode has neither drafting nor compression")
+            if not call.decoded:
+                input_ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+                count_stock_tokens(model, input_ids, kwargs.get("attention_mask"), output, call.stats)
+            return output
+    finally:
+        attachment.record(call.stats)
+
+
+def _read_arguments(model: Any, attachment: Attachment, kwargs: dict[str, Any]) -> Call:
+    """Take our arguments out of `kwargs`. A per-call argument beats the default, and False turns the default off."""
+    defaults = attachment.defaults or Defaults()
+    assistant, compressor = kwargs.pop("assistant_model", None), kwargs.pop("prompt_compressor", None)
+    tree_size, draft_text, question = (kwargs.pop(name, None) for name in ("tree_size", "draft_text", "question"))
+
+    compressor = defaults.compressor if compressor is None else None if compressor is False else compressor
+    if compressor is not None:
+        check_compressor(compressor)
+        for name in ("inputs_embeds", "position_ids"):
+            if kwargs.get(name) is not None:
+                raise ValueError(f"a prompt compressor cannot be combined with {name}")
+    elif question is not None:
+        raise ValueError("question= needs a prompt compressor")
+
+    declined = None
+    drafter = defaults.drafter if assistant is None else assistant if isinstance(assistant, Drafter) else None
+    if drafter is None and assistant is not None and assistant is not False:
+        if not hasattr(assistant, "generate"):
+            raise ValueError(f"assistant_model must be a drafter, a model or False, not {type(assistant).__name__}")
+        if tree_size is not None or draft_text is not None:
+            raise ValueError("tree_size and draft_text need a drafter: wrap the assistant in ModelDrafter")
+        kwargs["assistant_model"], declined = assistant, "a stock assistant model was given"
+    elif attachment.defaults is None and drafter is None and compressor is None and draft_text is None:
+        declined = "the model is not enabled, and no drafter was given"
+
+    speculation = None
+    if drafter is not None or draft_text is not None:
+        drafter = drafter or NoDrafter()
+        speculation = Speculation(drafter, bound_target(drafter, model, kwargs.get("tokenizer")))
+        if tree_size is not None:
+            speculation.tree_size = check_count("tree_size", tree_size, 1, MAX_NODES)
+        if draft_text is not None:
+            speculation.draft_text = _index_text(draft_text, speculation.target)
+    elif tree_size is not None:
+        raise ValueError("tree_size needs a drafter")
+    return Call(model, attachment, Stats(), speculation, compressor, question, defaults.kernels, declined)
+
+
+def bound_target(drafter: Drafter, model: Any, tokenizer: Any = None) -> Target:
+    """The model as the drafter knows it. A drafter binds on first use, and again when it meets another model."""
+    target = drafter.target
+    if target is None or target.config is not model.config or (tokenizer is not None and target.tokenizer is None):
+        target = Target(model.config, tokenizer)
+        drafter.bind(target)
+    return target
+
+
+def _index_text(given: Any, target: Target) -> SuffixIndex:
+    """Index a string or token ids, or a list of those."""
+    texts = given.tolist() if isinstance(given, Tensor) else given
+    if not isinstance(texts, list | tuple) or (texts and isinstance(texts[0], int)):
+        texts = [texts]
+    index, room = SuffixIndex(), MAX_DRAFT_TEXT_TOKENS
+    for text in texts:
+        if isinstance(text, str) and len(text) <= 8 * room:
+            text = target.require_tokenizer("draft_text").encode(text, add_special_tokens=False, verbose=False)
+        elif not isinstance(text, str) and not (isinstance(text, list | tuple) and all(type(t) is int for t in text)):
+            raise ValueError("draft_text must be a string, token ids, or a list of those")
+        if (room := room - len(text)) < 0:
+            raise ValueError(f"draft_text may hold at most {MAX_DRAFT_TEXT_TOKENS:,} tokens")
+        index.add(text)
+    return index
+
+
+def _shell(call: Call) -> Any:
+    """The model under a subclass whose decoding methods are the call's. The two share one set of attributes."""
+    shell: Any = object.__new__(_shell_class(type(call.model)))
+    object.__setattr__(shell, "__dict__", vars(call.model))
+    object.__setattr__(shell, "_specprefill_call", call)
+    return shell
+
+
+@functools.cache
+def _shell_class(cls: Any) -> type:
+    def override(name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(cls, name))  # stock generate reads the signature
+        def method(self: Any, input_ids: Tensor, **arguments: Any) -> Any:
+            return self._specprefill_call.decode(name, input_ids, **arguments)
+
+        return method
+
+    namespace = {
+        "__module__": cls.__module__,
+        "__slots__": ("_specprefill_call",),
+        # Token healing calls `generate` from inside `generate`, and means the stock one.
+        "generate": property(lambda self: MethodType(cls.generate, self._specprefill_call.model)),
+        **{name: override(name) for name in _DECODING_METHODS},
+    }
+    return type(cls)(cls.__name__, (cls,), namespace)
