@@ -1,0 +1,81 @@
+"""`hf-specprefill compress`."""
+
+import codecs
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .models import Device, load_model
+
+
+def command(
+    files: Annotated[list[Path] | None, typer.Argument(help="Text files; standard input for - or none.")] = None,
+    question: Annotated[str, typer.Option("--question", "-q", help="Without one, all parts are sampled.")] = "",
+    keep: Annotated[float | None, typer.Option(help="The share of tokens to keep, such as 0.25.")] = None,
+    budget: Annotated[int | None, typer.Option(help="The number of tokens to keep.")] = None,
+    pin: Annotated[list[str] | None, typer.Option(help="Text that must stay; repeat for several.")] = None,
+    method: Annotated[str, typer.Option(help="auto, specprefill or ehpc.")] = "auto",
+    scorer: Annotated[str | None, typer.Option(help="The scoring model; SmolLM2-135M-Instruct by default.")] = None,
+    heads: Annotated[str | None, typer.Option(help="A file or repository written by find-heads.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="Count tokens as this model does, not as the scorer.")] = None,
+    delimiter: Annotated[str | None, typer.Option(help="What stands in each gap; a line of ... by default.")] = None,
+    device: Device = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="Write here, not to standard output.")] = None,
+    html: Annotated[
+        Path | None, typer.Option(help="Also write a page that shows the scores and what was kept.")
+    ] = None,
+) -> None:
+    """Shorten a text to what a question needs, for any model or API.
+
+    Example: hf-specprefill compress report.txt --question "Who signed the lease?" --keep 0.1 --html kept.html
+    """
+    from .. import hub
+    from ..compression.loading import DEFAULT_SCORER, in_fast_precision, load_compressor
+    from ..compression.options import Options, check_text
+    from ..compression.page import render_page
+
+    options: dict[str, Any] = {"keep": keep, "budget": budget, "method": method} | (
+        {} if delimiter is None else {"delimiter": delimiter}
+    )
+    Options().changed(options)
+    files = files or [Path("-")]
+    for written in filter(None, (out, html)):
+        if written.exists() and any(path.exists() and written.samefile(path) for path in files):
+            raise ValueError(f"{written} is also an input, which would be lost: write to another file")
+    texts = [_read(path) for path in files]
+    check_text("the input", *texts)
+    reader, own_tokenizer = load_model(scorer or DEFAULT_SCORER, "auto", device)
+    compressor = load_compressor(
+        scorer=in_fast_precision(reader), scorer_tokenizer=own_tokenizer, tokenizer=tokenizer, heads=heads, **options
+    )
+    result = compressor.compress(texts, question, pin or ())
+    if html:
+        hub.write_text(html, render_page(texts, question, result))
+    if out:
+        hub.write_text(out, result.text)
+    else:
+        sys.stdout.buffer.write(result.text.encode())
+        sys.stdout.flush()
+    gap = "\n" if not out and sys.stdout.isatty() else ""
+    typer.echo(f"{gap}Kept {result.kept_tokens:,} of {result.original_tokens:,} tokens.", err=True)
+
+
+def _read(path: Path) -> str:
+    """The text with its line endings as they are. Little more than the limit is ever read."""
+    from ..compression.options import MAX_CHARACTERS
+    from ..textfiles import encoding_of, open_text
+
+    if str(path) == "-":
+        start = sys.stdin.buffer.read(4 * MAX_CHARACTERS + 8)
+        try:
+            text = codecs.getincrementaldecoder(encoding_of(start))().decode(start, len(start) <= MAX_CHARACTERS)
+        except UnicodeDecodeError as error:
+            raise ValueError(f"standard input is not valid {error.encoding.upper()} text") from None
+    else:
+        with open_text(path, newline="") as stream:
+            text = stream.read(MAX_CHARACTERS + 1)
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"the input is over the limit of {MAX_CHARACTERS:,} characters: compress it in parts")
+    return text

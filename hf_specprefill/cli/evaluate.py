@@ -1,0 +1,68 @@
+"""`hf-specprefill eval`."""
+
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .models import Device, Dtype, load_model, load_tokenizer
+
+
+def command(
+    tasks: Annotated[
+        list[str],
+        typer.Argument(help="LongBench-format JSONL files, or needle, needles, tracking, aggregation, bug."),
+    ],
+    model: Annotated[
+        str | None, typer.Option(help="The target. Without one, only the survival of the answer is measured.")
+    ] = None,
+    scorer: Annotated[str | None, typer.Option(help="The scoring model; SmolLM2-135M-Instruct by default.")] = None,
+    methods: Annotated[
+        str, typer.Option(help="Any of full, auto, specprefill, ehpc, bm25, bm25-passages, truncate, random.")
+    ] = "full,auto,bm25,truncate,random",
+    keep: Annotated[
+        list[float] | None, typer.Option(help="The share kept, 0.25 by default; repeat for several.")
+    ] = None,
+    rows: Annotated[int, typer.Option(min=1, help="The most rows taken from each task.")] = 50,
+    max_characters: Annotated[int | None, typer.Option(min=1, help="Skip rows with a longer context.")] = None,
+    length: Annotated[int, typer.Option(min=64, max=500_000, help="Tokens in a generated task's context.")] = 4096,
+    dtype: Dtype = "auto",
+    device: Device = None,
+    out: Annotated[Path | None, typer.Option(help="Save each result here; the same command then resumes.")] = None,
+) -> None:
+    """Measure what compression costs in answers, against the full prompt and simple baselines.
+
+    Example: hf-specprefill eval hotpotqa.jsonl needle --model HuggingFaceTB/SmolLM2-360M-Instruct --out run.jsonl
+    """
+    from ..compression.loading import DEFAULT_SCORER, in_fast_precision
+    from ..compression.options import METHODS
+    from ..evaluation.accuracy import generated, report, runner
+    from ..evaluation.accuracy.examples import Example, read_examples
+    from ..evaluation.accuracy.journal import Journal
+    from ..integration.api import enable
+
+    scorer = scorer or DEFAULT_SCORER
+    steps = runner.plan([method.strip() for method in methods.split(",")], keep or [0.25])
+    tokenizer = load_tokenizer(model or scorer)
+    examples: list[Example] = []
+    for task in tasks:
+        if Path(task).exists():
+            found = (
+                row for row in read_examples(Path(task)) if len(row.context) <= (max_characters or len(row.context))
+            )
+            examples += islice(found, rows)
+        elif task in generated.TASKS:
+            examples += generated.generate(task, rows, length, lambda text: len(tokenizer.tokenize(text)))
+        else:
+            raise ValueError(f"{task} is neither a file nor one of {', '.join(generated.TASKS)}")
+    if not examples:
+        raise ValueError("there are no rows to evaluate")
+    journal = Journal(out, {"model": model, "scorer": scorer, "dtype": dtype})
+    target = enable(load_model(model, dtype, device)[0], drafter=None) if model else None
+    reader = (
+        in_fast_precision(load_model(scorer, "auto", device)[0])
+        if any(method in METHODS for method, _ in steps)
+        else None
+    )
+    print(report.table(runner.Runner(tokenizer, reader, target).run(examples, steps, journal)))

@@ -1,0 +1,202 @@
+"""The compressor: one set of options and one scorer, for plain text, chats and token ids."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .assembly import Piece, spans_of, text_of
+from .heads import HeadSet, heads_for
+from .lru import BoundedCache
+from .messages import Chat
+from .options import MAX_CHARACTERS, Ceiling, Options, check_text
+from .pilot import find_heads
+from .prompts import Prompt
+from .reader import Reader
+from .results import Compressed, CompressedPrompt, Span
+from .scorers.base import Scorer
+from .scorers.ehpc import EhpcScorer
+from .scorers.fused import FusedScorer
+from .scorers.specprefill import SpecPrefillScorer
+from .shortening import Document, Shortener
+from .structure import DOCUMENT_BREAK, Range
+from .template import ChatFormat
+from .tokens import Counter, Vocabulary
+
+Pin = str | tuple[int, int] | tuple[int, int, int] | Span
+
+_REMEMBERED_CHARACTERS = 1 << 24
+
+
+class Compressor:
+    """Shortens long prompts for one target. `load_compressor` makes one.
+
+    `counter` counts as the target does, and `window` is the target's, where it is known.
+    """
+
+    def __init__(
+        self,
+        scorer: Reader | Scorer,
+        counter: Counter,
+        options: Options,
+        window: int | None = None,
+        heads: HeadSet | None = None,
+    ) -> None:
+        self.scorer = scorer
+        self._counter, self._window, self._heads = counter, window, heads
+        self._memory: BoundedCache[tuple[Any, str]] = BoundedCache(_REMEMBERED_CHARACTERS)
+        self._configure(options)
+
+    def __repr__(self) -> str:
+        changed = [
+            item.name for item in dataclasses.fields(Options) if getattr(self.options, item.name) != item.default
+        ]
+        return f"Compressor({', '.join(f'{name}={getattr(self.options, name)!r}' for name in changed)})"
+
+    def with_options(self, **changes: Any) -> Compressor:
+        """A copy with other settings that shares the scorer and its cache. `keep` and `budget` replace each other."""
+        if "keep" in changes or "budget" in changes:
+            changes = {"keep": None, "budget": None, **changes}
+        other = copy.copy(self)
+        other._configure(self.options.changed(changes))
+        return other
+
+    def reset(self) -> None:
+        """Forget every text that was read or shortened."""
+        self._memory.clear()
+        if isinstance(self.scorer, Reader):
+            self.scorer.cache.clear()
+
+    def compress(self, context: str | Sequence[str], question: str = "", pin: Iterable[Pin] = ()) -> Compressed:
+        """Shorten a text, or several that are then joined by blank lines, to what `question` needs.
+
+        A pin is a string (all its occurrences), `(start, end)` in a single text, `(document, start, end)` or a `Span`.
+        """
+        texts = list(context) if isinstance(context, list | tuple) else [context]
+        check_text("the context", *texts)
+        question = "" if question is None else question
+        check_text("the question", question)
+        return self._compress(_pinned(texts, pin), question)
+
+    def _compress(self, documents: list[Document], question: str) -> Compressed:
+        def join(pieces: list[list[Piece]]) -> str:
+            parts = (text_of(kept, document.text) for kept, document in zip(pieces, documents, strict=True))
+            return DOCUMENT_BREAK.join(filter(None, parts))
+
+        count, ceiling = self._counter.count, self._ceiling(0)
+        whole: list[list[Piece]] = [
+            [Span(number, 0, len(document.text), 1.0)] if document.text else []
+            for number, document in enumerate(documents)
+        ]
+        tokens, asked = count(join(whole)), count(question) if ceiling.name else 0
+        pinned = min(tokens, sum(document.pinned_tokens(self._counter) for document in documents))
+        ceiling.check(asked + pinned)
+        allowance = int(min(self.options.allowance(tokens - pinned), ceiling.tokens - asked - pinned))
+        if pinned + allowance >= tokens:
+            return Compressed(join(whole), [span for kept in whole for span in spans_of(kept)], tokens, tokens)
+        result = self._shortener.shorten(documents, question, tokens, pinned, allowance, lambda kept: count(join(kept)))
+        ceiling.check(asked + result.tokens)
+        spans = [span for kept in result.pieces for span in spans_of(kept)]
+        return Compressed(join(result.pieces), spans, tokens, result.tokens, result.candidates)
+
+    def compress_messages(
+        self, messages: Sequence[Mapping[str, Any]], tools: Any = None, question: str | None = None
+    ) -> list[dict[str, Any]]:
+        """New messages of the same shape, with long turns and old tool results shortened. `tools` is only counted."""
+        check_text("the question", question or "")
+        return Chat(messages, tools, self._shortener, self.options, self._memory).compress(question, self._ceiling(0))
+
+    def compress_ids(
+        self, token_ids: list[int], *, question: str | None = None, new_tokens: int = 0
+    ) -> CompressedPrompt:
+        """Shorten one unpadded prompt, chat-templated or raw, leaving room in the window for `new_tokens`."""
+        if not isinstance(self._counter, Vocabulary):
+            raise ValueError("token ids need the target's tokenizer: give load_compressor a model or a tokenizer")
+        check_text("the question", "" if question is None else question)
+        new_tokens = max(0, new_tokens)
+        if len(token_ids) > MAX_CHARACTERS:
+            raise ValueError(
+                f"the prompt has {len(token_ids):,} tokens, and the limit is {MAX_CHARACTERS:,} characters"
+            )
+        if self.options.positions == "original" and self._window and len(token_ids) + new_tokens > self._window:
+            raise ValueError(
+                f"positions='original' needs the whole prompt ({len(token_ids)} tokens) and {new_tokens} new tokens "
+                f"to fit the target's window of {self._window}: use positions='contiguous'"
+            )
+        prompt = Prompt(list(token_ids), self._counter, self._chat_format, question)
+        return prompt.compress(self._shortener, self.options, self._ceiling(new_tokens))
+
+    def __call__(self, input_ids: torch.Tensor, *, question: str | None = None) -> torch.Tensor:
+        """Shorten `input_ids` of shape [length] or [1, length]; the result has the same rank and device."""
+        if not isinstance(input_ids, torch.Tensor) or input_ids.shape[:-1] not in ((), (1,)) or not input_ids.ndim:
+            raise ValueError(
+                "a compressor takes a tensor of one prompt, [length] or [1, length]; generate() takes batches"
+            )
+        if self.options.positions == "original":
+            raise ValueError("a tensor of ids cannot carry positions='original': use compress_ids or generate()")
+        ids = self.compress_ids(input_ids.flatten().tolist(), question=question).token_ids
+        return input_ids.new_tensor(ids).view(*input_ids.shape[:-1], len(ids))
+
+    @functools.cached_property
+    def _chat_format(self) -> ChatFormat:
+        assert isinstance(self._counter, Vocabulary)
+        return ChatFormat(self._counter)
+
+    def _ceiling(self, new_tokens: int) -> Ceiling:
+        if self.options.max_prompt_tokens is not None:
+            return Ceiling(self.options.max_prompt_tokens, "max_prompt_tokens")
+        if self._window is not None:
+            return Ceiling(self._window - new_tokens, f"the target's window, less {new_tokens} new tokens,")
+        return Ceiling()
+
+    def _configure(self, options: Options) -> None:
+        check_text("the delimiter", options.delimiter)
+        if found := self._counter.markers.search(options.delimiter):
+            raise ValueError(f"the delimiter holds the control token {found.group()}")
+        self.options = options
+        self._shortener = Shortener(self._scorer_for(options), self._counter, options.delimiter)
+
+    def _scorer_for(self, options: Options) -> Scorer:
+        reader = self.scorer
+        if not isinstance(reader, Reader):
+            return reader
+        if options.method == "specprefill":
+            return SpecPrefillScorer(reader, options)
+        self._heads = self._heads or heads_for(reader.model, lambda: find_heads(reader))
+        return (EhpcScorer if options.method == "ehpc" else FusedScorer)(reader, self._heads, options)
+
+
+def _pinned(texts: list[Any], pins: Iterable[Pin]) -> list[Document]:
+    documents = [Document(text) for text in texts]
+    for pin in [pins] if isinstance(pins, str) else pins or ():
+        places = list(_places(texts, pin))
+        if not places:
+            raise ValueError(f"the pin {pin!r:.60} is not in the context")
+        for number, span in places:
+            documents[number].pins.append(span)
+    return documents
+
+
+def _places(texts: list[str], pin: Any) -> Iterator[tuple[int, Range]]:
+    if isinstance(pin, str):
+        for number, text in enumerate(texts):
+            end = 0
+            while pin and (start := text.find(pin, end)) >= 0:
+                end = start + len(pin)
+                yield number, (start, end)
+        return
+    place = (pin.document, pin.start, pin.end) if isinstance(pin, Span) else pin
+    if isinstance(place, tuple | list) and len(place) == 2 and len(texts) == 1:
+        place = (0, *place)
+    if not (isinstance(place, tuple | list) and len(place) == 3 and all(isinstance(part, int) for part in place)):
+        raise ValueError(
+            f"a pin is a string, (start, end) in a single text, or (document, start, end), not {pin!r:.60}"
+        )
+    number, start, end = place
+    if 0 <= number < len(texts) and 0 <= start <= end <= len(texts[number]):
+        yield number, (start, end)

@@ -1,0 +1,80 @@
+"""The scoring model: how a text and a question are put to it, and a bounded cache of what it has read."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from .lru import BoundedCache
+from .passes import Reading
+from .tokens import Vocabulary
+
+DEFAULT_CACHE_BYTES = 256 << 20
+_LONGEST_QUESTION = 128
+_UNSTATED_WINDOW = 8192
+_SLOT = "QUESTION-GOES-HERE"
+
+
+def window_of(model: Any) -> int | None:
+    """The number of positions that a model's config states."""
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+@dataclass(frozen=True)
+class Question:
+    """The tokens that follow a text: the question's own `words`, then the end of the turn."""
+
+    tokens: list[int]
+    words: int
+
+
+class Reader:
+    """Puts `opening + text + cue` to a model once, and any number of questions after it."""
+
+    def __init__(self, model: Any, vocabulary: Vocabulary, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
+        self.model = model
+        self.vocabulary = vocabulary
+        self.window = window_of(model) or _UNSTATED_WINDOW
+        self.cache: BoundedCache[Reading] = BoundedCache(cache_bytes)
+        self.tokens_read = 0
+        tokenizer = vocabulary.tokenizer
+        ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        self.end_tokens = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        if tokenizer.chat_template:
+            turn = [{"role": "user", "content": _SLOT}]
+            prompt = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+        else:
+            prompt = f"{tokenizer.bos_token or 'Text:'}{_SLOT}\nAnswer:"
+        before, _, after = prompt.partition(_SLOT)
+        self.opening, self._closing = vocabulary.encode(before), vocabulary.encode(after)
+        self._cue = vocabulary.encode_plain("\n\nQuestion:")
+
+    def question(self, text: str) -> Question:
+        """A long question loses its middle."""
+        words = self.vocabulary.encode_plain(" " + text.strip())
+        half = min(_LONGEST_QUESTION, self.window // 4) // 2
+        if len(words) > 2 * half:
+            words = words[:half] + words[-half:]
+        return Question(words + self._closing, len(words))
+
+    def text_room(self, look_ahead: int = 0) -> int:
+        """The tokens of text that fit in the window beside the longest question."""
+        frame = len(self.opening) + len(self._cue) + len(self._closing)
+        room = self.window - frame - min(_LONGEST_QUESTION, self.window // 4) - look_ahead
+        if room < 1:
+            raise ValueError(f"the scorer's window of {self.window} tokens has no room for any text")
+        return room
+
+    @contextmanager
+    def read(self, text: Sequence[int], layers: Collection[int] | None) -> Iterator[Reading]:
+        """The model after `text`, which starts at position len(opening). The block has the reading to itself."""
+        prefix = (*self.opening, *text, *self._cue)
+        reading = self.cache.take(prefix)
+        if reading is None or not reading.covers(layers):
+            reading = Reading(self.model, prefix, layers)
+            self.tokens_read += len(prefix)
+        yield reading
+        reading.rewind()
+        self.cache.put(prefix, reading, reading.size)

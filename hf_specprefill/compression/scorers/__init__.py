@@ -1,0 +1,1 @@
+"""Ways to score the units of a text against a question, one file each."""

@@ -1,0 +1,41 @@
+"""What a scorer is, and the arithmetic that the attention scorers share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+from torch import Tensor
+from torch.nn.functional import avg_pool1d
+
+from ..structure import Grid, Layout
+
+
+@runtime_checkable
+class Scorer(Protocol):
+    """Provisional: an object of this shape can be given to `load_compressor` as its `scorer`."""
+
+    @property
+    def grid(self) -> Grid | None:
+        """Where to cut prose, or None for sentences."""
+
+    def score(self, layout: Layout, question: str, budget: int) -> np.ndarray:
+        """One number for each of `layout.units`; the highest are kept, up to about `budget` tokens."""
+
+
+def pool(weights: Tensor, kernel: int) -> Tensor:
+    """The moving average along the last axis of [channels, tokens], with zero padding and unchanged length."""
+    return avg_pool1d(weights, kernel, stride=1, padding=kernel // 2)[:, : weights.shape[-1]]
+
+
+def windows(count: int, room: int) -> Iterator[slice]:
+    """The fewest slices of at most `room` items, of equal size so that their softmax weights compare."""
+    parts = -(-count // room)
+    return (slice(count * part // parts, count * (part + 1) // parts) for part in range(parts))
+
+
+def sum_by_unit(starts: np.ndarray, places: Sequence[int], values: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
+    """For each unit, the sum of its tokens' values and their number (at least 1). `places` locates the tokens."""
+    owners = (np.searchsorted(starts, places, side="right") - 1).clip(0)
+    return np.bincount(owners, values, len(starts)), np.bincount(owners, minlength=len(starts)).clip(1)

@@ -1,0 +1,44 @@
+"""EHPC (arXiv 2501.12959): the last rows of a few evaluator heads in one layer, after which the pass stops."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..heads import HeadSet, by_layer
+from ..options import Options
+from ..passes import Watch
+from ..reader import Question, Reader
+from ..structure import Layout
+from .base import pool, sum_by_unit, windows
+
+
+class EhpcScorer:
+    def __init__(self, reader: Reader, heads: HeadSet, options: Options) -> None:
+        self._reader = reader
+        self._heads = by_layer(heads.ehpc)
+        self._observation = options.observation or heads.observation
+        self._pooling = options.pooling or heads.pooling
+
+    def grid(self, text: str) -> range:
+        """Everywhere, which makes each word a unit."""
+        return range(len(text))
+
+    def score(self, layout: Layout, question: str, budget: int) -> np.ndarray:
+        text, starts = layout.joined()
+        ids, places = self._reader.vocabulary.locate(text)
+        asked = self._reader.question(question)
+        parts = windows(len(ids), self._reader.text_room())
+        values = [value for part in parts for value in self.token_scores(ids[part], asked).tolist()]
+        sums, counts = sum_by_unit(starts, places, values)
+        return sums / counts
+
+    def token_scores(self, ids: list[int], question: Question) -> Tensor:
+        """[tokens]: the mean of the observed rows, pooled, and summed over the heads."""
+        seen: dict[int, Tensor] = {}
+        with self._reader.read(ids, self._heads) as reading:
+            reading.extend(question.tokens, Watch(seen.__setitem__, self._observation, self._heads))
+        # Cutting the template off before pooling keeps the first token's attention sink out of the text.
+        weights = torch.cat(list(seen.values())).mean(1)[:, len(self._reader.opening) :][:, : len(ids)]
+        return pool(weights, self._pooling).sum(0)

@@ -1,0 +1,101 @@
+"""`method="auto"`: evaluator heads from several layers, read at the question's own rows, fused with BM25.
+
+The text is read in blocks that do not depend on the question, each on its own. Cost is then linear, a block's keys
+serve every later question, and BM25 can choose which blocks are worth reading. Weights compare across blocks because
+these heads rest on the first token when a block holds nothing for them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..heads import HeadSet, by_layer
+from ..options import Options
+from ..passes import Watch
+from ..reader import Question, Reader
+from ..structure import Layout, Range
+from ..structure.layout import divide, paragraphs
+from .base import sum_by_unit, windows
+from .coverage import coverage_scores, spread_order, wants_summary
+from .lexical import Match, match, passages_of, peak_at_one
+
+_BLOCK_BYTES = 2200  # about 500 tokens in most scripts
+_FEWEST_TOKENS_READ = 2048
+_CONFIDENT = 0.6
+_LEXICAL_WEIGHT = 1.5
+_PASSAGE_WEIGHT = 0.5
+
+
+class FusedScorer:
+    grid = None
+
+    def __init__(self, reader: Reader, heads: HeadSet, options: Options) -> None:
+        self._reader = reader
+        self._heads = by_layer(heads.auto or heads.ehpc)
+        self._read_tokens = options.read_tokens
+
+    def score(self, layout: Layout, question: str, budget: int) -> np.ndarray:
+        if wants_summary(question):
+            return coverage_scores(layout)
+        lexical = match(layout, question)
+        attention = peak_at_one(self._attention(layout, question, lexical, self._tokens_to_read(lexical, budget)))
+        passages = passages_of(layout)
+        best_of_passage = np.zeros(passages.max() + 1)
+        np.maximum.at(best_of_passage, passages, attention)
+        # Words count for as much as they are found: a reworded question is left to the model.
+        by_words = _LEXICAL_WEIGHT * lexical.confidence * lexical.scores
+        return attention + _PASSAGE_WEIGHT * best_of_passage[passages] + by_words
+
+    def _tokens_to_read(self, lexical: Match, budget: int) -> int:
+        enough = max(_FEWEST_TOKENS_READ, 2 * budget)
+        return self._read_tokens or (enough if lexical.confidence >= _CONFIDENT else 2 * enough)
+
+    def _attention(self, layout: Layout, question: str, lexical: Match, tokens_to_read: int) -> np.ndarray:
+        """For each unit, the attention on it over the root of its length; zero where its block was not read."""
+        text, starts = layout.joined()
+        asked = self._reader.question(question)
+        places: list[int] = []
+        values: list[float] = []
+        for start, end in _best_first(blocks(text), starts, lexical.scores):
+            ids, found = self._reader.vocabulary.locate(text[start:end])
+            if places and len(places) + len(ids) // 2 > tokens_to_read:
+                break
+            places += [start + place for place in found]
+            for part in windows(len(ids), self._reader.text_room()):
+                values += self.token_scores(ids[part], asked).tolist()
+        sums, counts = sum_by_unit(starts, places, values)
+        return sums / np.sqrt(counts)
+
+    def token_scores(self, ids: list[int], question: Question) -> Tensor:
+        """[tokens]: the mean over the question's rows, summed over the heads."""
+        seen: dict[int, Tensor] = {}
+        with self._reader.read(ids, self._heads) as reading:
+            reading.extend(question.tokens[: question.words], Watch(seen.__setitem__, question.words, self._heads))
+        return torch.cat(list(seen.values())).mean(1).sum(0)[len(self._reader.opening) :][: len(ids)]
+
+
+def blocks(text: str) -> list[Range]:
+    """Runs of whole paragraphs, or of the lines and sentences of a long one, of about equal size."""
+    size = _BLOCK_BYTES * len(text) // len(text.encode())
+    found: list[Range] = []
+    for paragraph in paragraphs(text, 0, len(text)):
+        for start, end in divide(text, *paragraph, size):
+            end = min(end, start + 2 * size)  # of an unbroken run, such as base64, the start is enough
+            if found and (start + end) // 2 - found[-1][0] <= size:
+                start = found.pop()[0]
+            found.append((start, end))
+    # A short block would draw more attention for each of its tokens.
+    if len(found) > 1 and found[-1][1] - found[-2][0] <= 1.4 * size:
+        found[-2:] = [(found[-2][0], found[-1][1])]
+    return found
+
+
+def _best_first(found: list[Range], starts: np.ndarray, scores: np.ndarray) -> Iterator[Range]:
+    """Blocks by the best unit that starts in them; ties are spread over the text."""
+    best = np.zeros(len(found))
+    np.maximum.at(best, (np.searchsorted([start for start, _ in found], starts, side="right") - 1).clip(0), scores)
+    return (found[index] for index in np.lexsort((spread_order(len(found)), -best)))

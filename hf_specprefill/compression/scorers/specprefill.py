@@ -1,0 +1,56 @@
+"""Speculative Prefill (arXiv 2502.02789): the attention of the scorer's first few answer tokens, over all heads."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..options import Options
+from ..passes import Watch
+from ..reader import Question, Reader
+from ..structure import Layout
+from .base import pool, sum_by_unit, windows
+
+_POOLING = 13
+
+
+class SpecPrefillScorer:
+    def __init__(self, reader: Reader, options: Options) -> None:
+        self._reader = reader
+        self._options = options
+
+    def grid(self, text: str) -> list[int]:
+        chunk = self._options.chunk
+        return [place + 1 for place in self._reader.vocabulary.locate(text)[1][chunk - 1 :: chunk]]
+
+    def score(self, layout: Layout, question: str, budget: int) -> np.ndarray:
+        text, starts = layout.joined()
+        ids, places = self._reader.vocabulary.locate(text)
+        asked = self._reader.question(question)
+        parts = windows(len(ids), self._reader.text_room(self._options.look_ahead))
+        values = [value for part in parts for value in self.token_scores(ids[part], asked).tolist()]
+        sums, counts = sum_by_unit(starts, places, values)
+        return sums / counts
+
+    def token_scores(self, ids: list[int], question: Question) -> Tensor:
+        """[tokens]: softmax over the prompt's keys, pooling, the maximum over layers and heads, the mean over steps."""
+        reader, kernel = self._reader, self._options.pooling or _POOLING
+        layers: list[Tensor] = []
+        steps = []
+
+        def see(layer: int, weights: Tensor) -> None:
+            layers.append(pool(weights[:, 0], kernel).amax(0))
+
+        with reader.read(ids, None) as reading:
+            watch = Watch(see, rows=1, keys=len(reading) + len(question.tokens))
+            tokens = question.tokens
+            for _ in range(self._options.look_ahead):
+                logits = reading.extend(tokens, watch)
+                assert logits is not None
+                steps.append(torch.stack(layers).amax(0))
+                layers.clear()
+                tokens = [int(logits.argmax())]
+                if tokens[0] in reader.end_tokens:
+                    break
+        return torch.stack(steps).mean(0)[len(reader.opening) :][: len(ids)]

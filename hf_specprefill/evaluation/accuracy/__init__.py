@@ -1,0 +1,1 @@
+"""What compression costs in answers: tasks, metrics, baselines and resumable runs."""
