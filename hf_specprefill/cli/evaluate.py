@@ -27,6 +27,9 @@ def command(
     rows: Annotated[int, typer.Option(min=1, help="The most rows taken from each task.")] = 50,
     max_characters: Annotated[int | None, typer.Option(min=1, help="Skip rows with a longer context.")] = None,
     length: Annotated[int, typer.Option(min=64, max=500_000, help="Tokens in a generated task's context.")] = 4096,
+    metric: Annotated[
+        str | None, typer.Option(help="In place of each task's own, such as exact_match or rouge_l.")
+    ] = None,
     dtype: Dtype = "auto",
     device: Device = None,
     out: Annotated[Path | None, typer.Option(help="Save each result here; the same command then resumes.")] = None,
@@ -58,6 +61,7 @@ def command(
             raise ValueError(f"{task} is neither a file nor one of {', '.join(generated.TASKS)}")
     if not examples:
         raise ValueError("there are no rows to evaluate")
+    examples = [example.scored_by(metric) for example in examples] if metric else examples
     journal = Journal(out, {"model": model, "scorer": scorer, "dtype": dtype})
     target = enable(load_model(model, dtype, device)[0], drafter=None) if model else None
     reader = (

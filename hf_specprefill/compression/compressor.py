@@ -14,7 +14,7 @@ from .assembly import Piece, spans_of, text_of
 from .heads import HeadSet, heads_for
 from .lru import BoundedCache
 from .messages import Chat
-from .options import MAX_CHARACTERS, Ceiling, Options, check_text
+from .options import MAX_CHARACTERS, Ceiling, Options, PinnedTooLong, check_text
 from .pilot import find_heads
 from .prompts import Prompt
 from .reader import Reader
@@ -129,7 +129,13 @@ class Compressor:
                 f"to fit the target's window of {self._window}: use positions='contiguous'"
             )
         prompt = Prompt(list(token_ids), self._counter, self._chat_format, question)
-        return prompt.compress(self._shortener, self.options, self._ceiling(new_tokens))
+        try:
+            return prompt.compress(self._shortener, self.options, self._ceiling(new_tokens))
+        except PinnedTooLong:
+            if self.options.max_prompt_tokens is not None or len(token_ids) >= (self._window or 0):
+                raise
+        # A generous max_new_tokens is no reason to refuse a prompt that stock generation would take.
+        return prompt.compress(self._shortener, self.options, self._ceiling(0))
 
     def __call__(self, input_ids: torch.Tensor, *, question: str | None = None) -> torch.Tensor:
         """Shorten `input_ids` of shape [length] or [1, length]; the result has the same rank and device."""

@@ -65,6 +65,10 @@ class Options:
         return math.floor((self.keep or DEFAULT_KEEP) * tokens)
 
 
+class PinnedTooLong(ValueError):
+    """What is never cut does not fit."""
+
+
 @dataclass(frozen=True)
 class Ceiling:
     """The bound on a whole prompt, with its name for error messages."""
@@ -74,7 +78,7 @@ class Ceiling:
 
     def check(self, pinned: int) -> None:
         if pinned > self.tokens:
-            raise ValueError(
+            raise PinnedTooLong(
                 f"{self.name} allows {max(0, int(self.tokens))} tokens, but the text that is never cut "
                 f"(question, pins, system text and template) takes {pinned}"
             )

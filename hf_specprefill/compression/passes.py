@@ -116,7 +116,7 @@ class Reading:
         refusal = f"{type(self._model).__name__} cannot be a scorer"
         try:
             view = make_view(self._model, _UncachedAttention(self._observer))
-            for module in view.modules():
+            for module in set(view.modules()) - set(self._model.modules()):
                 module.training = False
             inputs = torch.tensor([self._tokens], device=self._model.get_input_embeddings().weight.device)
             logits = view(input_ids=inputs, use_cache=False, logits_to_keep=1).logits[0, -1]

@@ -59,7 +59,7 @@ class Turn:
         body = self.text[self.start : self.end]
         pins = [(max(self.start, start), min(self.end, end)) for start, end in (*self.pins, *self.edges)]
         pins = [(start - self.start, end - self.start) for start, end in pins if start < end]
-        return Document(body, pins + (code_ranges(body) if pin_code else []))
+        return Document(body, pins + (code_ranges(body) if pin_code else []), is_turn=not pins)
 
     def loosened(self, is_last_request: bool) -> Turn:
         """The turn with no more pinned than must be."""

@@ -35,9 +35,9 @@ def select(
         left = allowance + (0 if forced else gap_cost)  # n runs have n - 1 gaps
         skips = 0
         for index in order:
-            if left <= 0 or skips > _MOST_SKIPS:
+            if left <= 0 or skips > _MOST_SKIPS + units[-1].document:
                 break
-            if index in kept or units[index].kind == "title":
+            if index in kept:
                 continue
             group = _with_openers(units, index) - kept if bare else with_needs(units, [index], kept)
             cost = sum(costs[member] + gap_cost * _new_runs(units, member, group, kept) for member in group)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 
@@ -16,16 +17,19 @@ from .selection import select, with_needs
 from .structure import Layout, Range, split
 from .tokens import Counter
 
+_SHARE_BY_SCORE = 0.6
+
 # The tokens that some pieces of each document would take.
 Measure = Callable[[list[list[Piece]]], int]
 
 
 @dataclass(frozen=True)
 class Document:
-    """A text to shorten, with the ranges of it that must stay."""
+    """A text to shorten, with the ranges of it that must stay. A chat's turn should not come back empty."""
 
     text: str
     pins: list[Range] = field(default_factory=list)
+    is_turn: bool = False
 
     def pinned_tokens(self, counter: Counter) -> int:
         return sum(counter.count(self.text[start:end]) for start, end in merged(self.pins))
@@ -69,6 +73,7 @@ class Shortener:
         scores = self._score(layout, question, allowance)
         order = np.argsort(-np.array(scores), kind="stable").tolist()
         costs = self.counter.estimate(_with_leading_space(layout), density)
+        order = _with_every_turn(layout, documents, order, costs, allowance)
         gap_cost = self.counter.count(self.delimiter)
         # Costs are estimates, since tokens merge across joins: only the count of the assembled text is trusted.
         aim, step = allowance, 1
@@ -90,6 +95,17 @@ class Shortener:
         if np.shape(scores) != (len(layout.units),) or not np.isfinite(scores).all():
             raise ValueError(f"{type(self.scorer).__name__} did not give one finite score for each unit")
         return np.asarray(scores, dtype=float).tolist()
+
+
+def _with_every_turn(
+    layout: Layout, documents: Sequence[Document], order: list[int], costs: list[int], allowance: int
+) -> list[int]:
+    """After the best units, the best of each turn that they leave empty: models copy empty turns, APIs refuse them."""
+    leading = bisect_right(list(accumulate(costs[index] for index in order)), _SHARE_BY_SCORE * allowance) or 1
+    served = {layout.units[index].document for index in order[:leading]}
+    best = {layout.units[index].document: index for index in reversed(order)}
+    empty = [number for number in best if number not in served and documents[number].is_turn]
+    return order[:leading] + sorted((best[number] for number in empty), key=costs.__getitem__) + order[leading:]
 
 
 def _with_leading_space(layout: Layout) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from .question import tagged
-from .tokens import Vocabulary
+from .tokens import Vocabulary, any_of
 
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _PROBES = ("FIRSTPROBE", "SECONDPROBE", "THIRDPROBE")
@@ -34,12 +34,12 @@ class ChatFormat:
             return
         roles = ("user", "assistant", "user")
         chat = [{"role": role, "content": probe} for role, probe in zip(roles, _PROBES, strict=True)]
-        rendered = vocabulary.tokenizer.apply_chat_template(chat, tokenize=False)
+        rendered = vocabulary.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
         between = re.split("|".join(_PROBES), rendered)
         if len(between) != len(_PROBES) + 1:
             raise ValueError("the turns of this chat template cannot be told apart: use compress_messages instead")
-        assistant, user = (_without_closer(part, vocabulary.tokenizer.eos_token) for part in between[1:3])
-        patterns = [f"(?P<user>{re.escape(user)})", f"(?P<assistant>{re.escape(assistant)})"]
+        assistant, user, reply = (_without_closer(part, vocabulary.tokenizer.eos_token) for part in between[1:])
+        patterns = [f"(?P<user>{re.escape(user)})", f"(?P<assistant>{any_of({assistant, reply or assistant}).pattern})"]
         before, found, after = user.rpartition("user")
         if found:
             # Where markers are ordinary text, only a known name is taken for a role.

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 _NEVER = r"(?!)"
+_LONGEST_WAIT = 96
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -92,8 +93,16 @@ class Vocabulary(Counter):
         """The text of ids, and the len(ids) + 1 offsets between them. The tokens of one character share an offset."""
         stream = DecodeStream(skip_special_tokens=False)
         parts, offsets = [], [0]
+        waiting: list[int] = []
         for token in token_ids:
-            parts.append(stream.step(self._backend, token) or "")
+            waiting.append(token)
+            part = stream.step(self._backend, token)
+            # The stream holds back replacement characters as unfinished, and a long run of them takes quadratic time.
+            if part is None and len(waiting) >= _LONGEST_WAIT:
+                part, stream = self._backend.decode(waiting, False), DecodeStream(skip_special_tokens=False)
+            if part is not None:
+                waiting = []
+            parts.append(part or "")
             offsets.append(offsets[-1] + len(parts[-1]))
         return "".join(parts), offsets
 

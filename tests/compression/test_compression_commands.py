@@ -65,12 +65,23 @@ def test_eval_reports_every_task_and_method(run, tmp_path, model_folder):
     (path := tmp_path / "mine.jsonl").write_text(
         json.dumps({"context": prose(), "input": QUESTION, "answers": ["4711"]})
     )
-    options = ["--model", model_folder, "--scorer", model_folder, "--rows", 1, "--length", 300]
+    options = [
+        "--model",
+        model_folder,
+        "--scorer",
+        model_folder,
+        "--rows",
+        1,
+        "--metric",
+        "exact_match",
+        "--length",
+        300,
+    ]
     code, out, _ = run(
         "eval", path, "needle", *options, "--methods", "full,auto,random", "--out", tmp_path / "run.jsonl"
     )
     rows = [tuple(cell.strip() for cell in line.split("|")[1:3]) for line in out.splitlines()[2:]]
     assert code == 0 and rows == [
-        (task, method) for task in ("mine", "needle") for method in ("full", "auto", "random")
+        (task, method) for task in ("mine", "needle", "(all)") for method in ("full", "auto", "random")
     ]
-    assert run("eval", "needle", "--methods", "best")[0] == 1
+    assert "exact_match" in out and run("eval", "needle", "--methods", "best")[0] == 1

@@ -15,6 +15,8 @@ from compression_samples import (
     tool_result,
 )
 from tiny import tiny_model
+from tokenizers import SentencePieceBPETokenizer
+from transformers import PreTrainedTokenizerFast, pipeline
 
 import hf_specprefill as sp
 from hf_specprefill.evaluation.accuracy.baselines import PassageBM25
@@ -132,6 +134,35 @@ def test_a_ceiling_releases_old_requests_but_never_the_last(lexical, chat_tokeni
         lexical.with_options(max_prompt_tokens=30).compress_ids(ids)
 
 
+def test_no_turn_is_left_empty_while_there_is_room(lexical, chat_tokenizer):
+    replies = [prose(3, FACT if n == 0 else "Sure.", n) for n in range(5)]
+    old = [turn for reply in replies for turn in (user("Go on."), {"role": "assistant", "content": reply})]
+    kept = lexical.with_options(keep=0.25).compress_ids(chat_ids(chat_tokenizer, [*old, user(QUESTION)])).token_ids
+    assert FACT in chat_tokenizer.decode(kept) and "assistant\n<end>" not in chat_tokenizer.decode(kept)
+
+
+def test_many_new_tokens_do_not_refuse_a_prompt_that_fits(chat_tokenizer):
+    compressor = sp.load_compressor(tiny_model(), tokenizer=chat_tokenizer, scorer=PassageBM25())
+    ids = chat_ids(chat_tokenizer, [user(QUESTION)])
+    assert compressor.compress_ids(ids, new_tokens=1000).token_ids == ids
+
+
+def test_a_sentencepiece_tokenizer_with_bracket_markers_gains_no_spaces():
+    trained = SentencePieceBPETokenizer()
+    corpus = [prose(), QUESTION, "[INST] [/INST] <<SYS>> <</SYS>> Hi."]
+    trained.train_from_iterator(corpus, 300, special_tokens=["<unk>", "</s>"], show_progress=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, eos_token="</s>")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+        "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    system = f"<<SYS>>\n{prose(2, 'Hi.', 5)}\n<</SYS>>\n\n"
+    ids = chat_ids(tokenizer, [user(f"{system}{prose()}\n\n{QUESTION}")])
+    text = tokenizer.decode(sp.load_compressor(tokenizer, scorer=PassageBM25(), keep=0.2).compress_ids(ids).token_ids)
+    assert text.startswith(f"[INST] {system.strip()}") and text.endswith(f".\n\n{QUESTION} [/INST]")
+    assert FACT in text and len(text) < len(prose()) / 2
+
+
 def test_it_is_a_callable_on_input_ids(lexical, chat_tokenizer):
     ids = torch.tensor([chat_tokenizer.encode(f"{prose()}\n\n{QUESTION}")])
     compressor = lexical.with_options(keep=0.2)
@@ -183,8 +214,6 @@ def test_generate_keeps_original_positions(chat_tokenizer):
 
 
 def test_a_pipeline_returns_only_the_new_text(chat_tokenizer):
-    from transformers import pipeline
-
     model = tiny_model(vocab_size=len(chat_tokenizer), max_position_embeddings=1024)
     compressor = sp.load_compressor(model, tokenizer=chat_tokenizer, scorer=PassageBM25(), keep=0.2)
     pipe = pipeline("text-generation", model=model, tokenizer=chat_tokenizer, device="cpu")

@@ -110,7 +110,7 @@ def test_a_large_object_keeps_its_name(lexical):
     assert [item["name"] for item in kept if FACT in item["body"]] == ["doc2"]
 
 
-@pytest.mark.parametrize("separator", [",", "\t", ";", " | ", "   "])
+@pytest.mark.parametrize("separator", [",", "\t", ";", " | ", "   ", ", "])
 def test_a_table_keeps_its_header_and_whole_rows(lexical, separator):
     rows = table(separator=separator).split("\n")
     kept = lexical.with_options(budget=90).compress("\n".join(rows), "Zanzibar").text.split("\n")
@@ -123,8 +123,22 @@ def test_a_quoted_field_may_span_lines(lexical):
     assert ["39", "Zanzibar,\nthe island", "1443.25"] in csv.reader(io.StringIO(kept))
 
 
-def test_a_log_entry_keeps_its_trace(lexical):
-    kept = lexical.with_options(budget=130).compress(log(), "KeyError").text
+def test_a_line_that_looks_like_a_title_can_be_kept_for_itself(lexical):
+    assert (
+        "Vault code 4711"
+        in lexical.with_options(budget=40).compress(f"{prose(fact='No.')}\n\nVault code 4711", "vault").text
+    )
+
+
+def test_only_a_run_too_long_to_be_a_word_is_cut_without_a_break():
+    assert units_of("x" * 3000, room=400) == ["x" * 3000]
+    parts = units_of("e\u0301" * 5000, room=400)
+    assert len(parts) > 10 and all(part.startswith("e") for part in parts)
+
+
+@pytest.mark.parametrize("between", ["\n", "\n\n"])
+def test_a_log_entry_keeps_its_trace(lexical, between):
+    kept = lexical.with_options(budget=130).compress(log().replace("\n2024", between + "2024"), "KeyError").text
     assert '2024-05-01 10:30:00 ERROR Zanzibar failed.\n  File "vault.py", line 3\nKeyError: 4711' in kept
 
 

@@ -84,7 +84,6 @@ def blocks(text: str) -> list[Range]:
     found: list[Range] = []
     for paragraph in paragraphs(text, 0, len(text)):
         for start, end in divide(text, *paragraph, size):
-            end = min(end, start + 2 * size)  # of an unbroken run, such as base64, the start is enough
             if found and (start + end) // 2 - found[-1][0] <= size:
                 start = found.pop()[0]
             found.append((start, end))

@@ -23,9 +23,11 @@ _LOOKS_LIKE_CODE = re.compile(
     r"\s*(?:(?:async )?def \w+\(|class \w+[(:]|@[\w.]+(?:\(|$)|(?:func|fn|function) [\w(]"
     r"|(?:if|elif|for|while|with|except) .*:$|(?:else|try|finally):$|[\w.\[\]]+(?:: [\w\[\], |.]+)? [-+*/|:]?= \S"
     r"|[\w.]+\(.*[(),]$|.*\)\s*[;{]$)"
-    r"|\s+(?:return|raise|yield|assert|pass|break|continue)\b|\s+(?:let|const|var|int) \w+"
+    r"|\s+(?:return|raise|yield|assert|pass|break|continue)\b"
+    r"|\s+(?:let|const|var|int) \w+|(?:extern|typedef|struct|static) \w"
 )
 _NEUTRAL = re.compile(r"\s*(?:[\])}{,;]+$|#|//|/?\*|\"\"\")")
+_BLOCK_COMMENT = re.compile(r"^[ \t]*/\*(?:[^/]|(?<!\*)/(?!\*))*\*/", re.MULTILINE)
 _STRING_OR_COMMENT = re.compile(r"\"(?:[^\"\\]|\\.)*\"|'(?:[^'\\]|\\.)*'|(?:#|//).*")
 _NAME = re.compile(r"[A-Za-z_]\w*")
 
@@ -40,7 +42,8 @@ class _Statement:
 
 def is_code(text: str, start: int, end: int, share: float) -> bool:
     """Whether at least `share` of the lines, comments and lone brackets apart, read as statements."""
-    rows = lines(text, start, end)
+    text = _BLOCK_COMMENT.sub("", text[start:end])
+    rows = lines(text, 0, len(text))
     sample = [text[first : min(last, first + 300)].rstrip() for first, last in rows[:: len(rows) // _SAMPLE_LINES + 1]]
     telling = [line for line in sample if _IMPORT.match(line) or not _NEUTRAL.match(line)]
     matching = [line for line in telling if _LOOKS_LIKE_CODE.match(line) or _IMPORT.match(line)]

@@ -86,4 +86,4 @@ def _string_parts(text: str, start: int, end: int, longest: int) -> Iterator[Ran
     """The sentences and lines of a string, which is never cut inside an escape."""
     stops = [match.end() for match in _STRING_PART.finditer(text, start, end) if match["stop"]]
     for first, last in pairwise([start, *stops, end]):
-        yield from divide(text, *strip(text, first, last), longest)
+        yield from divide(text, *strip(text, first, last), longest, longest_word=end - start)

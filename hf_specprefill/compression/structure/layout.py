@@ -19,6 +19,7 @@ DOCUMENT_BREAK = "\n\n"
 
 _LONGEST_UNIT = 600
 _SHORTEST_UNIT = 24
+_LONGEST_WORD = 4000
 
 _LINE = re.compile(r"[^\r\n]+")
 _PARAGRAPH_BREAK = re.compile(r"(?:\r\n|\r(?!\n)|\n)[ \t]*(?:\r\n|\r(?!\n)|\n)")
@@ -33,6 +34,7 @@ _BREAKS = (
     WORD_BREAK,
     regex.compile(r"(?<=[;}\]]|,(?!\d{3}\b))"),
 )
+_CHARACTER_START = regex.compile(r"(?<!\u200d)(?=[\p{L}\p{N}\p{P}\p{Sm}])")
 _ANY_BREAK = regex.compile("|".join(pattern.pattern for pattern in _BREAKS), regex.V1)
 
 
@@ -118,11 +120,16 @@ def paragraphs(text: str, start: int, end: int) -> Iterator[Range]:
         start = resume
 
 
-def divide(text: str, start: int, end: int, longest: int) -> list[Range]:
-    """Stripped parts of at most `longest` characters. A longer run with no break in it stays whole."""
+def divide(text: str, start: int, end: int, longest: int, longest_word: int = _LONGEST_WORD) -> list[Range]:
+    """Stripped parts of at most `longest` characters. A longer run with no break stays whole, up to `longest_word`."""
     parts = []
     while end - start > longest:
-        cut = _last_break(text, start + longest // 3, start + longest) or _first_break(text, start + 1, end)
+        cut = _last_break(text, start + longest // 3, start + longest)
+        if cut is None:
+            reach = min(end, start + max(longest, longest_word))
+            found = _ANY_BREAK.search(text, start + 1, reach)
+            found = found or (_CHARACTER_START.search(text, start + longest, reach + 1) if reach < end else None)
+            cut = found.start() if found else reach
         parts.append(strip(text, start, cut))
         start = cut
     parts.append(strip(text, start, end))
@@ -135,8 +142,3 @@ def _last_break(text: str, low: int, high: int) -> int | None:
         if found := [match.start() for match in pattern.finditer(text, low, high + 5) if match.start() <= high]:
             return found[-1]
     return None
-
-
-def _first_break(text: str, low: int, high: int) -> int:
-    match = _ANY_BREAK.search(text, low, high)
-    return match.start() if match else high

@@ -36,6 +36,8 @@ class Titles:
     def add(self, layout: Layout, start: int, end: int) -> None:
         heading = _HEADING.match(layout.text, start, end)
         level = len(heading[1]) if heading else _PLAIN_TITLE_LEVEL
+        if not heading and self._open[-1:] == [(level, len(layout.units) - 1)]:  # a subtitle
+            level += 1
         while self._open and self._open[-1][0] >= level:
             self._open.pop()
         self._open.append((level, layout.add(start, end, "title", self.needs())))

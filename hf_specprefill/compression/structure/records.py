@@ -13,13 +13,17 @@ _FEWEST_RECORDS = 3
 _AGREEMENT = 0.8
 _LONGEST_HEADER_LINES = 3
 _LONGEST_QUOTED_LINES = 50
+_LONGEST_LONE_ENTRY = 600
 
 _LOG_ENTRY = re.compile(
     r"\ufeff?[\[(<]?\s?(?:\d{4}[-/]\d\d[-/]\d\d|\d\d:\d\d:\d\d|[A-Z][a-z]{2} [ \d]\d \d\d:\d\d|\d{1,3}(?:\.\d{1,3}){3} "
     r"|\d{9,13}\b|\s*\d+\.\d{3,}\]|[IWEF]\d{4} |(?:TRACE|DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|FATAL|CRITICAL)\b)"
 )
 _QUOTED = re.compile(r'"[^"]*"')
-_SEPARATORS = [re.compile(pattern) for pattern in (r"\t", r"\|", r",(?! )", r";(?! |$)", r"(?<=[^\s.!?:])  +(?=\S)")]
+_SEPARATORS = [
+    re.compile(pattern)
+    for pattern in (r"\t", r"\|", r",(?! )", r";(?! |$)", r"(?<=[^\s.!?:])  +(?=\S)", r", (?=.{0,200}, )")
+]
 _RULE = re.compile(r"[\s|:+=-]+$")
 
 
@@ -33,7 +37,7 @@ class Table:
 
 def find_table(text: str, start: int, end: int) -> Table | None:
     rows = lines(text, start, end)
-    if len(rows) < _FEWEST_RECORDS:
+    if len(rows) < _FEWEST_RECORDS and not _LOG_ENTRY.match(text, start, end):
         return None
     return _as_log(text, rows) or _as_columns(text, _join_quoted(text, rows))
 
@@ -50,7 +54,8 @@ def add_table(layout: Layout, table: Table, needs: Sequence[int]) -> None:
 def _as_log(text: str, rows: list[Range]) -> Table | None:
     """Entries start with a time or a level; the lines between, such as a stack trace, belong to the entry above."""
     starts = [index for index, row in enumerate(rows) if _LOG_ENTRY.match(text, *row)]
-    if len(starts) < max(_FEWEST_RECORDS, len(rows) // 5):
+    is_lone_entry = starts[:1] == [0] and rows[-1][1] - rows[0][0] <= _LONGEST_LONE_ENTRY
+    if len(starts) < max(_FEWEST_RECORDS, len(rows) // 5) and not is_lone_entry:
         return None
     ends = [*starts[1:], len(rows)]
     entries = [(rows[first][0], rows[after - 1][1]) for first, after in zip(starts, ends, strict=True)]

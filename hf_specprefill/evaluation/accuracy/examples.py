@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,11 @@ class Example:
 
     def prompt(self, context: str) -> str:
         return self.style.prompt.format(context=context, question=self.question)
+
+    def scored_by(self, metric: str) -> Example:
+        if metric not in METRICS:
+            raise ValueError(f"unknown metric {metric!r}; the metrics are {', '.join(METRICS)}")
+        return replace(self, style=replace(self.style, metric=metric))
 
     def score(self, reply: str) -> float:
         if self.style.first_line:
