@@ -1,4 +1,4 @@
-"""Builds the native CPU kernels, one module per instruction set. Without a compiler the package installs without them."""
+"""Builds the native code, with the CPU kernels once for each instruction set. Without a compiler it is left out."""
 
 import platform
 from pathlib import Path
@@ -7,7 +7,8 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError
 
-FOLDER = Path("hf_specprefill/kernels/cpu")
+KERNELS = Path("hf_specprefill/kernels/cpu/module.cpp")
+DRAFTING = Path("hf_specprefill/drafters/native.cpp")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-w"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 VARIANTS = {"portable": []}
@@ -16,30 +17,34 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     VARIANTS["avx512"] = ["-DSP_AVX512", *AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 
-class BuildKernels(build_ext):
+class BuildWithOpenMP(build_ext):
     def build_extension(self, extension: Extension) -> None:
-        plain = list(extension.extra_compile_args)
-        extension.extra_compile_args, extension.extra_link_args = [*plain, "-fopenmp"], ["-fopenmp"]
         try:
             super().build_extension(extension)
         except CCompilerError:  # Apple's compiler has no OpenMP
-            extension.extra_compile_args, extension.extra_link_args = plain, []
+            extension.extra_compile_args = [flag for flag in extension.extra_compile_args if flag != "-fopenmp"]
+            extension.extra_link_args = []
             super().build_extension(extension)
+
+
+def optional(name: str, source: Path, flags: list[str], link: list[str]) -> Extension:
+    return Extension(
+        ".".join([*source.parent.parts, name]),
+        [source.as_posix()],
+        depends=sorted(path.as_posix() for path in source.parent.glob("*.h")),
+        define_macros=[("SP_MODULE", name), ("Py_LIMITED_API", "0x030A0000")],
+        extra_compile_args=FLAGS + flags + link,
+        extra_link_args=link,
+        py_limited_api=True,
+        optional=True,
+    )
 
 
 setup(
     ext_modules=[
-        Extension(
-            f"hf_specprefill.kernels.cpu._{name}",
-            [(FOLDER / "module.cpp").as_posix()],
-            depends=sorted(path.as_posix() for path in FOLDER.glob("*.h")),
-            define_macros=[("SP_MODULE", f"_{name}"), ("Py_LIMITED_API", "0x030A0000")],
-            extra_compile_args=FLAGS + flags,
-            py_limited_api=True,
-            optional=True,
-        )
-        for name, flags in VARIANTS.items()
+        *(optional(f"_{name}", KERNELS, flags, ["-fopenmp"]) for name, flags in VARIANTS.items()),
+        optional("_native", DRAFTING, [], []),
     ],
-    cmdclass={"build_ext": BuildKernels},
+    cmdclass={"build_ext": BuildWithOpenMP},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

@@ -22,7 +22,10 @@ def replacing(path: StrPath) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
     try:
+        temporary.touch()
+        usual = temporary.stat().st_mode
         yield temporary
+        temporary.chmod(usual)  # safetensors leaves a file that only its owner can read
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
         temporary.replace(target)

@@ -10,6 +10,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import IO, Any
 
 MAX_RECORD_CHARACTERS = 1 << 26
@@ -80,3 +81,19 @@ def _parse(text: str, path: str | os.PathLike[str], first_line: int) -> Any:
         raise ValueError(f"{path}:{first_line + error.lineno - 1}: not valid JSON ({error.msg})") from None
     except RecursionError:
         raise ValueError(f"{path}:{first_line}: JSON nested too deeply") from None
+
+
+def holds_json(path: str | os.PathLike[str]) -> bool:
+    """Whether a file's name says JSON or JSON Lines, also when it is gzipped or rotated (`log.jsonl.1.gz`)."""
+    return bool({".json", ".jsonl", ".ndjson"} & {suffix.lower() for suffix in Path(path).suffixes})
+
+
+def message_text(message: Any, place: str) -> str:
+    """The text of a chat message, whose content is a string, a list of parts, or absent."""
+    if isinstance(message, dict) and isinstance(message.get("role"), str):
+        content = message.get("content") or ""
+        if isinstance(content, str):
+            return content
+        if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+            return "".join(str(part.get("text", "")) for part in content)
+    raise ValueError(f"{place}: a message needs a role, and content that is a string or a list of parts")

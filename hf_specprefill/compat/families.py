@@ -13,7 +13,9 @@ from .view import Unsupported
 # Each of these is compared with stock generation in tests/test_families.py.
 MODEL_TYPES = frozenset(
     """
-    llama mistral qwen2 qwen3 granite granitemoehybrid
+    apertus arcee cohere cohere2 ernie4_5 exaone4 gemma gemma2 gemma3_text glm glm4 gpt2 gpt_neox gpt_oss granite
+    granitemoe granitemoehybrid helium llama ministral mistral mixtral nemotron olmo olmo2 olmo3 olmoe phi phi3 qwen2
+    qwen2_moe qwen3 qwen3_moe seed_oss smollm3 stablelm starcoder2
     """.split()  # noqa: SIM905
 )
 LAYER_TYPES = frozenset({"attention", "full_attention", "sliding_attention"})
@@ -26,7 +28,7 @@ _GENERATION_METHODS = ("_sample", "_prefill", "prepare_inputs_for_generation", "
 
 
 def check_model(model: Any) -> None:
-    """Raise `Unsupported` unless tokens of this model interact only through causal attention that we can stand in for."""
+    """Raise `Unsupported` unless this model's tokens interact only through causal attention that we can replace."""
     config = model.config
     if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
         raise Unsupported("the model is an encoder-decoder")
@@ -64,11 +66,11 @@ def _is_harmless(method: Any, model: Any, name: str) -> bool:
     return True
 
 
-def _check_module(module: nn.Module) -> None:
+def _check_module(module: Any) -> None:
     cls = type(module)
     if "Attention" in cls.__name__ and not cls.__module__.startswith("transformers."):
         raise Unsupported(f"the attention layer {cls.__name__} is unknown")
-    if cls.__name__ == "Linear8bitLt" and getattr(module.state, "threshold", 0):
+    if cls.__name__ == "Linear8bitLt" and module.state.threshold:
         raise Unsupported("LLM.int8 picks its outlier columns from all the tokens of a pass")
     for hook in module._forward_pre_hooks.values():
         if getattr(getattr(hook, "func", hook), "__module__", "").startswith("peft."):

@@ -45,6 +45,8 @@ _INPUTS = frozenset({CACHE, "attention_mask", "logits_to_keep", "position_ids", 
 
 def check_options(config: Any, arguments: dict[str, Any]) -> None:
     """Raise `Unsupported` for a generation config, or arguments of a decoding method, that the loop would ignore."""
+    if "encoder_outputs" in arguments:
+        raise Unsupported("the model is an encoder-decoder")
     for name, value in vars(config).items():
         if value is None or name in SUPPORTED or name.startswith("_"):
             continue

@@ -54,8 +54,8 @@ def make_view(model: nn.Module, attend: Attend) -> Any:
         return configs[id(config)]
 
     def copy_module(module: Any) -> Any:
-        # Rotary modules keep state between calls, which stock generation expects to find.
-        if module is None or "Rotary" in type(module).__name__:
+        # Leaves are shared, since rotary and quantised layers keep state between calls. Linear layers get kernels.
+        if module is None or not (module._modules or type(module) is nn.Linear):
             return module
         clone = shallow_copy(module)
         state = vars(clone)
@@ -81,7 +81,7 @@ def _rebind_forward(clone: nn.Module) -> bool:
         return True
     if isinstance(forward, functools.partial) and _is_own_forward(state.get("_old_forward"), clone):
         state["_old_forward"] = MethodType(type(clone).forward, clone)
-        state["forward"] = functools.update_wrapper(functools.partial(forward.func, clone), clone._old_forward)
+        state["forward"] = functools.update_wrapper(functools.partial(forward.func, clone), state["_old_forward"])
         return True
     return False
 

@@ -8,6 +8,7 @@ from time import perf_counter
 
 from ..drafters.base import CONTEXT, LOCK, Context, Source, Verified
 from ..drafters.mixture import Evidence, Mixture
+from ..kernels.reference import Top
 from ..tree import DraftTree
 from .stats import Stats
 
@@ -52,7 +53,7 @@ class Drafting:
     def __init__(
         self, sources: Sequence[Source], mixture: Mixture, prompt: Sequence[int], vocab_size: int, stats: Stats
     ) -> None:
-        self._mixture, self._vocab_size, self._stats = mixture, vocab_size, stats
+        self._mixture, self.vocab_size, self._stats = mixture, vocab_size, stats
         self._ledgers: dict[str, Ledger] = {}
         for source in sources:
             name = source.name if source.name not in self._ledgers else f"{source.name}#{len(self._ledgers)}"
@@ -89,7 +90,7 @@ class Drafting:
             start = end
         ranked = self._mixture.rank(evidence)
         self._expansions[node] = evidence, ranked
-        return [entry for entry in ranked if 0 <= entry[1] < self._vocab_size]
+        return ranked
 
     def add(self, parent: int, token: int) -> int:
         self._contexts.append((*self._contexts[parent], token))
@@ -107,7 +108,7 @@ class Drafting:
         self,
         path: Sequence[int],
         last: int,
-        top: tuple[list[list[int]], list[list[float]]] | None,
+        top: Top | None,
         seconds: float | None,
     ) -> None:
         """Learn that the target followed `path` and then chose `last`. Without `seconds`, no source is rested."""
@@ -116,9 +117,9 @@ class Drafting:
             for node, token in zip(path, tokens, strict=True):
                 if node in self._expansions:
                     self._mixture.learn(*self._expansions[node], token)
-                if (child := self.tree.child(node, token)) is not None:
-                    self._stats.count(self._credits[child], accepted=1)
-                    self._ledgers[self._credits[child]].own_tokens += 1
+            for node in path[1:]:
+                self._stats.count(self._credits[node], accepted=1)
+                self._ledgers[self._credits[node]].own_tokens += 1
             for ledger in self._ledgers.values():
                 if top is not None and ledger.source.top_k:
                     ledger.source.observe(Verified(self._contexts[: len(top[0])], *top, path[-1]))

@@ -31,6 +31,7 @@ def decode(rows: Sequence[Row], transcript: Transcript, verifier: Verifier, stat
                 break
             verifier.verify(waiting)
         for row in rows:
+            row.stop()
             verifier.conclude(row)
     finally:
         stats.new_tokens = transcript.new_tokens
@@ -47,8 +48,7 @@ def _advance_together(rows: Sequence[Row], transcript: Transcript, exposed: bool
             return waiting
         tokens = transcript.append(transcript.choose(torch.stack([row.logits[row.path[-1]] for row in rows])))
         for row in running:
-            last = all(transcript.finished) or (not exposed and transcript.is_padded(row.index))
-            row.take(tokens[row.index], last=last)
+            row.take(tokens[row.index])
     return []
 
 

@@ -11,6 +11,7 @@ from .drafting import Drafting
 
 MAX_DRAFTS = 127  # for each row, when the size is chosen from cost
 _HORIZONS = (1, 2, 3, 6, 16)  # cost curves have steps, so a node that does not pay alone may pay with the next few
+_HOPE = 0.45  # a node's children are looked up only once a child this likely would be the next best node
 _MARGIN = 1.01  # drafting must promise this much more than plain decoding
 
 
@@ -18,7 +19,8 @@ def plan(rows: Sequence[Drafting], depths: Sequence[int], costs: Sequence[float]
     """Give the rows the trees that promise the most tokens for their time. `costs[n]` is the time of n nodes in all.
 
     A node adds its path's probability to the expected number of tokens, so the best tree of each size is the
-    likeliest nodes (as in OPT-Tree and EAGLE-2). They are taken in that order, across the rows. A `chain` has no branches.
+    likeliest nodes (as in OPT-Tree and EAGLE-2). They are taken in that order, across the rows.
+    A `chain` has no branches.
     """
     for row, depth in zip(rows, depths, strict=True):
         row.begin(depth)
@@ -55,24 +57,30 @@ class _Frontier:
 
     def __init__(self, rows: Sequence[Drafting], chain: bool = False) -> None:
         self._rows, self._chain = rows, chain
-        self._heap: list[tuple[float, int, int, int, float, list[tuple[float, int]]]] = []
-        self._unexpanded = [(index, 0, 1.0) for index in range(len(rows))]
+        # (-chance, row, parent, rank of the child, the parent's chance, its children or None if not asked for yet)
+        self._heap: list[tuple[float, int, int, int, float, list[tuple[float, int]] | None]] = [
+            (-1.0, index, 0, 0, 1.0, None) for index in range(len(rows))
+        ]
 
     def _offer(self, row: int, parent: int, rank: int, reach: float, children: list[tuple[float, int]]) -> None:
+        while rank < len(children) and not 0 <= children[rank][1] < self._rows[row].vocab_size:
+            rank += 1
         if rank < len(children):
             heapq.heappush(self._heap, (-reach * children[rank][0], row, parent, rank, reach, children))
 
     def best_chance(self) -> float:
         """The probability that the next node would be accepted; 0 if there is none."""
-        while self._unexpanded:
-            row, node, reach = self._unexpanded.pop()
+        while self._heap and self._heap[0][5] is None:
+            _, row, node, _, reach, _ = heapq.heappop(self._heap)
             self._offer(row, node, 0, reach, self._rows[row].expand(node))
         return -self._heap[0][0] if self._heap else 0.0
 
     def take(self) -> int:
         """Add that node to its tree, and return the index of its row."""
         negative_chance, row, parent, rank, reach, children = heapq.heappop(self._heap)
+        assert children is not None
         if not self._chain:
             self._offer(row, parent, rank + 1, reach, children)
-        self._unexpanded.append((row, self._rows[row].add(parent, children[rank][1]), -negative_chance))
+        node = self._rows[row].add(parent, children[rank][1])
+        heapq.heappush(self._heap, (negative_chance * _HOPE, row, node, 0, -negative_chance, None))
         return row

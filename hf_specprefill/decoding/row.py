@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from ..kernels.reference import Top
 from ..tree import DraftTree
 from .drafting import Drafting
 
@@ -30,7 +31,7 @@ class Row:
     walking: bool = False
     """Whether `logits[path[-1]]` predicts the next token. If not, the row needs a pass."""
     concluded: bool = True
-    top: tuple[list[list[int]], list[list[float]]] | None = None
+    top: Top | None = None
     seconds: float | None = None
 
     @property
@@ -41,14 +42,20 @@ class Row:
     def receive(self, tree: DraftTree, logits: Tensor) -> None:
         self.tree, self.logits, self.path, self.walking, self.concluded = tree, logits, [0], True, False
 
-    def take(self, token: int, *, last: bool = False) -> None:
+    def take(self, token: int) -> None:
         """Append the token that the target chose, and descend if it was drafted.
 
         This is the whole acceptance rule: drafts never influence the choice, they only save the next pass.
         """
         self.new.append(token)
-        child = None if last else self.tree.child(self.path[-1], token)
+        child = self.tree.child(self.path[-1], token)
         if child is None:
             self.walking = False
         else:
             self.path.append(child)
+
+    def stop(self) -> None:
+        """End the row. As in plain decoding, its last token stays out of the cache even if it was drafted."""
+        if self.walking and len(self.path) > 1:
+            self.path.pop()
+            self.walking = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..drafters.base import LOCK
+from ..drafters.costs import CostCurve
 from ..kernels.layout import Segment
 from ..kernels.packed import PackedModel
 from ..tree import DraftTree
@@ -35,7 +37,7 @@ class Verifier:
         self._packed, self._speculation, self._stats = packed, speculation, stats
         self.max_new_tokens, self._sampled = max_new_tokens, sampled
         config = model.config
-        self._window = getattr(config, "max_position_embeddings", None) or torch.inf
+        self._window = getattr(config, "max_position_embeddings", None) or sys.maxsize
         self._on_cpu = model.device.type == "cpu"
         shape = f"{config.model_type} {config.num_hidden_layers}x{config.hidden_size} {model.dtype}"
         self._setup = f"{shape} on {model.device.type}, {packed.backend.name}, {torch.get_num_threads()} threads"
@@ -69,11 +71,10 @@ class Verifier:
                 # Sources start only now, so that indexing the prompt does not delay the first token.
                 if speculation is not None and row.drafting is None:
                     row.drafting = speculation.start(row.prompt, self._sampled, self._stats)
+                    self._attach_top([row], row.logits)
                 self.conclude(row)
             start = time.perf_counter()
-            if speculation is not None:
-                curve = speculation.cost_curve(self._setup, max(cache.lengths), self._on_cpu)
-                self._plan(rows, speculation.tree_size, curve.relative())
+            curve = None if speculation is None else self._plan(rows, speculation)
         trees = [row.drafting.tree if row.drafting else DraftTree(row.new[-1:]) for row in rows]
 
         with self._stats.timing("verify"):
@@ -92,12 +93,14 @@ class Verifier:
             with self._stats.timing("draft"):
                 self._attach_top(rows, logits)
                 seconds = time.perf_counter() - start
-                with LOCK:
-                    curve.record(len(tokens), seconds)
-                for row in rows:
-                    row.seconds = None if speculation.tree_size else seconds / len(rows)
+                if curve is not None:
+                    with LOCK:
+                        curve.record(len(tokens), seconds)
+                    for row in rows:
+                        row.seconds = seconds / len(rows)
 
-    def _plan(self, rows: Sequence[Row], tree_size: int | None, costs: Sequence[float]) -> None:
+    def _plan(self, rows: Sequence[Row], speculation: Speculation) -> CostCurve | None:
+        """Grow the rows' trees. Returns the curve that chose their size, unless the caller fixed it."""
         draftings = [row.drafting for row in rows if row.drafting]
         depths = [self.max_new_tokens - len(row.new) - 1 for row in rows]
         # A draft must not step past a table of positions before plain decoding would have to.
@@ -105,16 +108,19 @@ class Verifier:
             min(depth, self._window - 1 - row.position) if row.position < self._window else depth
             for row, depth in zip(rows, depths, strict=True)
         ]
-        if tree_size is None:
-            plan(draftings, depths, costs)
-        else:
+        if speculation.tree_size is not None:
             for drafting, depth in zip(draftings, depths, strict=True):
-                plan_fixed(drafting, depth, tree_size)
+                plan_fixed(drafting, depth, speculation.tree_size)
+            return None
+        curve = speculation.cost_curve(self._setup, max(self._packed.cache.lengths), self._on_cpu)
+        with LOCK:
+            costs = curve.for_planning()
+        plan(draftings, depths, costs)
+        return curve
 
     def _attach_top(self, rows: Sequence[Row], logits: Tensor) -> None:
         if k := max(row.drafting.top_k for row in rows if row.drafting):
-            values, indices = self._packed.backend.top(logits, k)
-            tokens, probabilities, first = indices.tolist(), values.softmax(-1).nan_to_num().tolist(), 0
+            (tokens, probabilities), first = self._packed.backend.top(logits, k), 0
             for row in rows:
                 row.top = tokens[first : first + len(row.tree)], probabilities[first : first + len(row.tree)]
                 first += len(row.tree)

@@ -7,6 +7,7 @@ spent on measuring, and drifts back towards it, so that a size that once looked 
 
 from __future__ import annotations
 
+from collections import Counter
 from math import log, sqrt
 
 import numpy as np
@@ -19,7 +20,7 @@ _WIDTHS = np.diff(np.log(_KNOTS))
 _BASIS = np.column_stack(
     [np.ones(MAX_NODES + 1), np.clip((np.arange(MAX_NODES + 1)[:, None] - _KNOTS[:-1]) / np.diff(_KNOTS), 0, 1)]
 )
-_NOISE, _LEVEL_DRIFT, _FORGETTING = 0.06**2, 0.03**2, 0.002
+_NOISE, _LEVEL_DRIFT, _FORGETTING = 0.06**2, 0.03**2, 0.005
 
 
 class CostCurve:
@@ -33,22 +34,44 @@ class CostCurve:
         self._prior_spread[1:, 1:] = smooth + np.diag(0.1**2 * _WIDTHS)
         self.mean, self.spread = self._prior_mean.copy(), self._prior_spread.copy()
         self.passes = 0
+        self._measured: Counter[int] = Counter()
+        self._planned: list[float] | None = None
+        self._random = np.random.default_rng(0)
 
     def relative(self) -> list[float]:
-        """The time of a pass of n tokens at index n, in units of a one-token pass. It never falls."""
-        return np.exp(_BASIS[:, 1:] @ np.maximum(self.mean[1:], 0.002)).tolist()
+        """The estimated time of a pass of n tokens at index n, in units of a one-token pass. It never falls."""
+        return _curve(self.mean[1:])
+
+    def for_planning(self) -> list[float]:
+        """Like `relative`, but while passes are being timed, a draw from the curves that are still plausible.
+
+        Sizes then vary as much as the curve is in doubt (Thompson sampling). Passes of one size teach nothing.
+        """
+        if self._planned is None:
+            doubt = np.linalg.cholesky(self.spread[1:, 1:]) @ self._random.standard_normal(len(_WIDTHS))
+            self._planned = _curve(self.mean[1:] + doubt * self._in_burst())
+        return self._planned
+
+    def _in_burst(self) -> bool:
+        """An update costs as much as drafting a small tree, so a known curve is only kept up in bursts."""
+        return self.passes < 32 or self.passes % 64 < 8
 
     def record(self, tokens: int, seconds: float) -> None:
+        timed = self._in_burst()
         self.passes += 1
         if self.passes == 1 or seconds <= 0:  # the first pass of a process also pays for cold caches
             return
+        self.spread[0, 0] += _LEVEL_DRIFT
+        if self._measured[tokens] >= 6 and not (timed or self._in_burst()):
+            return
+        self._measured[tokens] += 1
+        self._planned = None
         row = _BASIS[min(tokens, MAX_NODES)]
         if self.passes == 2:
             self.spread[0, 0] = 100.0
         keep = np.append(1.0, np.full(len(row) - 1, 1 - _FORGETTING))
         self.mean = self._prior_mean + keep * (self.mean - self._prior_mean)
         self.spread = self._prior_spread + np.outer(keep, keep) * (self.spread - self._prior_spread)
-        self.spread[0, 0] += _LEVEL_DRIFT
 
         towards = self.spread @ row
         variance = row @ towards + _NOISE
@@ -66,3 +89,8 @@ class CostCurve:
         curve.mean = np.array(state["mean"], float).reshape(curve.mean.shape)
         curve.spread = np.array(state["spread"], float).reshape(curve.spread.shape)
         return curve  # with no passes counted, the level is measured afresh
+
+
+def _curve(rises: np.ndarray) -> list[float]:
+    at_knots = np.append(0.0, np.maximum(rises, 0.002).cumsum())
+    return np.exp(np.interp(np.arange(MAX_NODES + 1), _KNOTS, at_knots)).tolist()

@@ -11,10 +11,14 @@ import functools
 import json
 from collections.abc import Hashable, Sequence
 from importlib import resources
-from math import exp, sqrt
+from math import exp, inf, sqrt
+from typing import Any
+
+from . import native
 
 Evidence = Sequence[tuple[str, Sequence[tuple[Hashable, Sequence[int], Sequence[float]]]]]
 """The guesses about one context, under the names of their sources."""
+Ranked = list[tuple[float, int]]
 
 MAX_KINDS = 1024  # for each source; a source that invents more shares one set of weights among the rest
 
@@ -26,7 +30,8 @@ _LIMIT = 12.0
 @functools.cache
 def _prior() -> dict[str, dict[str, list[float]]]:
     """Starting weights for the built-in drafters, fitted by benchmarks/fit_mixture.py."""
-    return json.loads(resources.files(__package__).joinpath("data/mixture.json").read_text())["weights"]
+    weights = json.loads(resources.files(__package__).joinpath("data/mixture.json").read_text())["weights"]
+    return {**weights, "draft_text": weights["suffix"]}  # the same kind of match, in another text
 
 
 class _SourceWeights(dict[Hashable, list[float]]):
@@ -43,71 +48,76 @@ class _SourceWeights(dict[Hashable, list[float]]):
         return weights
 
 
+class _Weights(dict[str, _SourceWeights]):
+    def __missing__(self, name: str) -> _SourceWeights:
+        weights = self[name] = _SourceWeights(_prior().get(name.partition("#")[0]))
+        return weights
+
+
 class Mixture:
-    def __init__(self, state: dict[str, dict[str, list[float]]] | None = None) -> None:
-        self._sources = {name: _SourceWeights(kinds) for name, kinds in (state or {}).items()}
+    def __init__(self, state: dict[str, Any] | None = None) -> None:
+        state = state or {"doubt": 0.0, "sources": {}}
+        self._doubt = float(state["doubt"])  # shared by all guesses, so that a hard text is noticed quickly
+        self._weights = _Weights({name: _SourceWeights(kinds) for name, kinds in state["sources"].items()})
 
-    def state(self) -> dict[str, dict[str, list[float]]]:
-        return {
+    def state(self) -> dict[str, Any]:
+        sources = {
             name: {**weights.known, **{str(kind): list(values) for kind, values in weights.items()}}
-            for name, weights in self._sources.items()
+            for name, weights in self._weights.items()
         }
+        return {"doubt": self._doubt, "sources": sources}
 
-    def _weights(self, name: str) -> _SourceWeights:
-        if name not in self._sources:
-            self._sources[name] = _SourceWeights(_prior().get(name.partition("#")[0]))
-        return self._sources[name]
-
-    def odds(self, evidence: Evidence) -> tuple[dict[int, float], float]:
-        """Each guessed token's log weight, and the log weight of every other outcome together."""
-        scores: dict[int, float] = {}
-        score, none = scores.get, self._weights("")["doubt"][2]
-        for name, guesses in evidence:
-            weights = self._weights(name)
-            for kind, tokens, probabilities in guesses:
-                presence, slope, doubt, _ = weights[kind]
-                none += doubt
-                for token, root in zip(tokens, map(sqrt, probabilities), strict=False):
-                    scores[token] = score(token, 0.0) + presence + slope * root
-        return scores, none
-
-    def rank(self, evidence: Evidence) -> list[tuple[float, int]]:
+    def rank(self, evidence: Evidence) -> Ranked:
         """(probability, token) of every guessed token, most likely first."""
-        scores, none = self.odds(evidence)
-        peak = max(none, max(scores.values(), default=none))
-        weights = [exp(score - peak) for score in scores.values()]
-        scale = 1 / (sum(weights) + exp(none - peak))
-        return sorted(zip([weight * scale for weight in weights], scores, strict=True), reverse=True)
+        return (native.compiled.rank if native.compiled else _rank)(evidence, self._weights, self._doubt)
+
+    def learn(self, evidence: Evidence, ranked: Ranked, actual: int) -> None:
+        """Learn that `actual` came next. `ranked` is what `rank` made of the evidence."""
+        learn = native.compiled.learn if native.compiled else _learn
+        error = learn(evidence, self._weights, ranked, actual, _RATE, _LIMIT)
+        self._doubt = min(max(self._doubt + _RATE_DOUBT * error, -_LIMIT), _LIMIT)
 
     def credit(self, evidence: Evidence, token: int) -> str:
-        """The source whose guesses raised `token` most."""
-        best, winner = -float("inf"), ""
-        for name, guesses in evidence:
-            gains = [
-                (weights := self._weights(name)[kind])[0] + weights[1] * sqrt(probabilities[tokens.index(token)])
-                for kind, tokens, probabilities in guesses
-                if token in tokens
-            ]
-            if gains and sum(gains) > best:
-                best, winner = sum(gains), name
-        return winner
-
-    def learn(self, evidence: Evidence, ranked: Sequence[tuple[float, int]], actual: int) -> None:
-        """Learn that `actual` came next. `ranked` is what `rank` made of the evidence."""
-        errors = {token: (token == actual) - probability for probability, token in ranked}
-        none = -sum(errors.values())
-        shared = self._weights("")["doubt"]
-        shared[2] = _clip(shared[2] + _RATE_DOUBT * none)
+        """The source whose guess raised `token` most."""
+        best, winner = -inf, ""
         for name, guesses in evidence:
             for kind, tokens, probabilities in guesses:
-                weights = self._weights(name)[kind]
-                presence, slope, doubt, rate = weights
-                for token, probability in zip(tokens, probabilities, strict=False):
-                    step = rate * errors[token]
-                    presence += step
-                    slope += step * sqrt(probability)
-                weights[:] = _clip(presence), _clip(slope), _clip(doubt + rate * none), max(_RATE, rate * 0.99)
+                if token in tokens:
+                    weights = self._weights[name][kind]
+                    gain = weights[0] + weights[1] * sqrt(probabilities[tokens.index(token)])
+                    if gain > best:
+                        best, winner = gain, name
+        return winner
 
 
-def _clip(weight: float) -> float:
-    return -_LIMIT if weight < -_LIMIT else _LIMIT if weight > _LIMIT else weight
+def _rank(evidence: Evidence, weights: _Weights, none: float) -> Ranked:
+    scores: dict[int, float] = {}
+    for name, guesses in evidence:
+        for kind, tokens, probabilities in guesses:
+            presence, slope, doubt, _ = weights[name][kind]
+            none += doubt
+            for token, probability in zip(tokens, probabilities, strict=False):
+                if not 0 <= probability <= 1.001:
+                    raise ValueError("a guess has a probability outside 0 to 1")
+                scores[token] = scores.get(token, 0.0) + (presence + slope * sqrt(probability))
+    peak = max(none, max(scores.values(), default=none))
+    odds = [exp(score - peak) for score in scores.values()]
+    total = sum(odds) + exp(none - peak)
+    return sorted(zip([odd / total for odd in odds], scores, strict=True), reverse=True)
+
+
+def _learn(
+    evidence: Evidence, weights: _Weights, ranked: Ranked, actual: int, least_rate: float, limit: float
+) -> float:
+    """Step the weights along the gradient, and return how far "none of these" was underrated."""
+    errors = {token: (token == actual) - probability for probability, token in ranked}
+    none = -sum(errors.values())
+    for name, guesses in evidence:
+        for kind, tokens, probabilities in guesses:
+            presence, slope, doubt, rate = own = weights[name][kind]
+            for token, probability in zip(tokens, probabilities, strict=False):
+                presence += rate * errors[token]
+                slope += rate * errors[token] * sqrt(probability)
+            stepped = (presence, slope, doubt + rate * none, max(least_rate, rate * 0.99))
+            own[:] = [min(max(weight, -limit), limit) for weight in stepped]
+    return none

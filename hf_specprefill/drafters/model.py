@@ -108,7 +108,8 @@ class _ModelSource(Source):
             self._first = max(0, len(text) - drafter.window // 2)
         vocab_size = drafter.own.vocab_size
         window = [token for token in text[self._first :] if token < vocab_size]
-        self._guesses, chain, likelihood = {}, [], 1.0
+        chain: list[int] = []
+        self._guesses, likelihood = {}, 1.0
         while window and len(chain) < min(most, drafter.depth) and likelihood >= _HOPELESS:
             top = self._reader.logits(window + chain).float().softmax(-1).nan_to_num().topk(min(_BRANCHES, vocab_size))
             tokens, probabilities = top.indices.tolist(), top.values.tolist()

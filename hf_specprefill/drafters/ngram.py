@@ -58,19 +58,19 @@ class NgramDrafter(StoredDrafter):
         return cls(table, about)
 
     @classmethod
-    def merge(cls, *drafters: NgramDrafter, max_bytes: int = DEFAULT_MAX_BYTES) -> NgramDrafter:
+    def merge(cls, *drafters: NgramDrafter, order: int = MAX_ORDER, max_bytes: int = DEFAULT_MAX_BYTES) -> NgramDrafter:
         """One table with the summed counts of several."""
         if not drafters:
             raise ValueError("merge needs at least one table")
         check_count("max_bytes", max_bytes, 100)
-        counter = NgramCounter(max(drafter.about["order"] for drafter in drafters))
+        counter = NgramCounter(min(check_count("order", order, 2, MAX_ORDER), max(d.about["order"] for d in drafters)))
         for drafter in drafters:
-            drafter._check_tokenizer(drafters[0].about["tokenizer_fingerprint"], drafters[0].about["tokenizer"])
+            drafter.check_tokenizer(drafters[0].about["tokenizer_fingerprint"], drafters[0].about["tokenizer"])
             counter.add_table(drafter.table)
         tokens = sum(drafter.about["corpus_tokens"] for drafter in drafters)
         return cls(counter.table(max_bytes), {**drafters[0].about, "order": counter.order, "corpus_tokens": tokens})
 
-    def _check_tokenizer(self, other_fingerprint: str | None, other_name: str) -> None:
+    def check_tokenizer(self, other_fingerprint: str | None, other_name: str) -> None:
         if other_fingerprint != self.about["tokenizer_fingerprint"]:
             own = self.about["tokenizer"] or "an unnamed model"
             raise ValueError(
@@ -80,7 +80,7 @@ class NgramDrafter(StoredDrafter):
     def bind(self, target: Target) -> None:
         # Without a tokenizer to compare, a vocabulary that is too small is all that can be noticed.
         if target.fingerprint is not None or target.vocab_size < self.about["vocab_size"]:
-            self._check_tokenizer(target.fingerprint, target.name)
+            self.check_tokenizer(target.fingerprint, target.name)
         super().bind(target)
 
     def start(self, prompt: Sequence[int], target: Target) -> list[Source]:

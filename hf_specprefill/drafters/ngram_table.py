@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from . import native
 from .base import Context, Guess
 from .stored import Arrays
 
@@ -19,7 +20,8 @@ _OTHER = (1 << _TOKEN_BITS) - 1  # stands for the followers that a table dropped
 MAX_VOCABULARY = _OTHER
 _MULTIPLIER, _WORD = 0x9E3779B97F4A7C15, (1 << 64) - 1
 
-_BRANCHES = 8
+_BRANCHES = 5
+_ENOUGH = 32  # occurrences of a context that make backing off from it not worth the time
 _CHUNK_TOKENS = 2_000_000
 _MAX_COUNTED = 16_000_000  # distinct n-grams held while counting; past it the rarest are forgotten
 _LAYOUT = {"contexts": np.int64, "starts": np.int32, "totals": np.int32, "tokens": np.int32, "counts": np.int32}
@@ -29,13 +31,14 @@ class NgramTable:
     """Sorted `contexts` with their `totals`; `starts` points at each one's `tokens` and `counts`, commonest first."""
 
     def __init__(self, arrays: Arrays) -> None:
-        self.arrays = {name: arrays[name] for name in _LAYOUT}
+        self.arrays = {name: np.ascontiguousarray(arrays[name]) for name in _LAYOUT}
         contexts, starts, totals, tokens, counts = self.arrays.values()
         typed = all(array.dtype == _LAYOUT[name] and array.ndim == 1 for name, array in self.arrays.items())
         if not (typed and len(contexts) == len(totals) == len(starts) - 1 and starts[-1] == len(tokens) == len(counts)):
             raise ValueError("the n-gram arrays do not fit together")
         # Indexing a memoryview costs a tenth of a numpy call.
         self._views = [array.data for array in self.arrays.values()]
+        self._addresses = (*(array.ctypes.data for array in self.arrays.values()), len(contexts), len(tokens))
 
     def __reduce__(self) -> tuple[type, tuple[Arrays]]:
         return NgramTable, (self.arrays,)
@@ -49,6 +52,9 @@ class NgramTable:
 
     def guess(self, context: Context) -> list[Guess]:
         """The followers of the longest context in the table, then those of the shorter ones that have seen more."""
+        return native.compiled.ngram_guess(self._addresses, context) if native.compiled else self._guess(context)
+
+    def _guess(self, context: Context) -> list[Guess]:
         contexts, starts, totals, tokens, counts = self._views
         found, state = [], 0
         for back in range(min(MAX_ORDER - 1, len(context))):
@@ -66,7 +72,9 @@ class NgramTable:
                 own = slice(starts[at], starts[at + 1])
                 # The digits of a kind: how many longer contexts came before it, its length, how often it was seen.
                 kind = 100 * len(guesses) + 10 * length + min(5, (total.bit_length() + 2) // 2)
-                guesses.append((kind, tokens[own].tolist(), [count / total for count in counts[own]]))
+                guesses.append((kind, tuple(tokens[own]), tuple(count / total for count in counts[own])))
+                if total >= _ENOUGH or len(guesses) == 2:
+                    break
                 seen = total
         return guesses
 

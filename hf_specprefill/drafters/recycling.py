@@ -18,10 +18,10 @@ from .target import Target
 
 DEFAULT_MEMORY = 65_536
 
-_TOP = 8
-_LENGTHS = (1, 2, 3, 5)
+_TOP = 6
+_LENGTHS = (1, 2, 4)
 
-Table = dict[int, tuple[Sequence[int], Sequence[float]]]
+Table = dict[int, tuple[Sequence[int], Sequence[float], object]]  # the object marks the row that made an entry
 
 
 class RecyclingDrafter(StoredDrafter):
@@ -45,9 +45,9 @@ class RecyclingDrafter(StoredDrafter):
         entries = self._table.values()
         return {"memory": self.memory}, {
             "contexts": np.array(list(self._table), np.int64),
-            "lengths": np.array([len(tokens) for tokens, _ in entries], np.int32),
-            "tokens": np.array([token for tokens, _ in entries for token in tokens], np.int32),
-            "probabilities": np.array([p for _, probabilities in entries for p in probabilities], np.float32),
+            "lengths": np.array([len(tokens) for tokens, _, _ in entries], np.int32),
+            "tokens": np.array([token for tokens, _, _ in entries for token in tokens], np.int32),
+            "probabilities": np.array([p for _, probabilities, _ in entries for p in probabilities], np.float32),
         }
 
     @classmethod
@@ -55,7 +55,7 @@ class RecyclingDrafter(StoredDrafter):
         drafter = cls(memory=config["memory"])
         tokens, probabilities = iter(arrays["tokens"].tolist()), iter(arrays["probabilities"].tolist())
         for key, length in zip(arrays["contexts"].tolist(), arrays["lengths"].tolist(), strict=True):
-            drafter._table[key] = list(islice(tokens, length)), list(islice(probabilities, length))
+            drafter._table[key] = list(islice(tokens, length)), list(islice(probabilities, length)), None
         return drafter
 
 
@@ -65,6 +65,7 @@ class _RecyclingSource(Source):
 
     def __init__(self, table: Table, capacity: int) -> None:
         self._table, self._capacity = table, capacity
+        self._mark = object()
 
     def guess(self, context: Context, depth: int) -> Sequence[Guess]:
         guesses: list[Guess] = []
@@ -72,13 +73,14 @@ class _RecyclingSource(Source):
             entry = self._table.get(hash(context[-length:]))
             if entry is None:
                 break
-            guesses.append((length, *entry))
-        return guesses
+            guesses.append((length if entry[2] is self._mark else -length, entry[0], entry[1]))
+        return guesses[-2:]
 
     def observe(self, verified: Verified) -> None:
         table = self._table
         for node in reversed(range(len(verified.contexts))):
-            context, entry = verified.contexts[node], (verified.top_tokens[node], verified.top_probabilities[node])
+            context = verified.contexts[node]
+            entry = verified.top_tokens[node], verified.top_probabilities[node], self._mark
             for length in _LENGTHS:
                 key = hash(context[-length:])
                 table.pop(key, None)

@@ -53,7 +53,7 @@ class StoredDrafter(Drafter):
 
     def save_pretrained(self, folder: hub.StrPath) -> None:
         """Save to a folder. A drafter's memory holds earlier outputs: call `reset()` first to leave them out."""
-        _check_destination(Path(folder, "config.json"))
+        check_destination(folder)
         with LOCK:
             settings, arrays = self.state()
             learned = {
@@ -102,6 +102,8 @@ class StoredDrafter(Drafter):
             return api.upload_folder(repo_id=repo.repo_id, folder_path=folder).commit_url
 
 
-def _check_destination(config: Path) -> None:
-    if config.exists() and FORMAT.encode() not in config.read_bytes():
-        raise ValueError(f"{config} belongs to something else: save the drafter in a folder of its own")
+def check_destination(folder: hub.StrPath) -> None:
+    """Refuse a folder whose `config.json` is not a drafter's, such as a model's own."""
+    config = Path(folder, "config.json")
+    if Path(folder).is_file() or (config.exists() and FORMAT.encode() not in config.read_bytes()):
+        raise ValueError(f"{folder} holds something else: save the drafter in a folder of its own")

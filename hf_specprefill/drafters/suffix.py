@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from heapq import nlargest
 from typing import Any
 
 import numpy as np
 
+from . import native
 from .base import CONTEXT, LOCK, Context, Guess, Source, check_count
 from .stored import Arrays, StoredDrafter
 from .target import Target
@@ -19,17 +19,19 @@ from .target import Target
 DEFAULT_MEMORY = 65_536
 
 _LENGTHS = (1, 2, 3, 4, 6, 10, 16, CONTEXT)
-_BRANCHES = 6
-_FOLLOWERS = 64  # counted for one suffix; the least recent makes way
+_BRANCHES = 4
+_FOLLOWERS = 12  # counted for one suffix; the least recent makes way
 _KEPT_INDEXES, _KEPT_TOKENS = 4, 262_144  # finished rows whose index a next turn can take over
+
+# By the hash of a suffix. Most suffixes occur once, and hold their one follower as a plain int to save memory.
+Followers = dict[int, int | dict[int, int]]
 
 
 class SuffixIndex:
     """How often each token followed each suffix. Adding or removing a token takes constant time."""
 
     def __init__(self) -> None:
-        # Most suffixes occur once, and hold their one follower as a plain int to save memory.
-        self._followers: dict[int, int | dict[int, int]] = {}
+        self._followers: Followers = {}
 
     @staticmethod
     def _pairs(text: Sequence[int], start: int) -> Iterator[tuple[int, int]]:
@@ -66,33 +68,35 @@ class SuffixIndex:
 
     def guess(self, context: Context, label: int = 0) -> list[Guess]:
         """The followers of the longest matching suffix, and of the next shorter one that has more to say."""
-        matches = []
-        for length in _LENGTHS:
-            counts = self._followers.get(hash(context[-length:])) if length <= len(context) else None
-            if counts is None:
-                break
-            matches.append((length, counts))
-        guesses: list[Guess] = []
-        seen = 0
-        for length, counts in reversed(matches):
-            total = 1 if isinstance(counts, int) else sum(counts.values())
-            if total <= seen:
-                continue
-            # The digits of a kind: where it matched, whether it is the shorter match, its length, how often.
-            kind = label + (1000 + 10 * min(length, 4) if seen else 10 * length) + min(total.bit_length(), 3)
-            if isinstance(counts, int):
-                guesses.append((kind, (counts,), (1.0,)))
-            else:
-                tokens = nlargest(_BRANCHES, reversed(counts), key=counts.__getitem__)
-                shares = [counts[token] / (total + 0.5) for token in tokens]
-                latest = next(reversed(counts))
-                if latest in tokens:
-                    shares[tokens.index(latest)] += 0.5 / (total + 0.5)
-                guesses.append((kind, tokens, shares))
-            if seen or length > 6:
-                break
-            seen = total
-        return guesses
+        guess = native.compiled.suffix_guess if native.compiled else _guess
+        return guess(self._followers, _LENGTHS, _BRANCHES, context, label)
+
+
+def _guess(followers: Followers, lengths: Sequence[int], branches: int, context: Context, label: int) -> list[Guess]:
+    matches = []
+    for length in lengths:
+        counts = followers.get(hash(context[-length:])) if length <= len(context) else None
+        if counts is None:
+            break
+        matches.append((length, counts))
+    guesses: list[Guess] = []
+    seen = 0
+    for length, counts in reversed(matches):
+        total = 1 if isinstance(counts, int) else sum(counts.values())
+        if total <= seen:
+            continue
+        # The digits of a kind: where it matched, whether it is the shorter match, its length, how often.
+        kind = label + (1000 + 10 * min(length, 4) if seen else 10 * length) + min(total.bit_length(), 3)
+        if isinstance(counts, int):
+            guesses.append((kind, (counts,), (1.0,)))
+        else:
+            latest = next(reversed(counts))  # counts half an occurrence more
+            tokens = tuple(sorted(counts, key=counts.__getitem__)[::-1][:branches])
+            guesses.append((kind, tokens, tuple((counts[t] + (t == latest) / 2) / (total + 0.5) for t in tokens)))
+        if seen or length > 6:
+            break
+        seen = total
+    return guesses
 
 
 class SuffixDrafter(StoredDrafter):

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class AcceleratedCall:
-    """Creating one runs the prefill. Up to its end, `Unsupported` may be raised with nothing of the caller's changed."""
+    """Creating one runs the prefill. That may raise `Unsupported`, with nothing of the caller's changed."""
 
     def __init__(
         self,

@@ -8,6 +8,7 @@ that can change the answer.
 
 from __future__ import annotations
 
+import sys
 import time
 import weakref
 from types import MethodType
@@ -26,6 +27,7 @@ from ..decoding.speculation import Speculation
 from ..decoding.stats import Stats
 from ..drafters import Drafter
 from ..drafters.base import LOCK
+from ..kernels.reference import TorchBackend
 from .call import bound_target, warn_once
 
 if TYPE_CHECKING:
@@ -53,7 +55,7 @@ class ChainGenerator(CandidateGenerator):
     ) -> None:
         self._stats, self._stops = stats, stops
         self._length = stats.prompt_tokens = stats.prefilled_tokens = input_ids.shape[1]
-        self._max_length = min(config.max_length, getattr(model.config, "max_position_embeddings", None) or torch.inf)
+        self._max_length = min(config.max_length, getattr(model.config, "max_position_embeddings", None) or sys.maxsize)
         self._drafting = None
         if speculation is not None:
             self._drafting = speculation.start(input_ids[0].tolist(), False, stats)
@@ -65,7 +67,9 @@ class ChainGenerator(CandidateGenerator):
         if self._drafting is None:
             return input_ids, None
         depth = min(_LONGEST_CHAIN, self._max_length - input_ids.shape[1] - 1)
-        plan([self._drafting], [depth], self._curve.relative(), chain=True)
+        with LOCK:
+            costs = self._curve.for_planning()
+        plan([self._drafting], [depth], costs, chain=True)
         candidates = torch.cat([input_ids, input_ids.new_tensor([self._drafting.tree.tokens[1:]])], 1)
         # A stop is noticed only at the token after the chain, so the chain has to end before it.
         for end in range(input_ids.shape[1] + 1, candidates.shape[1] + 1):
@@ -79,10 +83,7 @@ class ChainGenerator(CandidateGenerator):
         self._stats.target_passes += 1
         if self._drafting is None:
             return
-        top = None
-        if self._drafting.top_k:
-            values, indices = scores[0].topk(self._drafting.top_k)
-            top = indices.tolist(), values.softmax(-1).nan_to_num().tolist()
+        top = TorchBackend().top(scores[0], self._drafting.top_k) if self._drafting.top_k else None
         seconds = time.perf_counter() - self._start
         with LOCK:
             self._curve.record(scores.shape[1], seconds)

@@ -187,7 +187,8 @@ def _index_text(given: Any, target: Target) -> SuffixIndex:
 
 def _shell(call: Call) -> Any:
     """The model under a subclass whose decoding methods are the call's. The two share one set of attributes."""
-    shell: Any = object.__new__(_shell_class(type(call.model)))
+    cls: type = type(call.model)
+    shell: Any = object.__new__(_shell_class(cls))
     object.__setattr__(shell, "__dict__", vars(call.model))
     object.__setattr__(shell, "_specprefill_call", call)
     return shell

@@ -24,7 +24,7 @@ def compress_rows(
     config, cache, mask = arguments["generation_config"], arguments.get(CACHE), arguments.get("attention_mask")
     if "encoder_outputs" in arguments:
         raise ValueError("a prompt compressor needs a decoder-only model: use compressor.compress() on the text")
-    if getattr(cache, "_is_user_defined", False) and cache.get_seq_length():
+    if cache is not None and getattr(cache, "_is_user_defined", False) and cache.get_seq_length():
         raise ValueError("a prompt compressor cannot be combined with a filled cache")
     copies = max(config.num_beams, config.num_return_sequences)
     questions = [question] * (len(input_ids) // copies) if question is None or isinstance(question, str) else question
@@ -52,7 +52,7 @@ def compress_rows(
 def run_stock_compressed(
     model: Any, method: str, input_ids: Tensor, arguments: dict[str, Any], prompts: list[CompressedPrompt], stats: Stats
 ) -> Any:
-    """Run a stock decoding method on the compressed prompts, behind processors and criteria that restore the caller's."""
+    """Run a stock decoding method on the compressed prompts, while processors and criteria see the caller's."""
     config = copy.copy(arguments["generation_config"])
     width = max(len(prompt.token_ids) for prompt in prompts)
     config.max_length -= input_ids.shape[1] - width

@@ -14,7 +14,7 @@ from .layout import Layout
 from .reference import AttentionRule, TorchBackend
 
 Observer = Callable[[int, Tensor, Tensor, AttentionRule], None]
-"""Called with a layer's index, the rotated queries [heads, new tokens, size] and the keys [kv_heads, all tokens, size]."""
+"""Gets a layer's index, the rotated queries [heads, new tokens, size] and the keys [kv_heads, all tokens, size]."""
 
 # Arguments that models pass through to their attention function and that do not change its result.
 _INERT = frozenset(

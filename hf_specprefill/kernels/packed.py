@@ -43,7 +43,7 @@ class PackedModel:
         self._view = make_view(model, self._attention)
         self._device = torch.device("cpu") if model.device.type == "meta" else model.device
         with torch.no_grad():
-            self.backend.install(self._view, self._attention)
+            self.description = self.backend.install(self._view, self._attention)
 
     @torch.no_grad()
     def run(

@@ -16,6 +16,8 @@ from .layout import Layout, Segment
 if TYPE_CHECKING:
     from .attention import PackedAttention
 
+Top = tuple[Sequence[Sequence[int]], Sequence[Sequence[float]]]
+
 _QUERIES_AT_ONCE = 256  # bounds the mask, and the scores where they have to be materialised
 
 
@@ -32,8 +34,9 @@ class AttentionRule:
 class TorchBackend:
     name = "torch"
 
-    def install(self, view: Any, attention: PackedAttention) -> None:
-        """Put this backend's layers on a view of a model."""
+    def install(self, view: Any, attention: PackedAttention) -> str:
+        """Put this backend's layers on a view of a model, and say in a phrase what runs where."""
+        return "the model's own layers with an in-place cache; the native kernels need a CPU and a compiler at install"
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, buffers: Sequence[Tensor], layout: Layout, rule: AttentionRule
@@ -60,10 +63,10 @@ class TorchBackend:
                 sources, targets = indices[buffer.device]
                 buffer[row].index_copy_(1, targets, buffer[row].index_select(1, sources))
 
-    def top(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The `k` largest of each row of [tokens, vocabulary], descending: fp32 values and their indices."""
+    def top(self, logits: Tensor, k: int) -> Top:
+        """The `k` likeliest tokens of each row of [tokens, vocabulary], and their probabilities among themselves."""
         values, indices = logits.topk(k)
-        return values.float(), indices
+        return indices.tolist(), values.float().softmax(-1).nan_to_num().tolist()
 
 
 def _attend_segment(
@@ -75,8 +78,8 @@ def _attend_segment(
     plain = rule.softcap is None and rule.sinks is None
     if plain and segment.past == 0 and segment.parents is None and (rule.window or count) >= count:
         # Repeated keys keep the fused kernels of every device available; the copy is small beside a prefill.
-        repeated = (x.repeat_interleave(group, 0)[None] for x in (keys, values))
-        out[:] = scaled_dot_product_attention(query[None], *repeated, is_causal=True, scale=rule.scale)[0]
+        keys, values = (x.repeat_interleave(group, 0)[None] for x in (keys, values))
+        out[:] = scaled_dot_product_attention(query[None], keys, values, is_causal=True, scale=rule.scale)[0]
         return
     attention: Callable[..., Tensor] = _fused_attention if plain else _explicit_attention
     for start in range(0, count, _QUERIES_AT_ONCE):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..attention import PackedAttention
 from ..cache import KVCache
 from ..layout import Layout, Segment
-from ..reference import AttentionRule, TorchBackend
+from ..reference import AttentionRule, Top, TorchBackend
 from .arguments import DTYPES, address, attention_arguments, is_plain_linear, is_readable
 from .decoder import fuse_decoder_layers
 
@@ -27,14 +27,19 @@ class NativeBackend(TorchBackend):
         self.module = module
         self._torch_wins: dict[tuple[torch.dtype, int], bool] = {}
 
-    def install(self, view: Any, attention: PackedAttention) -> None:
+    def install(self, view: Any, attention: PackedAttention) -> str:
         plain = [module for module in view.modules() if is_plain_linear(module)]
         if not plain or self._token_limit(plain[0].weight.dtype) == 0:
-            return
+            return "the model's own layers, which are not plain nn.Linear or are faster here"
         limit = self._token_limit(plain[0].weight.dtype)
         for module in plain:
             vars(module)["forward"] = functools.partial(self._linear_forward, limit, module.weight, module.bias)
-        fuse_decoder_layers(view, attention, self.module, {id(module) for module in plain}, limit)
+        fused = fuse_decoder_layers(view, attention, self.module, {id(module) for module in plain}, limit)
+        return (
+            f"native attention and {len(plain)} linear layers; {fused} of {len(attention.windows)} decoder layers fused"
+            + ("" if fused else " (only Llama-style layers without adapters, hooks or quantisation are)")
+            + ("; torch is faster here for long prefills" if limit < torch.inf else "")
+        )
 
     def _linear_forward(self, limit: float, weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
         fits = input.dtype == weight.dtype and input.is_cpu and input.shape[-1] == weight.shape[1]
@@ -75,15 +80,10 @@ class NativeBackend(TorchBackend):
         slots = array("q", [slot for pair in pairs for slot in pair])
         self.module.move(table.buffer_info()[0], len(buffers), row, slots.buffer_info()[0], len(pairs))
 
-    def top(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    def top(self, logits: Tensor, k: int) -> Top:
         if not is_readable(logits, logits.dtype):
             return super().top(logits, k)
-        rows, size = logits.shape
-        values = logits.new_empty(rows, k, dtype=torch.float32)
-        indices = logits.new_empty(rows, k, dtype=torch.int64)
-        pointers = (logits.data_ptr(), values.data_ptr(), indices.data_ptr())
-        self.module.top(DTYPES[logits.dtype], torch.get_num_threads(), *pointers, rows, size, k)
-        return values, indices
+        return self.module.top(DTYPES[logits.dtype], torch.get_num_threads(), logits.data_ptr(), *logits.shape, k)
 
     def _token_limit(self, dtype: torch.dtype) -> float:
         """Passes of at least this many tokens go to torch."""

@@ -125,9 +125,9 @@ def _is_stock(layer: Any, linears: Collection[int]) -> bool:
 
 def fuse_decoder_layers(
     view: Any, attention: PackedAttention, module: Any, linears: Collection[int], limit: float
-) -> None:
-    """Fuse the view's layers that qualify. `linears` holds the ids of its plain linear layers."""
-    checked = False
+) -> int:
+    """Fuse the view's layers that qualify, and count them. `linears` holds the ids of its plain linear layers."""
+    count = 0
     for layer in getattr(view.base_model, "layers", ()):
         if not _is_stock(layer, linears) or layer.self_attn.layer_idx in attention.observed:
             continue
@@ -135,7 +135,8 @@ def fuse_decoder_layers(
         if not fused.has_expected_shapes():
             continue
         # One layer speaks for the others: what differs from our kernel would be in the code that they share.
-        if not checked and not fused.matches_unfused():
-            return
-        checked = True
+        if count == 0 and not fused.matches_unfused():
+            break
         vars(layer)["forward"] = fused
+        count += 1
+    return count

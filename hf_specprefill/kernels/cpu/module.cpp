@@ -3,6 +3,7 @@
 #include <Python.h>
 
 #include <new>
+#include <vector>
 
 #include "decoder.h"
 #include "top.h"
@@ -103,17 +104,36 @@ PyObject* py_decode(PyObject*, PyObject* args) {
     });
 }
 
+// A tuple of `count` items, or null if one cannot be made.
+template <class Make> PyObject* tuple_of(Size count, Make&& make) {
+    PyObject* tuple = PyTuple_New(count);
+    for (Size i = 0; tuple && i < count; i++) {
+        PyObject* item = make(i);
+        if (!item || PyTuple_SetItem(tuple, i, item)) Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
 PyObject* py_top(PyObject*, PyObject* args) {
     int dtype, threads;
-    Address logits, best, where;
+    Address logits;
     Size rows, size, k;
-    if (!PyArg_ParseTuple(args, "iiKKKLLL", &dtype, &threads, &logits, &best, &where, &rows, &size, &k)) return nullptr;
-    return with_dtype(dtype, [&](auto element) {
+    if (!PyArg_ParseTuple(args, "iiKLLL", &dtype, &threads, &logits, &rows, &size, &k)) return nullptr;
+    std::vector<float> shares;
+    std::vector<int64_t> tokens;
+    PyObject* done = with_dtype(dtype, [&](auto element) {
+        shares.resize(rows * k), tokens.resize(rows * k);
         run_team(threads, 0, [&](Member m) {
             for (Index r = m.begin(rows); r < m.end(rows); r++)
-                top((const decltype(element)*)logits + r * size, size, k, (float*)best + r * k, (int64_t*)where + r * k);
+                top((const decltype(element)*)logits + r * size, size, k, &shares[r * k], &tokens[r * k]);
         });
     });
+    if (!done) return nullptr;
+    Py_DECREF(done);
+    auto table = [&](auto& values, auto convert) {
+        return tuple_of(rows, [&](Size r) { return tuple_of(k, [&](Size i) { return convert(values[r * k + i]); }); });
+    };
+    return Py_BuildValue("(NN)", table(tokens, PyLong_FromLongLong), table(shares, PyFloat_FromDouble));
 }
 
 // Copy slots within one row of `count` buffers, each described by (address, heads, capacity, bytes of a slot).
