@@ -1,0 +1,1 @@
+"""The `hf-specprefill` command: one thin file for each subcommand."""

@@ -1,0 +1,32 @@
+"""The entry point. Errors that a user can fix come out as one line and exit code 1."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from . import bench, build_ngrams, check, compress, evaluate, find_heads, generate
+
+app = typer.Typer(
+    help="Faster generation for Hugging Face transformers: lossless drafting and prompt compression.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("generate")(generate.command)
+app.command("bench")(bench.command)
+app.command("check")(check.command)
+app.command("build-ngrams")(build_ngrams.command)
+app.command("compress")(compress.command)
+app.command("find-heads")(find_heads.command)
+app.command("eval")(evaluate.command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="hf-specprefill")
+    except (ValueError, OSError, ImportError) as error:
+        print("error:", str(error).strip().partition("\n")[0], file=sys.stderr)
+        sys.exit(1)

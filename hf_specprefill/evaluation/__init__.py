@@ -1,0 +1,1 @@
+"""Measuring speed, parity with stock generation, and the accuracy of compression."""

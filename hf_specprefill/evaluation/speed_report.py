@@ -1,0 +1,117 @@
+"""Summarising benchmark runs, as JSON and as Markdown tables."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from operator import itemgetter
+from pathlib import Path
+from statistics import fmean, geometric_mean
+from typing import Any
+
+import torch
+import transformers
+
+from .speed import Run, Settings
+
+FORMAT, VERSION = "hf_specprefill.bench", 1
+
+Summary = dict[str, dict[str, dict[str, Any]]]  # group -> set-up -> figure
+
+
+def build(model: Any, settings: Settings, runs: Sequence[Run]) -> dict[str, Any]:
+    grouped: dict[str, dict[str, list[Run]]] = {}
+    for run in runs:
+        grouped.setdefault(run.group, {}).setdefault(run.setup, []).append(run)
+    summary = {group: {name: _figures(own) for name, own in setups.items()} for group, setups in grouped.items()}
+    for setups in summary.values():
+        stock = max(
+            (setups[name]["tokens_per_second"] or 0 for name in ("stock", "stock-fp32") if name in setups), default=0
+        )
+        for figures in setups.values():
+            rate = figures["tokens_per_second"]
+            figures["speedup"] = rate / stock if rate and stock else None
+    return {
+        "format": FORMAT,
+        "format_version": VERSION,
+        "model": model.name_or_path,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "hardware": _hardware(model.device),
+        "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
+        "settings": asdict(settings),
+        "summary": summary,
+        "runs": [asdict(run) for run in runs],
+    }
+
+
+def _figures(runs: Sequence[Run]) -> dict[str, Any]:
+    rows = sum(len(run.tokens) for run in runs)
+    tokens = sum(len(row) for run in runs for row in run.tokens)
+    compared = runs[0].differences is not None
+    return {
+        "first_token_seconds": fmean(run.first_token_seconds for run in runs),
+        # Each row's first token comes from the prefill.
+        "tokens_per_second": (tokens - rows) / sum(run.decode_seconds for run in runs) or None,
+        "tokens_per_pass": tokens / sum(run.passes for run in runs),
+        "rows": rows,
+        "matching_rows": rows - sum(len(run.differences or ()) for run in runs) if compared else None,
+    }
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)
+
+
+def render(report: dict[str, Any]) -> str:
+    summary, runs = report["summary"], report["runs"]
+    backends = ", ".join(sorted({run["backend"] for run in runs}))
+    parts = [
+        f"{report['model']}, {report['dtype']}, on {report['hardware']} ({backends})",
+        _table("Time to first token, s", summary, "first_token_seconds", "{:.2f}"),
+        _table("Decode, tokens/s", summary, "tokens_per_second", "{:.1f}"),
+        _table("Against the faster stock", summary, "speedup", "{:.2f}x"),
+        _table("Tokens per pass", summary, "tokens_per_pass", "{:.2f}"),
+        *_parity(runs),
+        *sorted({f"{run['setup']} fell back: {run['fallback']}" for run in runs if run["fallback"]}),
+    ]
+    return "\n\n".join(part for part in parts if part)
+
+
+def _table(title: str, summary: Summary, figure: str, form: str) -> str:
+    columns: dict[str, list[float | None]] = {}
+    for setups in summary.values():
+        for name, figures in setups.items():
+            columns.setdefault(name, []).append(figures[figure])
+    if not any(value for column in columns.values() for value in column):
+        return ""
+
+    def line(label: str, cell: Callable[[list[float | None]], float | None]) -> list[str]:
+        return [label, *("" if (value := cell(column)) is None else form.format(value) for column in columns.values())]
+
+    lines = [[title, *columns]]
+    lines += [line(group, itemgetter(index)) for index, group in enumerate(summary)]
+    if len(summary) > 1:
+        lines.append(
+            line("geometric mean", lambda column: geometric_mean(filter(None, column)) if any(column) else None)
+        )
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, cells, widths)) + " |" for cells in lines)
+
+
+def _parity(runs: Sequence[dict[str, Any]]) -> list[str]:
+    lines = []
+    for name, reference in dict.fromkeys((run["setup"], run["compared_with"]) for run in runs if run["compared_with"]):
+        own = [run for run in runs if run["setup"] == name]
+        rows, differences = sum(len(run["tokens"]) for run in own), [d for run in own for d in run["differences"]]
+        line = f"{name}: the same tokens as {reference} in {rows - len(differences)} of {rows} rows"
+        if gaps := [difference["gap"] for difference in differences if difference["gap"] is not None]:
+            line += f"; at a first difference, {reference}'s two logits were at most {max(gaps):.3g} apart"
+        lines.append(line)
+    return ["\n".join(lines)]
