@@ -1,0 +1,42 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from tiny import SMALL_MODEL, tiny_model, tiny_tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["HF_SPECPREFILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def model():
+    return tiny_model()
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return tiny_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory, tokenizer):
+    folder = tmp_path_factory.mktemp("model")
+    tiny_model(eos_token_id=0).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    """SmolLM2-135M-Instruct in fp32, and its tokenizer."""
+    return AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype="float32"), AutoTokenizer.from_pretrained(
+        SMALL_MODEL
+    )

@@ -1,0 +1,124 @@
+"""The commands for generation, benchmarks, checks and n-gram tables."""
+
+import json
+
+import pytest
+from tiny import TEXT, tiny_model
+
+import hf_specprefill as sp
+from hf_specprefill.cli.main import app, main
+from hf_specprefill.evaluation import workloads
+from hf_specprefill.kernels.packed import PackedModel
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments, code=0):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        captured = capsys.readouterr()
+        assert stop.value.code == code, captured.err
+        return captured
+
+    return run
+
+
+@pytest.mark.parametrize("command", [command.name for command in app.registered_commands])
+def test_help_has_an_example(run, command):
+    assert f"hf-specprefill {command} " in " ".join(run(command, "--help").out.partition("Example")[2].split())
+
+
+def test_generate(run, model_folder):
+    captured = run("generate", model_folder, TEXT, "--max-new-tokens", 20)
+    assert captured.out.strip()
+    assert "tokens/s" in captured.err
+    assert "tokens per pass (cpu-" in captured.err
+
+
+def test_bench(run, model_folder, tmp_path):
+    prompts = [{"category": group, "prompt": f"{group} {n} {TEXT}"} for n in range(2) for group in ("first", "second")]
+    (path := tmp_path / "prompts.jsonl").write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts * 2))
+    setups = "stock,lookup,kernels,ours,wrong,suffix+ngram"
+    options = ["--prompts", path, "--max-new-tokens", 12, "--setups", setups, "--json", tmp_path / "out.json"]
+    table = run("bench", model_folder, *options).out
+    assert "geometric mean" in table
+    assert "ours: the same tokens as stock in 4 of 4 rows" in table
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert [own["setup"] for own in report["runs"]] == setups.split(",") * 4
+    figures = report["summary"]["first"]
+    assert figures["ours"]["speedup"] == figures["ours"]["tokens_per_second"] / figures["stock"]["tokens_per_second"]
+    assert figures["kernels"]["tokens_per_pass"] == 1
+
+
+def test_bench_in_batches_and_16_bits(run, model_folder, tmp_path):
+    (path := tmp_path / "prompts.txt").write_text("one\n\ntwo two\nthree\n")
+    options = ["--prompts", path, "--batch-size", 3, "--max-new-tokens", 6, "--dtype", "bfloat16", "--json", "-"]
+    summary = json.loads(run("bench", model_folder, *options).out)["summary"]
+    assert list(summary["batch of 3"]) == ["stock", "stock-fp32", "kernels", "ours"]
+
+
+def test_prompt_forms(tmp_path):
+    chat = [{"role": role, "content": str(n)} for n, role in enumerate(["user", "assistant"] * 3)]
+    records = [
+        {"category": "writing", "turns": ["first", "second"]},
+        {"before": "x = 1", "instruction_descriptive": "Double it."},
+        {"messages": chat},
+        {"messages": chat[:5]},
+        "bare",
+    ]
+    (path := tmp_path / "mine.json").write_text(json.dumps(records))
+    prompts = workloads.read_prompts(path)
+    assert [prompt.group for prompt in prompts] == ["mt_bench", "mine", "mine", "mine", "mine"]
+    assert "x = 1\n```\n\nDouble it." in prompts[1].messages[0]["content"]
+    assert [prompt.messages[-1]["content"] for prompt in prompts[:1] + prompts[2:]] == ["first", "2", "4", "bare"]
+
+
+def test_check(run, model_folder, monkeypatch):
+    lines = run("check", model_folder).out.splitlines()
+    assert "2 of 2 decoder layers fused" in lines[1]
+    assert all("the same" in line and " 0 drafts" not in line for line in lines[2:5])
+    run_pass = PackedModel.run
+    monkeypatch.setattr(
+        PackedModel, "run", lambda self, tokens, positions, *rest: run_pass(self, tokens, [0] * len(tokens), *rest)
+    )
+    assert "MISMATCH" in run("check", model_folder, code=1).out
+
+
+def test_check_says_why_a_model_falls_back(run, tokenizer, tmp_path):
+    tiny_model("lfm2", layer_types=["conv", "full_attention"]).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    assert "conv layers" in run("check", tmp_path).out
+
+
+def test_build_and_merge_ngrams(run, model_folder, tokenizer, tmp_path):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/a.txt").write_text(TEXT)
+    run("build-ngrams", model_folder, tmp_path / "logs", "-o", tmp_path / "table")
+    run("build-ngrams", model_folder, tmp_path / "logs", "--merge", tmp_path / "table", "-o", tmp_path / "table")
+    table = sp.NgramDrafter.from_pretrained(tmp_path / "table")
+    assert table.about["corpus_tokens"] == 2 * len(tokenizer.encode(TEXT))
+    assert set(table.table.arrays["counts"] % 2) == {0}
+    run("build-ngrams", model_folder, "--merge", tmp_path / "table", "--max-mb", 0.001, "-o", tmp_path / "small")
+    assert sp.NgramDrafter.from_pretrained(tmp_path / "small").table.nbytes <= 1000
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", "{folder}/no/such/model", "Hi"], "no/such/model"),
+        (["generate", "{model}", " "], "empty"),
+        (["generate", "{model}", "Hi", "--dtype", "int3"], "--dtype"),
+        (["generate", "{model}", "Hi", "--device", "abacus"], "abacus"),
+        (["generate", "{model}", "x" * 300], "window"),
+        (["bench", "{model}", "--prompts", "{folder}/missing.jsonl"], "missing.jsonl"),
+        (["bench", "{model}", "--setups", "fastest"], "fastest"),
+        (["bench", "{model}", "--batch-size", "99"], "batch of 99"),
+        (["build-ngrams", "{model}", "{folder}/missing", "-o", "{folder}/out"], "missing"),
+        (["build-ngrams", "{model}", "-o", "{folder}/out"], "give corpus"),
+    ],
+)
+def test_errors_are_one_line(run, model_folder, tmp_path, arguments, cause):
+    captured = run(*(argument.format(model=model_folder, folder=tmp_path) for argument in arguments), code=1)
+    (line,) = captured.err.splitlines()
+    assert line.startswith("error: ")
+    assert cause in line

@@ -1,0 +1,116 @@
+"""Tree sizes from cost, and costs from measurements. The clock is simulated."""
+
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hf_specprefill as sp
+from hf_specprefill.decoding.drafting import Drafting, Ledger
+from hf_specprefill.decoding.planner import plan, plan_fixed
+from hf_specprefill.drafters.costs import MAX_NODES, CostCurve
+from hf_specprefill.drafters.mixture import Mixture
+
+
+class Fixed(sp.Source):
+    """Offers tokens 1, 2, ... with the same probabilities everywhere."""
+
+    def __init__(self, *probabilities):
+        self.probabilities = probabilities
+
+    def guess(self, context, depth):
+        return [("guess", range(1, 1 + len(self.probabilities)), self.probabilities)]
+
+
+class Trusting(Mixture):
+    def rank(self, evidence):
+        ((_, ((_, tokens, probabilities),)),) = evidence
+        return list(zip(probabilities, tokens, strict=True))
+
+
+def row(source, mixture=None):
+    return Drafting([source], mixture or Trusting(), [0], 100, sp.Stats())
+
+
+def costs(free, slope):
+    return [1 + slope * max(0, n - free) + 1e-5 * n for n in range(MAX_NODES + 1)]
+
+
+def size(source, curve, depth=100):
+    plan([drafting := row(source)], [depth], curve)
+    return len(drafting.tree)
+
+
+def test_the_size_follows_cost_and_confidence():
+    assert size(Fixed(0.4, 0.2), costs(1, 1.0)) == 1
+    assert size(Fixed(0.4, 0.2), costs(4, 0.25)) == 4
+    assert size(Fixed(0.4, 0.2), costs(60, 0.02)) == 60
+    assert 8 < size(Fixed(0.99), costs(4, 0.2)) < 30
+    assert size(Fixed(0.99), costs(4, 0.2), depth=2) == 3
+
+
+def test_a_step_in_the_cost_is_crossed_when_what_follows_is_free():
+    assert size(Fixed(0.9), [1.0, 1.0] + [2.5] * 7 + [100.0] * MAX_NODES) == 8
+
+
+def test_a_batch_spends_its_nodes_on_the_sure_row():
+    rows = [row(Fixed(0.95)), row(Fixed(0.2))]
+    plan(rows, [50, 50], costs(8, 0.5))
+    assert [len(drafting.tree) for drafting in rows] == [7, 1]
+    crowd = [row(Fixed(0.6)) for _ in range(16)]
+    plan(crowd, [50] * 16, [0.2 * n for n in range(MAX_NODES + 1)])
+    assert all(len(drafting.tree) == 1 for drafting in crowd)
+
+
+@given(st.floats(0.05, 0.45), st.floats(0.1, 0.9), st.integers(1, 40))
+def test_a_fixed_tree_holds_the_likeliest_nodes(first, ratio, nodes):
+    plan_fixed(drafting := row(Fixed(first, first * ratio)), 100, nodes)
+    tree, chances = drafting.tree, [1.0]
+    for parent, token in zip(tree.parents[1:], tree.tokens[1:], strict=True):
+        chances.append(chances[parent] * (first, first * ratio)[token - 1])
+    absent = [c * p for n, c in enumerate(chances) for t, p in ((1, first), (2, first * ratio)) if not tree.child(n, t)]
+    assert len(tree) == nodes
+    assert max(absent) <= min(chances) * (1 + 1e-9)
+
+
+def test_an_always_wrong_drafter_is_soon_ignored():
+    drafting, sizes = row(Fixed(1.0), Mixture()), []
+    for _ in range(60):
+        plan([drafting], [50], costs(1, 0.1))
+        sizes.append(len(drafting.tree))
+        drafting.conclude([0], 9, None, None)
+    assert sizes[0] > 1
+    assert set(sizes[15:]) == {1}
+
+
+@pytest.mark.parametrize(("free", "slope"), [(1, 0.6), (5, 0.2), (64, 0.01)])
+def test_costs_are_learned_through_noise_stalls_and_drift(free, slope):
+    curve, truth, generator = CostCurve(free_tokens=5), costs(free, slope), random.Random(0)
+    for step in range(400):
+        n = generator.choice([1, 2, 4, 8, 16])
+        noise = generator.lognormvariate(0, 0.05) * (10 if generator.random() < 0.03 else 1)
+        curve.record(n, 0.03 * truth[n] * noise * (1 + step / 400))
+    for n in (2, 4, 8, 16):
+        assert curve.relative()[n] == pytest.approx(truth[n], rel=0.15)
+
+
+@pytest.mark.parametrize(("free", "slope", "low", "high"), [(1, 1.0, 1, 1.5), (4, 0.3, 3, 5), (48, 0.05, 24, 64)])
+def test_the_planner_finds_a_machines_size_without_a_warm_up(free, slope, low, high):
+    curve, truth, generator, sizes = CostCurve(free_tokens=5), costs(free, slope), random.Random(0), []
+    for _ in range(200):
+        sizes.append(size(Fixed(0.45, 0.25, 0.1), curve.for_planning()))
+        curve.record(sizes[-1], truth[sizes[-1]] * generator.lognormvariate(0, 0.03))
+    assert low <= sum(sizes[100:]) / 100 <= high
+
+
+@pytest.mark.parametrize(("seconds", "tokens", "rested"), [(0.5, 0.1, True), (0.5, 1.5, False), (0.01, 0, False)])
+def test_a_source_is_rested_unless_it_pays_for_its_time(seconds, tokens, rested):
+    ledger, asked = Ledger("slow", Fixed()), 0
+    for _ in range(200):
+        if not ledger.resting:
+            asked += 1
+            ledger.own_seconds += seconds
+            ledger.own_tokens += tokens
+        ledger.settle(1.0, 2)
+    assert 12 < asked < 40 if rested else asked == 200
