@@ -2,61 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..compat.view import Unsupported, make_view
+from ..kernels.attention import Observer
 from ..kernels.layout import Layout, Segment
 from ..kernels.packed import PackedModel, StopPass
-from ..kernels.reference import AttentionRule, TorchBackend
+from ..kernels.reference import AttentionRule, Scoring, TorchBackend
 
 Heads = Mapping[int, Sequence[int]]
 
 
-@dataclass(frozen=True)
-class Watch:
-    """Asks for the attention of a pass's last `rows` tokens: `see(layer, weights [heads, rows, keys])` in fp32.
+class _Watcher:
+    """The observer of a reading: it passes each layer on to `see`, and stops after `last_layer`."""
 
-    `heads` maps layers to heads (None: all), and the softmax runs over the first `keys` tokens (None: all).
-    """
-
-    see: Callable[[int, Tensor], None]
-    rows: int
-    heads: Heads | None = None
-    keys: int | None = None
-
-
-def attention_rows(queries: Tensor, keys: Tensor, heads: Sequence[int], rule: AttentionRule, watch: Watch) -> Tensor:
-    """Weights [heads, rows, keys] from queries [all heads, new tokens, size] and keys [kv_heads, all tokens, size]."""
-    rows, total, group = min(watch.rows, queries.shape[1]), keys.shape[1], len(queries) // len(keys)
-    logits = torch.stack([queries[head, -rows:].float() @ keys[head // group].float().T for head in heads]) * rule.scale
-    if rule.softcap is not None:
-        logits = (logits / rule.softcap).tanh() * rule.softcap
-    slots = torch.arange(total, device=logits.device)
-    distance = slots[-rows:, None] - slots
-    logits = logits.masked_fill((distance < 0) | (distance >= (rule.window or total)), -torch.inf)[..., : watch.keys]
-    width = logits.shape[-1]
-    if rule.sinks is not None:
-        logits = torch.cat([logits, rule.sinks[list(heads)].to(logits).view(-1, 1, 1).expand(-1, rows, 1)], -1)
-    return logits.softmax(-1)[..., :width].nan_to_num().cpu()
-
-
-class _Observer:
-    def __init__(self) -> None:
-        self.watch: Watch | None = None
-        self.last_layer: int | None = None
+    def __init__(self, last_layer: int | None) -> None:
+        self.see: Observer | None = None
+        self.last_layer = last_layer
         self.called = False
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, rule: AttentionRule) -> None:
         self.called = True
-        watch = self.watch
-        if watch is not None and (watch.heads is None or layer in watch.heads):
-            heads = range(len(queries)) if watch.heads is None else watch.heads[layer]
-            watch.see(layer, attention_rows(queries, keys, heads, rule, watch))
+        if self.see is not None:
+            self.see(layer, queries, keys, rule)
         if layer == self.last_layer:
             raise StopPass
 
@@ -73,8 +45,7 @@ class Reading:
         self._model = model
         self._tokens = list(prefix)
         self._prefix = len(prefix)
-        self._observer = _Observer()
-        self._observer.last_layer = None if layers is None else max(layers)
+        self._observer = _Watcher(None if layers is None else max(layers))
         observed = range(model.config.get_text_config().num_hidden_layers) if layers is None else layers
         self._packed: PackedModel | None
         try:
@@ -95,15 +66,32 @@ class Reading:
     def covers(self, layers: Collection[int] | None) -> bool:
         return self.layers is None or (layers is not None and self.layers.issuperset(layers))
 
-    def extend(self, tokens: Sequence[int], watch: Watch) -> Tensor | None:
-        """Read more tokens. The pass stops after the last watched layer; only one through all layers has logits."""
+    def extend(self, tokens: Sequence[int], see: Observer, last_layer: int | None = None) -> Tensor | None:
+        """Read more tokens and show each observed layer to `see`. Only a pass through all layers has logits."""
         self._tokens += tokens
-        self._observer.watch = watch
-        self._observer.last_layer = None if watch.heads is None else max(watch.heads)
+        self._observer.see, self._observer.last_layer = see, last_layer
         try:
             return self._packed.extend(tokens) if self._packed else self._run_uncached()
         finally:
-            self._observer.watch = None
+            self._observer.see = None
+
+    def score(
+        self, tokens: Sequence[int], rows: int, heads: Heads | None, **scoring: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """Read more tokens, and reduce the attention of the last `rows` as `Scoring` says: [layers, keys], and logits.
+
+        `heads` maps layers to heads (None: all), and the pass stops after the last of those layers.
+        """
+        backend = self._packed.backend if self._packed else TorchBackend()
+        rows = min(rows, len(tokens))
+        found = []
+
+        def see(layer: int, queries: Tensor, keys: Tensor, rule: AttentionRule) -> None:
+            if chosen := range(len(queries)) if heads is None else heads.get(layer):
+                found.append(backend.score(queries[:, -rows:], keys, rule, Scoring(chosen, **scoring)))
+
+        logits = self.extend(tokens, see, None if heads is None else max(heads))
+        return torch.stack([scores.cpu() for scores in found]), logits
 
     def rewind(self) -> None:
         """Forget all but the prefix."""
@@ -133,7 +121,7 @@ class Reading:
 
 
 class _UncachedAttention:
-    def __init__(self, observer: _Observer) -> None:
+    def __init__(self, observer: Observer) -> None:
         self._observer = observer
 
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **given: Any) -> Any:

@@ -12,10 +12,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..kernels.reference import AttentionRule, attention_rows
 from .heads import HeadSet, shape_of
-from .passes import Watch
+from .passes import Reading
 from .reader import Reader
 
 PAGES = 8
@@ -92,15 +94,24 @@ def _needle_mass(reader: Reader, text: str, needles: list[_Needle], shape: tuple
         for index, needle in enumerate(needles):
             question = reader.question(needle.question)
             tokens = question.tokens + reader.vocabulary.encode_plain(needle.answer_start)[-_LONGEST_ANSWER_START:]
-            seen: dict[int, torch.Tensor] = {}
-            reading.extend(tokens, Watch(seen.__setitem__, len(tokens)))
-            reading.rewind()
-            for layer, weights in seen.items():
-                rows = (weights[..., len(reader.opening) :][..., : len(ids)] @ is_needle).numpy()
+            for layer, weights in _attention_of(reading, tokens).items():
+                rows = (weights[..., reader.span_of(ids)] @ is_needle).numpy()
                 on_needle[:, layer, : len(rows), index] = rows[:, : question.words].mean(1), rows[:, -1]
     mass = on_needle.trace(axis1=-2, axis2=-1)
     mass[0] -= (on_needle[0].sum((-2, -1)) - mass[0]) / (len(needles) - 1)
     return mass
+
+
+def _attention_of(reading: Reading, tokens: list[int]) -> dict[int, Tensor]:
+    """For each layer, the weights [heads, tokens, keys] of some tokens, which are then forgotten."""
+    seen = {}
+
+    def see(layer: int, queries: Tensor, keys: Tensor, rule: AttentionRule) -> None:
+        seen[layer] = attention_rows(queries[:, -len(tokens) :], keys, rule, range(len(queries))).cpu()
+
+    reading.extend(tokens, see)
+    reading.rewind()
+    return seen
 
 
 def _pages(count: int) -> Iterator[tuple[str, list[_Needle]]]:

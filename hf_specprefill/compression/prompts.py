@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from .template import ChatFormat, Content
 from .tokens import Vocabulary
 
 _TOKENS_A_JOIN = 4
+_BARE_TOOL_CALL = re.compile(r'\[?\{\s*"name":\s*"[^"]*",\s*"(?:arguments|parameters)"')
 
 
 @dataclass(frozen=True)
@@ -107,9 +109,10 @@ class Prompt:
             if first == start and last <= end:
                 start = strip(self._text, last, end)[0]
         text = self._text[start:end]
-        return Content(content.role, start, end), user_turn(text, question) if content.role == "user" else whole_turn(
-            text
-        )
+        turn = user_turn(text, question) if content.role == "user" else whole_turn(text)
+        if content.role == "assistant" and _BARE_TOOL_CALL.match(text):
+            turn = replace(turn, pins=[(0, len(text))])
+        return Content(content.role, start, end), turn
 
     def _request(self) -> str:
         call = ""

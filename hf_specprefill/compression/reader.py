@@ -67,9 +67,13 @@ class Reader:
             raise ValueError(f"the scorer's window of {self.window} tokens has no room for any text")
         return room
 
+    def span_of(self, text: Sequence[int]) -> slice:
+        """Where the text lies among a reading's tokens."""
+        return slice(len(self.opening), len(self.opening) + len(text))
+
     @contextmanager
     def read(self, text: Sequence[int], layers: Collection[int] | None) -> Iterator[Reading]:
-        """The model after `text`, which starts at position len(opening). The block has the reading to itself."""
+        """The model after `text`. The block has the reading to itself."""
         prefix = (*self.opening, *text, *self._cue)
         reading = self.cache.take(prefix)
         if reading is None or not reading.covers(layers):

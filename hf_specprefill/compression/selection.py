@@ -37,7 +37,8 @@ def select(
         for index in order:
             if left <= 0 or skips > _MOST_SKIPS + units[-1].document:
                 break
-            if index in kept:
+            # An opener alone would say that its array or object is empty.
+            if index in kept or (units[index].close is not None and not (bare and units[index].parent is None)):
                 continue
             group = _with_openers(units, index) - kept if bare else with_needs(units, [index], kept)
             cost = sum(costs[member] + gap_cost * _new_runs(units, member, group, kept) for member in group)

@@ -103,7 +103,7 @@ def _with_every_turn(
     """After the best units, the best of each turn that they leave empty: models copy empty turns, APIs refuse them."""
     leading = bisect_right(list(accumulate(costs[index] for index in order)), _SHARE_BY_SCORE * allowance) or 1
     served = {layout.units[index].document for index in order[:leading]}
-    best = {layout.units[index].document: index for index in reversed(order)}
+    best = {layout.units[index].document: index for index in reversed(order) if layout.units[index].close is None}
     empty = [number for number in best if number not in served and documents[number].is_turn]
     return order[:leading] + sorted((best[number] for number in empty), key=costs.__getitem__) + order[leading:]
 

@@ -53,6 +53,18 @@ def test_auto_finds_the_question_s_words_even_with_a_random_scorer(attentive):
     assert FACT in attentive.with_options(keep=0.1).compress(prose(30), QUESTION).text
 
 
+@pytest.mark.parametrize(
+    ("fact", "question"),
+    [
+        ("Cafe\u0301 ope\u0301re\u0301.", "café"),
+        ("钥匙在花盆下面。", "钥匙在哪里"),
+        ("Call openVaultDoor now.", "vault door"),
+    ],
+)
+def test_words_match_across_spellings_and_scripts(lexical, fact, question):
+    assert fact in lexical.with_options(budget=45).compress(prose(fact=fact), question).text
+
+
 @pytest.mark.parametrize("context", ["", [], ["", ""]])
 def test_empty_text_comes_back_empty(attentive, context):
     result = attentive.with_options(keep=0.1).compress(context, QUESTION)

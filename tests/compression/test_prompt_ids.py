@@ -134,6 +134,12 @@ def test_a_ceiling_releases_old_requests_but_never_the_last(lexical, chat_tokeni
         lexical.with_options(max_prompt_tokens=30).compress_ids(ids)
 
 
+def test_a_tool_call_without_tags_stays_whole(lexical, chat_tokenizer):
+    call = json.dumps({"name": "save", "parameters": {"text": prose(4, "No.")}})
+    ids = chat_ids(chat_tokenizer, [user("Save it."), {"role": "assistant", "content": call}, user(prose())])
+    assert call in chat_tokenizer.decode(lexical.with_options(keep=0.1).compress_ids(ids).token_ids)
+
+
 def test_no_turn_is_left_empty_while_there_is_room(lexical, chat_tokenizer):
     replies = [prose(3, FACT if n == 0 else "Sure.", n) for n in range(5)]
     old = [turn for reply in replies for turn in (user("Go on."), {"role": "assistant", "content": reply})]

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_specprefill.compression import HeadSet, load_compressor, passes
 from hf_specprefill.compression.options import Options
-from hf_specprefill.compression.passes import Reading, Watch
+from hf_specprefill.compression.passes import Reading
 from hf_specprefill.compression.reader import Reader
 from hf_specprefill.compression.scorers.ehpc import EhpcScorer
 from hf_specprefill.compression.scorers.specprefill import SpecPrefillScorer
@@ -49,9 +49,9 @@ def test_watched_rows_equal_stock_attention(monkeypatch, family, settings, packe
     model = tiny_model(family, attention="eager", **settings)
     if not packed:
         monkeypatch.setattr(passes, "PackedModel", refuse)
-    seen = {}
-    Reading(model, IDS[:30], [1]).extend(IDS[30:], Watch(seen.__setitem__, 4, {1: [0, 3]}))
-    torch.testing.assert_close(seen[1], stock_attention(model, IDS)[0][-1, [0, 3], -4:], atol=1e-4, rtol=1e-3)
+    (ours,), _ = Reading(model, IDS[:30], [1]).score(IDS[30:], 4, {1: [0, 3]})
+    expected = stock_attention(model, IDS)[0][-1, [0, 3], -4:].mean(1).sum(0)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-3)
 
 
 @pytest.fixture

@@ -104,6 +104,13 @@ def test_json_stays_valid_and_says_nothing_new(chat_tokenizer, values, keep, asc
     assert is_part_of(json.loads(result.text or "{}"), value)
 
 
+@pytest.mark.parametrize("budget", range(40, 400, 60))
+def test_a_full_array_never_comes_back_as_an_empty_one(chat_tokenizer, budget):
+    text = json.dumps({f"k{n}": [prose(1, seed=n)] * 3 for n in range(9)})
+    kept = json.loads(load_compressor(chat_tokenizer, scorer=Random(), budget=budget).compress(text, "a").text)
+    assert kept and all(value and all(value) for value in kept.values())
+
+
 def test_a_large_object_keeps_its_name(lexical):
     text = json.dumps([{"name": f"doc{n}", "body": prose(4, FACT if n == 2 else "No.", n)} for n in range(4)])
     kept = json.loads(lexical.with_options(budget=90).compress(text, QUESTION).text)

@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol, runtime_checkable
 
 import numpy as np
-from torch import Tensor
-from torch.nn.functional import avg_pool1d
 
 from ..structure import Grid, Layout
 
@@ -22,11 +20,6 @@ class Scorer(Protocol):
 
     def score(self, layout: Layout, question: str, budget: int) -> np.ndarray:
         """One number for each of `layout.units`; the highest are kept, up to about `budget` tokens."""
-
-
-def pool(weights: Tensor, kernel: int) -> Tensor:
-    """The moving average along the last axis of [channels, tokens], with zero padding and unchanged length."""
-    return avg_pool1d(weights, kernel, stride=1, padding=kernel // 2)[:, : weights.shape[-1]]
 
 
 def windows(count: int, room: int) -> Iterator[slice]:

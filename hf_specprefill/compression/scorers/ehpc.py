@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..heads import HeadSet, by_layer
 from ..options import Options
-from ..passes import Watch
 from ..reader import Question, Reader
 from ..structure import Layout
-from .base import pool, sum_by_unit, windows
+from .base import sum_by_unit, windows
 
 
 class EhpcScorer:
@@ -36,9 +34,8 @@ class EhpcScorer:
 
     def token_scores(self, ids: list[int], question: Question) -> Tensor:
         """[tokens]: the mean of the observed rows, pooled, and summed over the heads."""
-        seen: dict[int, Tensor] = {}
-        with self._reader.read(ids, self._heads) as reading:
-            reading.extend(question.tokens, Watch(seen.__setitem__, self._observation, self._heads))
         # Cutting the template off before pooling keeps the first token's attention sink out of the text.
-        weights = torch.cat(list(seen.values())).mean(1)[:, len(self._reader.opening) :][:, : len(ids)]
-        return pool(weights, self._pooling).sum(0)
+        span = self._reader.span_of(ids)
+        with self._reader.read(ids, self._heads) as reading:
+            layers, _ = reading.score(question.tokens, self._observation, self._heads, span=span, pooling=self._pooling)
+        return layers.sum(0)

@@ -10,12 +10,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..heads import HeadSet, by_layer
 from ..options import Options
-from ..passes import Watch
 from ..reader import Question, Reader
 from ..structure import Layout, Range
 from ..structure.layout import divide, paragraphs
@@ -72,10 +70,10 @@ class FusedScorer:
 
     def token_scores(self, ids: list[int], question: Question) -> Tensor:
         """[tokens]: the mean over the question's rows, summed over the heads."""
-        seen: dict[int, Tensor] = {}
+        words = question.tokens[: question.words]
         with self._reader.read(ids, self._heads) as reading:
-            reading.extend(question.tokens[: question.words], Watch(seen.__setitem__, question.words, self._heads))
-        return torch.cat(list(seen.values())).mean(1).sum(0)[len(self._reader.opening) :][: len(ids)]
+            layers, _ = reading.score(words, len(words), self._heads, span=self._reader.span_of(ids))
+        return layers.sum(0)
 
 
 def blocks(text: str) -> list[Range]:

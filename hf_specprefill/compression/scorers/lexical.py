@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -38,7 +39,7 @@ def terms(text: str) -> list[str]:
     """Words, parts of identifiers, and word beginnings as stems for any language; character pairs without spaces."""
     text = _ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else " ", text) if "\\" in text else text
     found = []
-    for unspaced, word in _WORD.findall(text):
+    for unspaced, word in _WORD.findall(unicodedata.normalize("NFKC", text)):
         if unspaced:
             found += [*unspaced, *map("".join, pairwise(unspaced))]
         elif word.lower() not in _STOPWORDS:

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from ..options import Options
-from ..passes import Watch
 from ..reader import Question, Reader
 from ..structure import Layout
-from .base import pool, sum_by_unit, windows
+from .base import sum_by_unit, windows
 
 _POOLING = 13
 
@@ -36,21 +35,14 @@ class SpecPrefillScorer:
     def token_scores(self, ids: list[int], question: Question) -> Tensor:
         """[tokens]: softmax over the prompt's keys, pooling, the maximum over layers and heads, the mean over steps."""
         reader, kernel = self._reader, self._options.pooling or _POOLING
-        layers: list[Tensor] = []
         steps = []
-
-        def see(layer: int, weights: Tensor) -> None:
-            layers.append(pool(weights[:, 0], kernel).amax(0))
-
         with reader.read(ids, None) as reading:
-            watch = Watch(see, rows=1, keys=len(reading) + len(question.tokens))
-            tokens = question.tokens
+            tokens, prompt = question.tokens, len(reading) + len(question.tokens)
             for _ in range(self._options.look_ahead):
-                logits = reading.extend(tokens, watch)
+                layers, logits = reading.score(tokens, 1, None, keys=prompt, pooling=kernel, across="max")
                 assert logits is not None
-                steps.append(torch.stack(layers).amax(0))
-                layers.clear()
+                steps.append(layers.amax(0))
                 tokens = [int(logits.argmax())]
                 if tokens[0] in reader.end_tokens:
                     break
-        return torch.stack(steps).mean(0)[len(reader.opening) :][: len(ids)]
+        return torch.stack(steps).mean(0)[reader.span_of(ids)]

@@ -17,7 +17,7 @@ _START = re.compile(r'(?<![^\s>:\ufeff])(?:\{\s*"|\[\s*(?:[\[{"]|(?:-?[\d.eE+-]+
 _BETWEEN = re.compile(r"[\s,:]*")
 _LABEL = re.compile(r'"(?:\w*_)?(?:id|name|title|key|path|url|number)"\s*:\s*[^\s\[{]', re.IGNORECASE)
 # Escapes are matched from the left, so that the second backslash of a pair never starts one.
-_STRING_PART = re.compile(r"(?P<stop>(?:\\n)+|[.!?] |[\u3002\uff01\uff1f]|\\u3002)|\\u[0-9a-fA-F]{4}|\\.")
+_STRING_PART = re.compile(r"(?P<stop>(?:\\n)+|(?<!\\n\d)[.!?] |[\u3002\uff01\uff1f]|\\u3002)|\\u[0-9a-fA-F]{4}|\\.")
 # Numbers stay text: only where a value ends matters, and Python refuses to convert very long integers.
 _DECODER = json.JSONDecoder(strict=False, parse_int=str, parse_float=str)
 
