@@ -2,7 +2,7 @@
 
     python benchmarks/drafting_time.py MODEL LONG_TEXT...
 
-A step is everything between two passes but the choice of tokens: the target's top tokens, learning, and the tree.
+A step is what `seconds["draft"]` counts: keeping the accepted path, learning from it, and growing the next tree.
 For the long context, the drafters get 100,000 tokens of the texts before each prompt; the model does not read them.
 """
 

@@ -50,10 +50,10 @@ def test_the_model_is_left_as_it_was(model, error):
     expected, before = stock(model, **INPUTS), snapshot(model)
 
     def interrupt(module, *_):
-        if error and sp_passes.pop() == 0:
+        if error and countdown.pop() == 0:
             raise error
 
-    sp_passes = [0, 1, 2]
+    countdown = [0, 1, 2]
     hook = model.model.layers[1].mlp.register_forward_hook(interrupt)
     sp.enable(model)
     if error:

@@ -3,11 +3,13 @@
 import json
 
 import pytest
+import torch
 from tiny import TEXT, tiny_model
 
 import hf_specprefill as sp
 from hf_specprefill.cli.main import app, main
-from hf_specprefill.evaluation import workloads
+from hf_specprefill.evaluation import pass_cost, workloads
+from hf_specprefill.kernels.layout import Segment
 from hf_specprefill.kernels.packed import PackedModel
 
 
@@ -122,3 +124,29 @@ def test_errors_are_one_line(run, model_folder, tmp_path, arguments, cause):
     (line,) = captured.err.splitlines()
     assert line.startswith("error: ")
     assert cause in line
+
+
+def test_bench_pass_cost(run, monkeypatch):
+    small = {
+        "vocab_size": 99,
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    }
+    monkeypatch.setattr(pass_cost, "SHAPE", small)
+    monkeypatch.setattr(pass_cost, "_COPIED_BYTES", 1 << 20)
+    options = ["bench", "--pass-cost", "--contexts", "40,300", "--nodes", "1,7", "--layers", 2, "--baselines", "sdpa"]
+    rows = json.loads(run(*options, "--json", "-").out)["rows"]
+    assert [(row["context"], row["nodes"]) for row in rows] == [(40, 1), (40, 7), (300, 1), (300, 7)]
+    assert all(value > 0 for row in rows for value in row.values())
+    assert "| share of bandwidth |" in run(*options).out
+
+    # The contenders are timed on the same job.
+    meter = pass_cost.PassCost(torch.device("cpu"), 2, ["sdpa"])
+    packed = PackedModel(meter._model)
+    packed.extend(list(range(20)))
+    with torch.no_grad():
+        runs = meter._contenders(packed, Segment(0, 20, 4, [-1, 0, 0, 1]))
+        torch.testing.assert_close(runs["ours"](), runs["sdpa"]()[0], atol=0.02, rtol=0.02)
+        torch.testing.assert_close(runs["attention_ours"](), runs["attention_sdpa"]()[0][0], atol=0.02, rtol=0.02)

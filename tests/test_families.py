@@ -4,7 +4,7 @@ import pytest
 import torch
 from parity import assert_drafts_like_stock, assert_falls_back
 from tiny import VOCAB, tiny_inputs, tiny_model
-from transformers import LlamaForCausalLM
+from transformers import LlamaForCausalLM, T5Config, T5ForConditionalGeneration
 
 import hf_specprefill as sp
 from hf_specprefill.compat.families import MODEL_TYPES
@@ -134,11 +134,13 @@ def test_unverified_family_falls_back():
     assert_falls_back(tiny_model("bloom"), "'bloom' has not been verified", **tiny_inputs(6))
 
 
-def test_encoder_decoder_falls_back():
-    from transformers import T5Config, T5ForConditionalGeneration
-
+def encoder_decoder():
     config = T5Config(vocab_size=VOCAB, d_model=16, d_kv=4, d_ff=16, num_layers=1, decoder_start_token_id=0)
-    assert_falls_back(T5ForConditionalGeneration(config).eval(), "encoder-decoder", **tiny_inputs(6))
+    return T5ForConditionalGeneration(config).eval()
+
+
+def test_encoder_decoder_falls_back():
+    assert_falls_back(encoder_decoder(), "encoder-decoder", **tiny_inputs(6))
 
 
 def test_window_that_only_the_cache_applies(model):

@@ -50,6 +50,14 @@ def never_hand_over_to_torch(monkeypatch):
     monkeypatch.setattr(NativeBackend, "_loses_race", lambda *_: False)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def odd_number_of_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
 def randn(*shape, dtype, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed + sum(shape))).to(dtype)
 

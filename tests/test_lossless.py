@@ -144,10 +144,12 @@ def test_one_token_in_and_one_token_out(model):
     assert sp.last_stats(model).target_passes == 1
 
 
-def test_the_cache_grows(monkeypatch):
+@pytest.mark.parametrize("seed", range(4))
+def test_the_cache_grows_while_another_row_is_walking_its_tree(monkeypatch, seed):
     monkeypatch.setattr("hf_specprefill.decoding.verifier._RESERVED", 0)
     monkeypatch.setattr("hf_specprefill.kernels.cache._GROWTH", 1)
-    assert_drafts_like_stock(tiny_model(), tiny_inputs(5, 3), max_new_tokens=50)
+    options = {"max_new_tokens": 60, "return_dict_in_generate": True, "output_logits": True}
+    assert_drafts_like_stock(tiny_model(seed=seed), tiny_inputs(3, 3, 3), tree_size=30, **options)
 
 
 @pytest.mark.download

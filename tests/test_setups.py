@@ -84,11 +84,21 @@ def test_int8_with_outliers_falls_back(tmp_path):
     assert_falls_back(quantised(tmp_path, load_in_8bit=True), "outlier", **tiny_inputs(8))
 
 
-@pytest.mark.parametrize("offloaded", ["model.layers.1", "model.embed_tokens"])
-def test_offload_to_disk(model_folder, tmp_path, offloaded):
+def test_unknown_quantisation_falls_back(model):
+    model.quantization_method = "fp8"
+    assert_falls_back(model, "fp8 quantisation", **tiny_inputs(8))
+
+
+def offloaded_model(folder, offloaded):
+    tiny_model().save_pretrained(folder)
     parts = ["model.embed_tokens", "model.layers.0", "model.layers.1", "model.norm", "model.rotary_emb", "lm_head"]
     device_map = {part: "disk" if part == offloaded else "cpu" for part in parts}
-    model = AutoModelForCausalLM.from_pretrained(model_folder, device_map=device_map, offload_folder=tmp_path)
+    return AutoModelForCausalLM.from_pretrained(folder, device_map=device_map, offload_folder=folder / "offload")
+
+
+@pytest.mark.parametrize("offloaded", ["model.layers.1", "model.embed_tokens"])
+def test_offload_to_disk(tmp_path, offloaded):
+    model = offloaded_model(tmp_path, offloaded)
     assert any(parameter.is_meta for parameter in model.parameters())
     assert_drafts_like_stock(model, tiny_inputs(8, 5))
 
@@ -102,11 +112,15 @@ def test_compiled_models(model):
     assert sp.last_stats(model).accepted > 0
 
 
-def test_a_replaced_forward_falls_back(model):
+def with_replaced_forward(model):
     attention = model.model.layers[0].self_attn
     forward = attention.forward
     attention.forward = lambda *args, **kwargs: forward(*args, **kwargs)
-    assert_falls_back(model, "has been replaced", **tiny_inputs(8))
+    return model
+
+
+def test_a_replaced_forward_falls_back(model):
+    assert_falls_back(with_replaced_forward(model), "has been replaced", **tiny_inputs(8))
 
 
 def test_hooks_run(model):

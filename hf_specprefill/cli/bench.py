@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from .models import Device, DrafterSource, Dtype, Model, load_model
+from .models import Device, DrafterSource, Dtype, choose_device, load_model
+
+Results = Iterator[tuple[dict[str, Any], str]]  # the report so far, as JSON and as text
 
 
 def command(
-    model: Model,
+    model: Annotated[str | None, typer.Argument(help="A causal language model: a Hub name or a folder.")] = None,
     prompts: Annotated[
         list[Path] | None, typer.Option(help="JSON Lines, or text with a prompt on each line; may be repeated.")
     ] = None,
@@ -34,27 +37,74 @@ def command(
     drafter: DrafterSource = None,
     dtype: Dtype = "auto",
     device: Device = None,
+    pass_cost: Annotated[
+        bool, typer.Option("--pass-cost", help="Instead, time passes of random weights shaped like Llama-3.1-8B.")
+    ] = False,
+    contexts: Annotated[str, typer.Option(help="For --pass-cost: cached tokens.")] = "4096,32768,131072",
+    nodes: Annotated[str, typer.Option(help="For --pass-cost: tree sizes.")] = "1,4,8,16,32,64",
+    layers: Annotated[int, typer.Option(min=1, max=32, help="For --pass-cost: fewer need less memory.")] = 32,
+    baselines: Annotated[str, typer.Option(help="For --pass-cost: stock attention to time.")] = "sdpa,flex_attention",
 ) -> None:
     """Time stock generation against ours, interleaved prompt by prompt, and compare the tokens.
 
     Example: hf-specprefill bench HuggingFaceTB/SmolLM2-135M-Instruct --max-new-tokens 64 --json results.json
     """
-    from tqdm import tqdm
+    if pass_cost == (model is not None):
+        raise ValueError("give either a model or --pass-cost")
+    if model is None:
+        sizes = _numbers("--contexts", contexts, 200_000), _numbers("--nodes", nodes, 1024)
+        results = _pass_costs(device, layers, [name for name in baselines.split(",") if name], *sizes)
+    else:
+        from ..evaluation import speed, workloads
+
+        names = speed.parse_setups(setups)
+        given = (
+            [prompt for path in prompts for prompt in workloads.read_prompts(path)] if prompts else workloads.BUILT_IN
+        )
+        batches = workloads.batched(workloads.spread(given, per_group), batch_size)
+        settings = speed.Settings(max_new_tokens, temperature, tree_size, fresh)
+        results = _speeds(speed.Benchmark(*load_model(model, dtype, device), names, settings, drafter), batches)
 
     from .. import hub
-    from ..evaluation import speed, speed_report, workloads
 
-    names = speed.parse_setups(setups)
-    given = [prompt for path in prompts for prompt in workloads.read_prompts(path)] if prompts else workloads.BUILT_IN
-    batches = workloads.batched(workloads.spread(given, per_group), batch_size)
-    loaded, tokenizer = load_model(model, dtype, device)
-    settings = speed.Settings(max_new_tokens, temperature, tree_size, fresh)
-    benchmark = speed.Benchmark(loaded, tokenizer, names, settings, drafter)
-    to_stdout = json_file == Path("-")
-    runs: list[speed.Run] = []
-    for batch in tqdm(batches, unit="prompt" if batch_size == 1 else "batch"):
-        runs += benchmark.measure(batch)
-        report = speed_report.build(loaded, settings, runs)
-        if json_file is not None and not to_stdout:  # after every prompt, so that an interruption loses one at most
+    for report, text in results:
+        output = json.dumps(report, indent=1) if json_file == Path("-") else text
+        if json_file is not None and json_file != Path(
+            "-"
+        ):  # after every step, so that an interruption loses one at most
             hub.write_text(json_file, json.dumps(report, indent=1) + "\n")
-    print(json.dumps(report, indent=1) if to_stdout else speed_report.render(report))
+    print(output)
+
+
+def _numbers(option: str, text: str, most: int) -> list[int]:
+    numbers = [int(part) if part.strip().isdecimal() else 0 for part in text.split(",")]
+    if not all(1 <= number <= most for number in numbers):
+        raise ValueError(f"{option} takes numbers from 1 to {most}, separated by commas, not {text!r}")
+    return sorted(set(numbers))
+
+
+def _speeds(benchmark: Any, batches: list[Any]) -> Results:
+    from tqdm import tqdm
+
+    from ..evaluation import speed_report
+
+    runs = []
+    for batch in tqdm(batches, unit="prompt" if len(batches[0]) == 1 else "batch"):
+        runs += benchmark.measure(batch)
+        report = speed_report.build(benchmark.model, benchmark.settings, runs)
+        yield report, speed_report.render(report)
+
+
+def _pass_costs(
+    device: str | None, layers: int, baselines: list[str], contexts: list[int], nodes: list[int]
+) -> Results:
+    from tqdm import tqdm
+
+    from ..evaluation import pass_cost
+
+    meter = pass_cost.PassCost(choose_device(device), layers, baselines)
+    report = meter.header(max(contexts))
+    rows = (row for context in contexts for row in meter.measure(context, nodes))
+    for row in tqdm(rows, total=len(contexts) * len(nodes), unit="size"):
+        report["rows"].append(row)
+        yield report, pass_cost.render(report)

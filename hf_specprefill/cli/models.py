@@ -19,21 +19,27 @@ def load_tokenizer(name: str) -> Any:
     return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
+def choose_device(name: str | None) -> Any:
+    import torch
+
+    try:
+        device = torch.device(
+            name or (torch.accelerator.is_available() and torch.accelerator.current_accelerator()) or "cpu"
+        )
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError):
+        raise ValueError(f"the device {name!r} is not available") from None
+    return device
+
+
 def load_model(name: str, dtype: str, device: str | None) -> tuple[Any, Any]:
     """The model and its tokenizer."""
-    import torch
     from transformers import AutoModelForCausalLM
     from transformers.utils.logging import disable_progress_bar
 
     if dtype not in ("auto", "bfloat16", "float16", "float32"):
         raise ValueError(f"--dtype must be auto, bfloat16, float16 or float32, not {dtype!r}")
-    try:
-        place = torch.device(
-            device or (torch.accelerator.is_available() and torch.accelerator.current_accelerator()) or "cpu"
-        )
-        torch.empty(0, device=place)
-    except (RuntimeError, AssertionError):
-        raise ValueError(f"the device {device!r} is not available") from None
+    place = choose_device(device)
     if not sys.stderr.isatty():
         disable_progress_bar()
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)

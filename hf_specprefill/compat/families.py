@@ -21,6 +21,7 @@ MODEL_TYPES = frozenset(
 LAYER_TYPES = frozenset({"attention", "full_attention", "sliding_attention"})
 FIXED_ROTARY_TYPES = frozenset({"default", "linear", "llama3", "yarn"})
 LENGTH_DEPENDENT_ROTARY_TYPES = frozenset({"dynamic", "longrope"})
+QUANTISATIONS = frozenset({"awq", "bitsandbytes", "gptq", "hqq", "mxfp4"})
 ATTENTION_IMPLEMENTATIONS = ("eager", "sdpa", "flex_attention", "flash_attention_")
 
 # A subclass or instance that replaces one of these may depend on seeing one token at a time.
@@ -40,6 +41,11 @@ def check_model(model: Any) -> None:
         raise Unsupported("the model's attention is not causal")
     if not (config._attn_implementation or "eager").startswith(ATTENTION_IMPLEMENTATIONS):
         raise Unsupported(f"the attention implementation {config._attn_implementation!r} is unknown")
+    method = getattr(model, "quantization_method", None)
+    if method is not None and (method := getattr(method, "value", method)) not in QUANTISATIONS:
+        raise Unsupported(f"{method} quantisation may scale a token by the others in its pass")
+    if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):
+        raise Unsupported("the model is sharded over processes, which would not agree on a tree")
     for rotary in _rotary_parameters(config):
         if rotary["rope_type"] not in FIXED_ROTARY_TYPES | LENGTH_DEPENDENT_ROTARY_TYPES:
             raise Unsupported(f"the rotary type {rotary['rope_type']!r} is unknown")
@@ -72,6 +78,8 @@ def _check_module(module: Any) -> None:
         raise Unsupported(f"the attention layer {cls.__name__} is unknown")
     if cls.__name__ == "Linear8bitLt" and module.state.threshold:
         raise Unsupported("LLM.int8 picks its outlier columns from all the tokens of a pass")
+    if cls.__module__.startswith("torch.ao."):
+        raise Unsupported("torch.ao quantisation scales a token by the others in its pass")
     for hook in module._forward_pre_hooks.values():
         if getattr(getattr(hook, "func", hook), "__module__", "").startswith("peft."):
             raise Unsupported("PEFT applies this adapter by row or by position")

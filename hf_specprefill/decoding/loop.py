@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import torch
-
 from .row import Row
 from .run_ahead import RunAhead
 from .stats import Stats
@@ -46,7 +44,7 @@ def _advance_together(rows: Sequence[Row], transcript: Transcript, exposed: bool
         running = [row for row in rows if exposed or not transcript.is_padded(row.index)]
         if waiting := [row for row in running if not row.walking]:
             return waiting
-        tokens = transcript.append(transcript.choose(torch.stack([row.logits[row.path[-1]] for row in rows])))
+        tokens = transcript.append(transcript.choose(rows))
         for row in running:
             row.take(tokens[row.index])
     return []

@@ -31,7 +31,8 @@ class Row:
     walking: bool = False
     """Whether `logits[path[-1]]` predicts the next token. If not, the row needs a pass."""
     concluded: bool = True
-    top: Top | None = None
+    top: Top = ((), ())
+    """The likeliest tokens at each node, on the host, and their probabilities."""
     seconds: float | None = None
 
     @property
@@ -39,7 +40,13 @@ class Row:
         """The position id of the newest token."""
         return self.positions[-1] + len(self.new)
 
-    def receive(self, tree: DraftTree, logits: Tensor) -> None:
+    @property
+    def likeliest(self) -> int:
+        """The argmax of the logits that predict the next token."""
+        return self.top[0][self.path[-1]][0]
+
+    def receive(self, tree: DraftTree, logits: Tensor, top: Top) -> None:
+        self.top = top
         self.tree, self.logits, self.path, self.walking, self.concluded = tree, logits, [0], True, False
 
     def take(self, token: int) -> None:

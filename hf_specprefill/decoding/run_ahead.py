@@ -14,35 +14,18 @@ import torch
 import transformers
 from torch import Tensor
 
+from .known import are_predictable, are_stateless
 from .row import Row
 from .transcript import Transcript
 
-_STATELESS_PROCESSORS = frozenset(
-    getattr(transformers, name)
-    for name in """
-    EpsilonLogitsWarper EtaLogitsWarper ExponentialDecayLengthPenalty ForcedBOSTokenLogitsProcessor
-    ForcedEOSTokenLogitsProcessor InfNanRemoveLogitsProcessor LogitNormalization MinLengthLogitsProcessor
-    MinNewTokensLengthLogitsProcessor MinPLogitsWarper NoBadWordsLogitsProcessor NoRepeatNGramLogitsProcessor
-    RepetitionPenaltyLogitsProcessor SequenceBiasLogitsProcessor SuppressTokensAtBeginLogitsProcessor
-    SuppressTokensLogitsProcessor TemperatureLogitsWarper TopKLogitsWarper TopPLogitsWarper TypicalLogitsWarper
-    """.split()  # noqa: SIM905
-)
 _NOISE_BYTES, _LONGEST_LEAD = 1 << 27, 64
-
-
-def are_stateless(processors: Any) -> bool:
-    """Whether each row's scores depend on nothing but that row's tokens."""
-    return all(type(processor) in _STATELESS_PROCESSORS for processor in processors)
-
-
-def are_predictable(criteria: Any) -> bool:
-    """Whether rows stop at an end token or at the maximum length, and nowhere else."""
-    return all(type(c) in (transformers.EosTokenCriteria, transformers.MaxLengthCriteria) for c in criteria)
 
 
 class RunAhead:
     @staticmethod
     def is_possible(transcript: Transcript) -> bool:
+        if not any(type(criterion) is transformers.MaxLengthCriteria for criterion in transcript.criteria):
+            return False
         # A row that ran past an unforeseen stop would leave the generator in a state that depends on the drafts.
         return are_stateless(transcript.processors) and (not transcript.sampled or are_predictable(transcript.criteria))
 
@@ -65,6 +48,8 @@ class RunAhead:
         return not self.has_ended(row) and len(row.new) < self._transcript.steps + self._lead
 
     def choose(self, row: Row) -> int:
+        if self._transcript.plain:
+            return row.likeliest
         scores = row.logits[row.path[-1], None].to(self._prompts.device, torch.float32, copy=True)
         if processors := self._processors[row.index]:
             input_ids = torch.cat([self._prompts[row.index], self._prompts.new_tensor(row.new)])[None]

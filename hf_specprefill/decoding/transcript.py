@@ -5,10 +5,14 @@ They see what they would see in plain decoding: the caller's padded prompt, one 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .known import are_predictable
+from .row import Row
 
 
 class Transcript:
@@ -22,13 +26,23 @@ class Transcript:
         self.pad: int | None = None
         if config._pad_token_tensor is not None and any(hasattr(criterion, "eos_token_id") for criterion in criteria):
             self.pad = int(config._pad_token_tensor)
+        self.plain = not (self.sampled or processors or self.scores is not None or self.logits is not None)
+        self._device = input_ids.device
+        if self.plain and are_predictable(criteria):
+            self.input_ids = input_ids.cpu()  # nothing needs them on the device, and each look would wait for it
         self.finished = [False] * len(input_ids)
         self.steps = 0
         self.new_tokens = 0
 
-    def choose(self, logits: Tensor) -> list[int]:
-        """The next token of every row, from [rows, vocabulary], with plain decoding's use of the generator."""
-        logits = logits.to(self.input_ids.device, torch.float32, copy=True)
+    @property
+    def sequences(self) -> Tensor:
+        return self.input_ids.to(self._device)
+
+    def choose(self, rows: Sequence[Row]) -> list[int]:
+        """The next token of every row, with plain decoding's use of the generator."""
+        if self.plain:
+            return [row.likeliest for row in rows]
+        logits = torch.stack([row.logits[row.path[-1]] for row in rows]).to(self._device, torch.float32)
         scores = self.processors(self.input_ids, logits)
         if self.scores is not None:
             self.scores += (scores,)

@@ -36,6 +36,7 @@ class Verifier:
     ) -> None:
         self._packed, self._speculation, self._stats = packed, speculation, stats
         self.max_new_tokens, self._sampled = max_new_tokens, sampled
+        self._top_k = 1
         config = model.config
         self._window = getattr(config, "max_position_embeddings", None) or sys.maxsize
         self._on_cpu = model.device.type == "cpu"
@@ -55,9 +56,9 @@ class Verifier:
                 segments.append(Segment(row.index, cache.lengths[row.index], len(row.unread[own])))
                 ends.append(len(tokens) - 1)
             logits = self._packed.run(tokens, positions, segments, ends)
-            for row, segment, last in zip(reading, segments, logits.split(1), strict=True):
-                cache.lengths[row.index] += segment.count
-                row.receive(DraftTree(row.unread[-1:]), last)
+            self._deliver(reading, [DraftTree(row.unread[-1:]) for row in reading], logits)
+            for segment in segments:
+                cache.lengths[segment.row] += segment.count
         for row in rows:
             cache.lengths[row.index] -= 1  # the last prompt token is the root of a tree, kept like any other
         self._stats.prefilled_tokens = sum(len(row.unread) for row in rows)
@@ -71,7 +72,8 @@ class Verifier:
                 # Sources start only now, so that indexing the prompt does not delay the first token.
                 if speculation is not None and row.drafting is None:
                     row.drafting = speculation.start(row.prompt, self._sampled, self._stats)
-                    self._attach_top([row], row.logits)
+                    self._top_k = max(self._top_k, row.drafting.top_k)
+                    row.top = self._packed.backend.top(row.logits, self._top_k)
                 self.conclude(row)
             start = time.perf_counter()
             curve = None if speculation is None else self._plan(rows, speculation)
@@ -84,20 +86,14 @@ class Verifier:
                 tokens += tree.tokens
                 positions += [row.position + depth for depth in segments[-1].depths]
             logits = self._packed.run(tokens, positions, segments, None)
-            logits[0, 0].item()  # waits for the device, so that the time is the pass's
+            self._deliver(rows, trees, logits)
         self._stats.target_passes += 1
-        for row, tree, own in zip(rows, trees, logits.split([*map(len, trees)]), strict=True):
-            row.receive(tree, own)
-
-        if speculation is not None:
-            with self._stats.timing("draft"):
-                self._attach_top(rows, logits)
-                seconds = time.perf_counter() - start
-                if curve is not None:
-                    with LOCK:
-                        curve.record(len(tokens), seconds)
-                    for row in rows:
-                        row.seconds = seconds / len(rows)
+        if curve is not None:
+            seconds = time.perf_counter() - start
+            with self._stats.timing("draft"), LOCK:
+                curve.record(len(tokens), seconds)
+            for row in rows:
+                row.seconds = seconds / len(rows)
 
     def _plan(self, rows: Sequence[Row], speculation: Speculation) -> CostCurve | None:
         """Grow the rows' trees. Returns the curve that chose their size, unless the caller fixed it."""
@@ -118,12 +114,12 @@ class Verifier:
         plan(draftings, depths, costs)
         return curve
 
-    def _attach_top(self, rows: Sequence[Row], logits: Tensor) -> None:
-        if k := max(row.drafting.top_k for row in rows if row.drafting):
-            (tokens, probabilities), first = self._packed.backend.top(logits, k), 0
-            for row in rows:
-                row.top = tokens[first : first + len(row.tree)], probabilities[first : first + len(row.tree)]
-                first += len(row.tree)
+    def _deliver(self, rows: Sequence[Row], trees: Sequence[DraftTree], logits: Tensor) -> None:
+        """Give each row its share of a pass. This is where the host waits for the device."""
+        (tokens, probabilities), first = self._packed.backend.top(logits, self._top_k), 0
+        for row, tree in zip(rows, trees, strict=True):
+            own = slice(first, first := first + len(tree))
+            row.receive(tree, logits[own], (tokens[own], probabilities[own]))
 
     def conclude(self, row: Row) -> None:
         """Once a row has left its tree, keep the accepted path in the cache and let the drafters learn from it."""

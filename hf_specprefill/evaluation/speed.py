@@ -85,7 +85,7 @@ class Benchmark:
     def __init__(
         self, model: Any, tokenizer: Any, setups: Sequence[str], settings: Settings, drafter: str | None = None
     ) -> None:
-        self._model, self._tokenizer, self._settings = model, tokenizer, settings
+        self.model, self._tokenizer, self.settings = model, tokenizer, settings
         narrow = model.dtype != torch.float32
         self._setups = [name for name in setups if narrow or name != "stock-fp32" or "stock" not in setups]
         # A CPU runs several tokens at once faster in fp32, so prompt lookup gets that.
@@ -109,7 +109,7 @@ class Benchmark:
 
     def measure(self, batch: Sequence[Prompt]) -> list[Run]:
         """One run of each set-up on a batch of prompts. The order rotates from one batch to the next."""
-        inputs = encode([prompt.messages for prompt in batch], self._tokenizer, self._model)
+        inputs = encode([prompt.messages for prompt in batch], self._tokenizer, self.model)
         group = batch[0].group if len(batch) == 1 else f"batch of {len(batch)}"
         setups = [name for name in self._setups if name != "lookup" or len(batch) == 1]  # it takes no batches
         shift = self._measured % max(1, len(setups))
@@ -117,7 +117,7 @@ class Benchmark:
         results = {name: self._run(name, group, inputs) for name in setups[shift:] + setups[:shift]}
         for name, (run, _) in results.items():
             references = (
-                ["stock-fp32"] if name in self._in_fp32 and self._wide is not self._model else ["stock", "kernels"]
+                ["stock-fp32"] if name in self._in_fp32 and self._wide is not self.model else ["stock", "kernels"]
             )
             run.compared_with = next((other for other in references if other in results), None)
             if run.compared_with == name:
@@ -128,8 +128,8 @@ class Benchmark:
         return [results[name][0] for name in setups]
 
     def _run(self, name: str, group: str, inputs: dict[str, Tensor]) -> tuple[Run, Sequence[Tensor] | None]:
-        settings, clock = self._settings, _Clock()
-        model = self._wide if name in self._in_fp32 else self._model
+        settings, clock = self.settings, _Clock()
+        model = self._wide if name in self._in_fp32 else self.model
         options = {**sampling_options(settings.temperature), "max_new_tokens": settings.max_new_tokens}
         if name == "lookup":
             options["prompt_lookup_num_tokens"] = 10

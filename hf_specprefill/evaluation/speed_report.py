@@ -37,7 +37,7 @@ def build(model: Any, settings: Settings, runs: Sequence[Run]) -> dict[str, Any]
         "format_version": VERSION,
         "model": model.name_or_path,
         "dtype": str(model.dtype).removeprefix("torch."),
-        "hardware": _hardware(model.device),
+        "hardware": hardware(model.device),
         "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
         "settings": asdict(settings),
         "summary": summary,
@@ -59,7 +59,7 @@ def _figures(runs: Sequence[Run]) -> dict[str, Any]:
     }
 
 
-def _hardware(device: torch.device) -> str:
+def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     info = Path("/proc/cpuinfo")
@@ -100,8 +100,13 @@ def _table(title: str, summary: Summary, figure: str, form: str) -> str:
         lines.append(
             line("geometric mean", lambda column: geometric_mean(filter(None, column)) if any(column) else None)
         )
+    return markdown(lines)
+
+
+def markdown(lines: list[list[str]]) -> str:
+    """A table whose first line is its header."""
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
+    lines = [lines[0], ["-" * width for width in widths], *lines[1:]]
     return "\n".join("| " + " | ".join(map(str.ljust, cells, widths)) + " |" for cells in lines)
 
 

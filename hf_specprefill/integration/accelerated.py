@@ -80,9 +80,9 @@ class AcceleratedCall:
             mask = torch.cat([self._mask, self._mask.new_ones(len(self._mask), transcript.steps - 1)], 1)
             export_cache(self._packed.cache, mask, self._past, self._cache)
         if not self._config.return_dict_in_generate:
-            return transcript.input_ids
+            return transcript.sequences
         return GenerateDecoderOnlyOutput(
-            sequences=transcript.input_ids, scores=transcript.scores, logits=transcript.logits, **{CACHE: self._cache}
+            sequences=transcript.sequences, scores=transcript.scores, logits=transcript.logits, **{CACHE: self._cache}
         )
 
 

@@ -21,8 +21,8 @@ from transformers.generation import CandidateGenerator
 
 from ..compat.families import check_model, check_positions
 from ..compat.view import Unsupported
+from ..decoding.known import are_predictable, are_stateless
 from ..decoding.planner import plan
-from ..decoding.run_ahead import are_predictable, are_stateless
 from ..decoding.speculation import Speculation
 from ..decoding.stats import Stats
 from ..drafters import Drafter

@@ -22,7 +22,8 @@ class KVCache:
         """Make room for `slots` tokens in every row."""
         if slots <= self.capacity:
             return
-        self.capacity, used = slots + max(_GROWTH, self.capacity // 8), max(self.lengths)
+        # All slots are copied, since a row that sits out this pass may have a tree beyond its length.
+        self.capacity, used = slots + max(_GROWTH, self.capacity // 8), self.capacity
         for index in list(self.layers):
             old = self.layers.pop(index)
             for grown, buffer in zip(self.layer(index, old[0][0, :, 0], old[1][0, :, 0]), old, strict=True):

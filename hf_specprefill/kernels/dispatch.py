@@ -17,11 +17,15 @@ VARIANTS = ("avx512", "avx2", "portable")
 
 
 def choose_backend(model: Any, kernels: bool = True) -> TorchBackend:
-    """The native kernels for a model on the CPU, else torch. `HF_SPECPREFILL_KERNELS` forces a variant or `torch`."""
+    """The native kernels on a CPU, Triton's on a GPU, else torch. `HF_SPECPREFILL_KERNELS` forces one of them."""
     forced = os.environ.get("HF_SPECPREFILL_KERNELS")
-    if forced and forced not in (*VARIANTS, "torch"):
-        raise ValueError(f"HF_SPECPREFILL_KERNELS must be {', '.join(VARIANTS)} or torch, not {forced!r}")
-    if not kernels or forced == "torch" or model.device.type not in ("cpu", "meta") or torch.is_autocast_enabled("cpu"):
+    if forced and forced not in (*VARIANTS, "triton", "torch"):
+        raise ValueError(f"HF_SPECPREFILL_KERNELS must be {', '.join(VARIANTS)}, triton or torch, not {forced!r}")
+    if not kernels or forced == "torch":
+        return TorchBackend()
+    if forced == "triton" or (not forced and model.device.type == "cuda"):
+        return _triton_backend()
+    if model.device.type not in ("cpu", "meta") or torch.is_autocast_enabled("cpu"):
         return TorchBackend()
     if not forced:
         return _best_backend()
@@ -46,6 +50,16 @@ def runnable_variants() -> list[str]:
 @functools.cache
 def native_backend(variant: str) -> NativeBackend:
     return NativeBackend(variant, _load(variant))
+
+
+@functools.cache
+def _triton_backend() -> TorchBackend:
+    try:
+        from .triton.backend import TritonBackend
+    except ImportError as error:
+        warnings.warn(f"hf_specprefill runs on torch, since Triton cannot be imported: {error}", stacklevel=2)
+        return TorchBackend()
+    return TritonBackend()
 
 
 @functools.cache

@@ -6,8 +6,14 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    """Numbers or a CPU tensor on a device, without waiting for the work that is queued there."""
+    return torch.as_tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Segment:
     @cached_property
     def _ancestry(self) -> torch.Tensor:
         assert self.parents is not None
-        seen = torch.eye(self.count, dtype=torch.bool).numpy()
+        seen = torch.eye(self.count, dtype=torch.bool, device="cpu").numpy()
         for node in range(1, self.count):
             seen[node] |= seen[self.parents[node]]
         return torch.from_numpy(seen)
@@ -42,12 +48,12 @@ class Segment:
     def visible(self, queries: range, slots: range, window: int | None, device: torch.device) -> torch.Tensor:
         """[queries, slots]: whether each of these tokens attends to each of these cache slots."""
         places = torch.arange(slots.start, slots.stop, device=device)
-        own = self.past + torch.tensor(self.depths[queries.start : queries.stop], device=device)[:, None]
+        own = self.past + upload(self.depths[queries.start : queries.stop], device)[:, None]
         mask = places <= own
         if self.parents is not None:
             new = slots.stop - self.past
-            mask[:, -new:] = self._ancestry[queries.start : queries.stop, :new].to(device)
-            places[-new:] = self.past + torch.tensor(self.depths[:new], device=device)
+            mask[:, -new:] = upload(self._ancestry[queries.start : queries.stop, :new], device, torch.bool)
+            places[-new:] = self.past + upload(self.depths[:new], device)
         return mask if window is None else mask & (own - places < window)
 
 
@@ -57,7 +63,7 @@ class Layout:
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = segments
         self.count = sum(segment.count for segment in segments)
-        self.masks: dict[object, torch.Tensor] = {}  # built by the first layer that needs one, for all the others
+        self.derived: dict[object, Any] = {}  # masks and tables, built by the first layer for all the others
 
     @cached_property
     def table(self) -> array[int]:

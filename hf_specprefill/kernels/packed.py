@@ -12,7 +12,7 @@ from ..compat.families import check_model
 from ..compat.view import Unsupported, make_view
 from .attention import Observer, PackedAttention
 from .dispatch import choose_backend
-from .layout import Layout, Segment
+from .layout import Layout, Segment, upload
 
 
 class StopPass(Exception):
@@ -52,7 +52,7 @@ class PackedModel:
         """The logits [wanted, vocabulary] of packed tokens (None: all). They count as cached only after `keep`."""
         self.cache.reserve(max(segment.past + segment.count for segment in segments))
         self._attention.layout, self._attention.calls = Layout(segments), 0
-        inputs = torch.tensor([tokens, positions], device=self._device)
+        inputs = upload([tokens, positions], self._device)
         logits = self._view(
             input_ids=inputs[:1],
             position_ids=inputs[1:],

@@ -80,7 +80,7 @@ __attribute__((noinline)) void mix_tile(const T* values, Index value_stride, Ind
         Vec weight[ROWS];
         UNROLL for (int r = 0; r < ROWS; r++) weight[r] = splat(weights[r * weight_stride + j]);
         UNROLL for (int v = 0; v < 2 * STEPS; v++) {
-            Vec value = load_half<ROWS == TILE>(values + v / 2 * STEP, v % 2);
+            Vec value = load_half_at<ROWS == TILE>(values, v / 2 * STEP, v % 2);
             UNROLL for (int r = 0; r < ROWS; r++) accumulate(total[r][v], weight[r], value);
         }
     }
@@ -95,6 +95,7 @@ void mix_rows(const T* values, Index size, Index count, const float* weights, In
     if (whole < size) {
         std::memset(padded, 0, sizeof padded);
         for (Index j = 0; j < count; j++) std::copy(values + j * size + whole, values + (j + 1) * size, padded + j * STEP);
+        publish(padded);
     }
     for (Index row = 0; row < rows; row += TILE)
         with_constant<TILE>(rows - row, [&](auto constant) {

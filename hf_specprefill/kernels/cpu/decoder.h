@@ -84,7 +84,7 @@ void decode(const Member& member, const Decoder<T>& d, const Attention<T>& a, co
 
         normalise(out, d.mlp_norm);
         linear(member, d.gate, normed, count, gated);
-        // No wait: each member meets only the gate values that it wrote itself.
+        if (count > BLOCK) member.wait();  // otherwise each member meets only the gate values that it wrote itself
         matmul(member, d.up, normed, count, [&](Index t, Index i, Vec up, Index left) {
             T* at = gated + t * d.gate.outputs + i;
             const Vec gate = load(at, left);

@@ -31,14 +31,14 @@ template <class T> __attribute__((noinline)) void pad_ends(T (&to)[4][STEP], con
 
 // One step of the dot products of four weight rows with TOKENS widened rows of `x`.
 template <class T, int TOKENS>
-INLINE void dot_step(const T* w0, const T* w1, const T* w2, const T* w3, const float* x, Index x_stride,
+INLINE void dot_step(const T* w0, const T* w1, const T* w2, const T* w3, const float* x, Index x_stride, Index k,
                      Vec (&total)[TOKENS][4]) {
     const T* const rows[4] = {w0, w1, w2, w3};
     UNROLL for (int half = 0; half < 2; half++) {
         Vec tokens[TOKENS];
-        UNROLL for (int t = 0; t < TOKENS; t++) tokens[t] = load(x + t * x_stride + half * LANES);
+        UNROLL for (int t = 0; t < TOKENS; t++) tokens[t] = load(x + t * x_stride + k + half * LANES);
         UNROLL for (int r = 0; r < 4; r++) {
-            const Vec w = load_half<TOKENS == TILE>(rows[r], half);
+            const Vec w = load_half_at<TOKENS == TILE>(rows[r], k, half);
             UNROLL for (int t = 0; t < TOKENS; t++) accumulate(total[t][r], w, tokens[t]);
         }
     }
@@ -58,11 +58,12 @@ __attribute__((noinline)) void dot_tile(const T* weight, Index weight_stride, In
         if (__builtin_expect(whole < count, 0)) {
             T padded[4][STEP];
             pad_ends(padded, {w0 + whole, w1 + whole, w2 + whole, w3 + whole}, count - whole);
-            dot_step(padded[0], padded[1], padded[2], padded[3], x + whole, x_stride, total);
+            publish(padded);
+            dot_step(padded[0], padded[1], padded[2], padded[3], x + whole, x_stride, 0, total);
         }
         for (Index k = 0; k < whole; k += STEP, next += stride) {
             UNROLL for (int s = 0; s < STREAMS; s++) __builtin_prefetch(next + s * apart, 0, 2);
-            dot_step(w0 + k, w1 + k, w2 + k, w3 + k, x + k, x_stride, total);
+            dot_step(w0, w1, w2, w3, x, x_stride, k, total);
         }
         UNROLL for (int t = 0; t < TOKENS; t++) {
             float* to = out + t * out_stride + row;
@@ -98,7 +99,7 @@ template <class T> struct Linear {
 };
 
 // This member's share of a linear layer. `finish(token, output, values, count)` receives each vector of results.
-// Layers of one shape are shared out in the same way.
+// Up to BLOCK tokens, layers of one shape are shared out in the same way.
 template <class T, class Finish>
 void matmul(const Member& member, const Linear<T>& layer, const T* x, Index tokens, Finish&& finish) {
     const Index inner = layer.inner, stride = widened_stride(inner);
@@ -106,10 +107,11 @@ void matmul(const Member& member, const Linear<T>& layer, const T* x, Index toke
     const Index block = round_up((tokens + blocks - 1) / blocks, TILE);
     const Index spans = (inner + SPAN - 1) / SPAN, span = round_up((inner + spans - 1) / spans, 32);
     float sums[BLOCK * PANEL] = {};
-    for (Index item = member.begin(blocks * panels), held = -1; item < member.end(blocks * panels); item++) {
+    Index held = -1;
+    auto compute = [&](Index item) {
         const Index first = item / panels * block, size = std::min(block, tokens - first);
         const Index output = item % panels * PANEL, rows = std::min(PANEL, layer.outputs - output);
-        if (size <= 0) break;
+        if (size <= 0) return;
         if (held != first) {
             for (Index t = 0; t < size; t++) widen(member.scratch + t * stride, x + (first + t) * inner, inner);
             held = first;
@@ -123,7 +125,15 @@ void matmul(const Member& member, const Linear<T>& layer, const T* x, Index toke
             const Vec bias = layer.bias ? load(layer.bias + output + r, rows - r) : Vec{};
             for (Index t = 0; t < size; t++) finish(first + t, output + r, load(sums + t * PANEL + r) + bias, rows - r);
         }
+    };
+    if (blocks == 1) {
+        for (Index item = member.begin(panels); item < member.end(panels); item++) compute(item);
+        return;
     }
+    // A prefill takes long enough for one core to fall behind another.
+    const Index share = std::clamp<Index>(blocks * panels / (12 * member.size), 1, panels);
+#pragma omp for schedule(dynamic, share) nowait
+    for (Index item = 0; item < blocks * panels; item++) compute(item);
 }
 
 template <class T> void linear(const Member& member, const Linear<T>& layer, const T* x, Index tokens, T* out) {

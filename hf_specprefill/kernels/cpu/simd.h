@@ -182,25 +182,31 @@ template <class T> INLINE Vec rounded(Vec v) {
 
 // ---- STEP values as two vectors, in whatever order is cheapest: bf16 splits into even and odd with one operation each
 
-// CROWDED says that a full tile holds all registers but one.
-template <bool CROWDED = false, class T> INLINE Vec load_half(const T* from, int half) {
+template <class T> INLINE Vec load_half(const T* from, int half) {
     if constexpr (std::is_same_v<T, BF16>) {
-#if defined(SP_AVX2)
-        if constexpr (CROWDED) {  // left alone, the compiler keeps the mask and the words in registers, and spills
-            static const Bits odd = Bits{} + 0xFFFF0000u;
-            const auto& words = *(const __m256i_u*)from;
-            Vec v;
-            if (half) asm volatile("vmovdqu %1, %0\n\tvpand %2, %0, %0" : "=&x"(v) : "m"(words), "m"(odd));
-            else asm volatile("vmovdqu %1, %0\n\tvpslld $16, %0, %0" : "=x"(v) : "m"(words));
-            return v;
-        }
-#endif
         Bits pairs = read<Bits>(from);
         return (Vec)(half ? pairs & 0xFFFF0000u : pairs << 16);
     } else {
         return load(from + half * LANES);
     }
 }
+
+// `load_half(row + offset)` for the inner loops, where a full tile leaves AVX2 one free register. Left alone, the
+// compiler keeps the mask and the words in registers, and spills. It does not see this read: call `publish` after writing a row.
+template <bool FULL_TILE, class T> INLINE Vec load_half_at(const T* row, Index offset, int half) {
+#if defined(SP_AVX2)
+    if constexpr (FULL_TILE && std::is_same_v<T, BF16>) {
+        static const Bits odd = Bits{} + 0xFFFF0000u;
+        Vec v;
+        if (half) asm volatile("vmovdqu (%1,%2,2), %0\n\tvpand %3, %0, %0" : "=&x"(v) : "r"(row), "r"(offset), "m"(odd));
+        else asm volatile("vmovdqu (%1,%2,2), %0\n\tvpslld $16, %0, %0" : "=x"(v) : "r"(row), "r"(offset));
+        return v;
+    }
+#endif
+    return load_half(row + offset, half);
+}
+
+INLINE void publish(const void* written) { asm volatile("" : : "r"(written) : "memory"); }
 
 template <class T> INLINE void store_halves(T* to, Vec first, Vec second) {
     if constexpr (std::is_same_v<T, BF16>) {

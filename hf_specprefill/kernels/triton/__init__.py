@@ -1,0 +1,1 @@
+"""Triton kernels for GPUs: tree attention, attention scoring and cache compaction."""

@@ -1,0 +1,197 @@
+"""The Triton kernels against the torch reference: on a GPU if there is one, else under Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from parity import Scripted, stock
+from tiny import tiny_inputs, tiny_model
+
+import hf_specprefill as sp
+from hf_specprefill.kernels import dispatch
+from hf_specprefill.kernels.cache import KVCache
+from hf_specprefill.kernels.layout import Layout, Segment
+from hf_specprefill.kernels.reference import AttentionRule, Scoring, TorchBackend
+
+pytest.importorskip("triton")
+from hf_specprefill.kernels.triton import backend
+from hf_specprefill.kernels.triton.attention import Tables, tree_attention
+from hf_specprefill.kernels.triton.compaction import move_slots
+from hf_specprefill.kernels.triton.scoring import attention_scores
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FORMS = [(torch.float16, 64), (torch.bfloat16, 128), (torch.bfloat16, 256), (torch.float32, 16)]
+
+
+def randn(*shape, dtype):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
+
+
+def tree(row, past, nodes):
+    return Segment(row, past, nodes, [(node - 1) // 3 for node in range(nodes)])
+
+
+LAYOUTS = {
+    "one node": ([tree(0, 277, 1)], {}),
+    "empty cache": ([Segment(0, 0, 9)], {}),
+    "full tree": ([tree(0, 131, 70)], {}),
+    "batch": ([tree(2, 3, 5), tree(0, 263, 13), Segment(1, 64, 3)], {}),
+    "window": ([tree(0, 301, 11), tree(1, 7, 4)], {"window": 259}),
+    "window inside the tree": ([tree(0, 33, 20)], {"window": 2}),
+    "soft-capping and sinks": ([tree(0, 45, 6)], {"softcap": 1.5, "sinks": torch.arange(6.0, device=DEVICE)}),
+}
+
+
+def attention_inputs(layout, dtype, size):
+    query, new = randn(layout.count, 6, size, dtype=dtype), randn(2, layout.count, 2, size, dtype=dtype)
+    return [query, *new], list(randn(2, 3, 2, 400, size, dtype=dtype))
+
+
+@pytest.mark.parametrize(("dtype", "size"), FORMS)
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_tree_attention(name, dtype, size):
+    layout, rule = Layout(LAYOUTS[name][0]), AttentionRule(size**-0.5, **LAYOUTS[name][1])
+    inputs, cache = attention_inputs(layout, dtype, size)
+    exact_cache = [x.double() for x in cache]
+    expected = TorchBackend().attend(*(x.double() for x in inputs), exact_cache, layout, rule)
+    tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
+    out = tree_attention(*inputs, cache, layout, rule)
+    torch.testing.assert_close(out.double(), expected, atol=tolerance, rtol=tolerance)
+    assert all(torch.equal(a.double(), b) for a, b in zip(cache, exact_cache, strict=True))
+
+
+def test_lengths_are_read_from_the_device():
+    """What a CUDA graph needs: the same launches serve another length once its table has been rewritten."""
+    layout, rule = Layout([tree(0, 10, 5)]), AttentionRule(0.2)
+    inputs, cache = attention_inputs(layout, torch.float32, 16)
+    Tables.of(layout, inputs[0].device).segments[0, 1] = 333
+    out = tree_attention(*inputs, cache, layout, rule)
+    torch.testing.assert_close(out, TorchBackend().attend(*inputs, cache, Layout([tree(0, 333, 5)]), rule))
+
+
+@pytest.mark.parametrize(("dtype", "size"), FORMS)
+@pytest.mark.parametrize(
+    ("rows", "keys", "options", "scoring"),
+    [
+        (1, 1031, {}, Scoring([0, 5], keys=1027, pooling=13, across="max")),
+        (21, 157, {"softcap": 2.0}, Scoring([4, 1, 2], span=slice(9, 140), pooling=4)),
+        (5, 90, {"window": 8, "sinks": torch.arange(6.0, device=DEVICE)}, Scoring([3, 4], keys=80)),
+    ],
+)
+def test_attention_scores(dtype, size, rows, keys, options, scoring):
+    queries, cached = randn(6, rows, size, dtype=dtype), randn(2, keys + 7, size, dtype=dtype)[:, :keys]
+    rule = AttentionRule(size**-0.5, **options)
+    expected = TorchBackend().score(queries, cached, rule, scoring)
+    torch.testing.assert_close(attention_scores(queries, cached, rule, scoring), expected, atol=1e-7, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("dtype", "size"), FORMS)
+def test_compaction(dtype, size):
+    buffers, cache, pairs = (
+        list(randn(6, 2, 3, 21, size, dtype=dtype)),
+        KVCache(2),
+        [(9, 8), (10, 9), (17, 10), (20, 11)],
+    )
+    cache.layers = {layer: (buffers[2 * layer].clone(), buffers[2 * layer + 1].clone()) for layer in range(3)}
+    move_slots(buffers, 1, pairs)
+    TorchBackend().move(cache, 1, pairs)
+    assert all(map(torch.equal, buffers, (x for layer in cache.layers.values() for x in layer)))
+
+
+@pytest.fixture
+def fresh_backend(monkeypatch):
+    monkeypatch.setenv("HF_SPECPREFILL_KERNELS", "triton")
+    dispatch._triton_backend.cache_clear()
+    yield dispatch._triton_backend()
+    dispatch._triton_backend.cache_clear()
+
+
+def generate_like_stock(model, *lengths):
+    options = {name: value.to(DEVICE) for name, value in tiny_inputs(*lengths).items()} | {"max_new_tokens": 8}
+    expected = stock(model.to(DEVICE), **options)
+    sp.enable(model, Scripted(expected, max(lengths)))
+    assert model.generate(**options, tree_size=6).equal(expected)
+    assert sp.last_stats(model).backend == "triton"
+    assert sp.last_stats(model).accepted > 0
+
+
+def test_a_whole_call(fresh_backend, monkeypatch):
+    calls = Counter()
+    for name in ("tree_attention", "move_slots"):
+        kernel = getattr(backend, name)
+        monkeypatch.setattr(
+            backend, name, lambda *args, name=name, kernel=kernel: calls.update([name]) or kernel(*args)
+        )
+    model = tiny_model("mistral", head_dim=16, sliding_window=7)
+    generate_like_stock(model, 9, 4)
+    assert not fresh_backend.failed
+    assert calls["tree_attention"] > 2 * sp.last_stats(model).target_passes  # every layer of every pass, and the checks
+    assert calls["move_slots"] > 1
+
+
+def broken(*_):
+    raise RuntimeError("no compiler")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "replacement"),
+    [("tree_attention", broken), ("tree_attention", lambda query, *_: query), ("move_slots", lambda *_: None)],
+    ids=["compile error", "wrong attention", "wrong compaction"],
+)
+def test_a_failing_kernel_warns_once_and_torch_takes_over(fresh_backend, monkeypatch, kernel, replacement):
+    monkeypatch.setattr(backend, kernel, replacement)
+    with pytest.warns(UserWarning, match="uses torch for") as caught:
+        generate_like_stock(tiny_model(head_dim=16, num_hidden_layers=1), 5)
+    assert sum("uses torch for" in str(warning.message) for warning in caught) == 1
+
+
+def test_scoring_is_checked_too(fresh_backend, monkeypatch):
+    arguments = (
+        randn(2, 3, 16, dtype=torch.float16),
+        randn(1, 50, 16, dtype=torch.float16),
+        AttentionRule(0.3),
+        Scoring([1]),
+    )
+    expected = TorchBackend().score(*arguments)
+    torch.testing.assert_close(fresh_backend.score(*arguments), expected)
+    assert fresh_backend.checked
+    assert not fresh_backend.failed
+    monkeypatch.setattr(backend, "attention_scores", lambda *args: 2 * attention_scores(*args))
+    with pytest.warns(UserWarning, match="attention scoring"):
+        assert backend.TritonBackend().score(*arguments).equal(expected)
+
+
+@pytest.mark.parametrize("lengths", [(6,), (6, 3)])
+def test_a_greedy_step_reads_from_the_device_once(model, lengths):
+    reads = []
+
+    class FromModel(torch.Tensor):
+        """Marks all that is computed from the logits."""
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function.__name__ in ("tolist", "item", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__"):
+                reads.append(function.__name__)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    options = {**tiny_inputs(*lengths), "max_new_tokens": 30, "eos_token_id": 0}
+    sp.enable(model, sp.load_drafter(model, Scripted(stock(model, **options), 6)), kernels=False)
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.as_subclass(FromModel))
+    model.generate(**options, tree_size=8)
+    assert sp.last_stats(model).accepted > 5
+    assert len(reads) == sp.last_stats(model).target_passes + len(lengths)  # and once as each row's drafters start
+
+
+def test_every_kernel_compiles_ahead_of_time():
+    script = Path(__file__).with_name("compile_ahead.py")
+    result = subprocess.run(
+        [sys.executable, script], env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    compiled = {tuple(line.split()[:2]) for line in result.stdout.splitlines()}
+    kernels = ["append_kernel", "attend_kernel", "combine_kernel", "weights_kernel", "pool_kernel", "move_kernel"]
+    assert compiled == {(kernel, target) for kernel in kernels for target in ("sm_80", "sm_90")}
