@@ -10,7 +10,7 @@ namespace {
 
 constexpr Index PANEL = 16;   // weight rows that stay in cache while every token passes over them
 constexpr Index SPAN = 1024;  // the most inner elements of one dot product, so that a tile of tokens stays in L1
-constexpr Index BLOCK = 72;   // the most tokens that share one read of the weights
+constexpr Index BLOCK = 72 / TILE * TILE;  // the most tokens that share one read of the weights
 
 // The next block of weights, requested evenly over the steps that this one takes, so that memory and arithmetic overlap.
 struct Lookahead {
