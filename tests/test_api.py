@@ -82,8 +82,7 @@ def test_per_call_arguments_beat_the_defaults(model):
     expected = stock(model, **INPUTS)
     sp.enable(model, Scripted(expected, 8, right=1))
     for given, accepted in ((None, 12), (False, 0), (Scripted(expected, 8, right=0), 0)):
-        size = {} if given is False else {"tree_size": 5}
-        assert model.generate(**INPUTS, assistant_model=given, **size).equal(expected)
+        assert model.generate(**INPUTS, assistant_model=given, tree_size=5).equal(expected)
         assert (sp.last_stats(model).accepted, sp.last_stats(model).fallback) == (accepted, None)
     sp.enable(model, None, kernels=False).generate(**INPUTS)
     assert (sp.last_stats(model).drafted, sp.last_stats(model).backend) == (0, "torch")
@@ -107,7 +106,7 @@ def test_statistics_add_up(model):
         {"tree_size": 10**6},
         {"assistant_model": "auto"},
         {"assistant_model": True},
-        {"assistant_model": False, "tree_size": 4},
+        {"assistant_model": tiny_model(), "tree_size": 4},
         {"draft_text": 3},
         {"draft_text": "there is no tokenizer"},
         {"draft_text": "x" * 9_000_000},
@@ -115,7 +114,7 @@ def test_statistics_add_up(model):
         {"prompt_compressor": "yes"},
         {"no_such_option": 1},
     ],
-    ids=lambda options: str(options)[:40],
+    ids=lambda options: "+".join(options),
 )
 def test_bad_arguments(model, options):
     with pytest.raises(ValueError, match=r"\w"):

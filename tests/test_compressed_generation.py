@@ -70,7 +70,7 @@ def test_a_default_compressor_can_be_turned_off(model):
     options = {**tiny_inputs(12), "max_new_tokens": 5}
     assert (
         sp.enable(model, compressor=EveryOther())
-        .generate(**options, prompt_compressor=False)
+        .generate(**options, prompt_compressor=False, question="Why?")
         .equal(stock(model, **options))
     )
     assert sp.last_stats(model).compression is None

@@ -126,7 +126,10 @@ def _read_arguments(model: Any, attachment: Attachment, kwargs: dict[str, Any]) 
     assistant, compressor = kwargs.pop("assistant_model", None), kwargs.pop("prompt_compressor", None)
     tree_size, draft_text, question = (kwargs.pop(name, None) for name in ("tree_size", "draft_text", "question"))
 
-    compressor = defaults.compressor if compressor is None else None if compressor is False else compressor
+    if compressor is False:
+        compressor = question = None
+    elif compressor is None:
+        compressor = defaults.compressor
     if compressor is not None:
         check_compressor(compressor)
         for name in ("inputs_embeds", "position_ids"):
@@ -154,7 +157,7 @@ def _read_arguments(model: Any, attachment: Attachment, kwargs: dict[str, Any]) 
             speculation.tree_size = check_count("tree_size", tree_size, 1, MAX_NODES)
         if draft_text is not None:
             speculation.draft_text = _index_text(draft_text, speculation.target)
-    elif tree_size is not None:
+    elif tree_size is not None and assistant is not False:
         raise ValueError("tree_size needs a drafter")
     return Call(model, attachment, Stats(), speculation, compressor, question, defaults.kernels, declined)
 
