@@ -2,12 +2,15 @@ import os
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported, which transformers may do
+
 from hypothesis import HealthCheck, settings
 from tiny import SMALL_MODEL, tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
+from hf_specprefill.drafters.costs import CostCurve
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
@@ -18,6 +21,14 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["HF_SPECPREFILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def steady_clock(monkeypatch):
+    """The planner sees simulated pass times, so that what gets drafted does not depend on the machine's load."""
+    record = CostCurve.record
+    monkeypatch.setattr(CostCurve, "record", lambda self, tokens, seconds: record(self, tokens, 1 + 0.05 * tokens))
+    monkeypatch.setattr("hf_specprefill.decoding.drafting._NEGLIGIBLE", float("inf"))
 
 
 @pytest.fixture

@@ -13,6 +13,11 @@ from hf_specprefill.drafters.costs import MAX_NODES, CostCurve
 from hf_specprefill.drafters.mixture import Mixture
 
 
+@pytest.fixture
+def steady_clock():
+    """These tests supply their own times."""
+
+
 class Fixed(sp.Source):
     """Offers tokens 1, 2, ... with the same probabilities everywhere."""
 
