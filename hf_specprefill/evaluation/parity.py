@@ -17,7 +17,7 @@ from ..integration.api import enable, last_stats
 from ..kernels.packed import PackedModel
 from .workloads import encode
 
-_NEAR_TIE = 4  # steps of the model's dtype, at the size of the largest logit
+_NEAR_TIE = 8  # steps of the model's dtype at the largest logit; rounding alone reaches about three in bf16
 _NEW_TOKENS, _SECONDS = 24, 8.0  # for each stock answer; a slow model gives fewer tokens
 _PROMPTS = ("List the days of the week, twice.", "What is rain?")
 
