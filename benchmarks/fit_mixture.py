@@ -1,26 +1,35 @@
 """Fit the mixture's starting weights. Run it after changing what a built-in drafter guesses.
 
-    python benchmarks/fit_mixture.py MODEL PROMPTS RECORDING
+    python benchmarks/fit_mixture.py MODEL PROMPTS RECORDING HEAD...
 
-The model answers the prompts once, into RECORDING; later runs replay that file. Use prompts that are neither in the
-shipped corpus nor in a benchmark that you report.
+The model answers the prompts once, into RECORDING, and its states go to a folder beside it; later runs replay both.
+Use prompts that are not in the shipped corpus, the heads' training data, or a benchmark that you report.
 """
 
 import json
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import hf_specprefill as sp
 from hf_specprefill import hub
-from hf_specprefill.drafters import Context, Guess, Target, Verified, mixture
+from hf_specprefill.drafters import Context, Guess, States, Target, Verified, mixture
 from hf_specprefill.drafters.base import CONTEXT
 from hf_specprefill.drafters.default import default_drafters
+from hf_specprefill.drafters.stored import StoredDrafter
+from hf_specprefill.drafters.weights import Weights
 from hf_specprefill.evaluation.workloads import encode, read_prompts
+from hf_specprefill.kernels.dispatch import choose_backend
+from hf_specprefill.training.collect import collect, open_store
+from hf_specprefill.training.examples import Examples
+from hf_specprefill.training.prompts import read_chats
+
+NEW_TOKENS = 128
 
 Example = tuple[mixture.Evidence, int]
 
@@ -48,15 +57,25 @@ class Recorder(sp.Drafter, sp.Source):
         self.log.append((self.generated, contexts, seen.top_tokens, seen.top_probabilities, seen.last))
 
 
-def record(name: str, prompts: Path) -> Iterator[str]:
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+def record(model: Any, tokenizer: Any, prompts: Path) -> Iterator[str]:
     recorder = Recorder()
     sp.enable(model, sp.load_drafter(model, recorder, memory=0))
     for prompt in read_prompts(prompts):
         inputs = encode([prompt.messages], tokenizer, model)
-        tokens = model.generate(**inputs, do_sample=False, max_new_tokens=128, tree_size=15)[0].tolist()
+        tokens = model.generate(**inputs, do_sample=False, max_new_tokens=NEW_TOKENS, tree_size=15)[0].tolist()
         length = inputs["input_ids"].shape[1]
         yield json.dumps({"prompt": tokens[:length], "out": tokens[length:], "log": recorder.log}) + "\n"
+
+
+def add_states(rows: list[Any], model: Any, target: Target, prompts: Path, folder: str, layers: list[int]) -> None:
+    """Give each row the states before its tokens. Our CPU kernels answer in a batch as they did in the recording."""
+    chats, recipe = read_chats(prompts), sp.Recipe(temperature=0.0, max_new_tokens=NEW_TOKENS)
+    collect(model, target, chats, store := open_store(model, target, chats, folder, layers, recipe), recipe)
+    examples, weights = Examples(store, 0), Weights(model, choose_backend(model))
+    numbers = {(*prompt, *answer): number for number, (_, prompt, answer) in enumerate(examples.answers)}
+    for row in rows:
+        states = examples.states(examples.places(numbers[(*row["prompt"], *row["out"])]), layers)
+        row["states"] = [States(dict(zip(layers, own, strict=True)), weights) for own in states]
 
 
 def replay(rows: list[Any], drafter: sp.Drafter, target: Target) -> Iterator[Example]:
@@ -67,12 +86,24 @@ def replay(rows: list[Any], drafter: sp.Drafter, target: Target) -> Iterator[Exa
             for step in range(max(1, done), generated):
                 end = len(row["prompt"]) + step
                 context = tuple(text[max(0, end - CONTEXT) : end])
-                yield [(source.name, source.guess(context, step - done)) for source in sources], text[end]
+                yield (
+                    [
+                        (
+                            source.name if source.name not in mixture.HEADS else "head",
+                            source.guess(context, step - done),
+                        )
+                        for source in sources
+                    ],
+                    text[end],
+                )
             for source in sources:
                 if k := source.top_k:
                     shares = [[p / sum(top[:k]) for p in top[:k]] for top in probabilities]
                     source.observe(Verified([*map(tuple, contexts)], [top[:k] for top in tokens], shares, last))
+                if generated < len(row["out"]):
+                    source.read(row["states"][generated - 1])
                 source.extend(row["out"][done:generated])
+                source.prepare(NEW_TOKENS)
             done = generated
         for source in sources:
             source.close()
@@ -117,16 +148,29 @@ def fit(examples: list[Example]) -> dict[str, dict[str, list[float]]]:
     return weights
 
 
-def main(name: str, prompts: str, recording: str) -> None:
+def main(name: str, prompts: str, recording: str, *sources: str) -> None:
+    model = AutoModelForCausalLM.from_pretrained(name)
+    target, heads = Target.of(model), [StoredDrafter.from_pretrained(source) for source in sources]
+    for head in heads:
+        head.bind(target)
     if not Path(recording).exists():
-        hub.write_text(recording, "".join(record(name, Path(prompts))))
+        hub.write_text(recording, "".join(record(model, target.tokenizer, Path(prompts))))
     rows = [json.loads(line) for line in Path(recording).read_text().splitlines()]
-    target = Target(AutoConfig.from_pretrained(name))
+    add_states(rows, model, target, Path(prompts), f"{recording}.states", sorted(sp.HybridDrafter(*heads).needs.layers))
+
     # With and without memory, and each drafter alone, so that the weights serve all those uses.
-    drafters = [sp.HybridDrafter(*default_drafters(target, memory)) for memory in (None, 0)]
-    examples = [example for drafter in drafters for example in replay(rows, drafter, target)]
+    free = [list(replay(rows, sp.HybridDrafter(*default_drafters(target, memory)), target)) for memory in (None, 0)]
+    examples = [example for run in free for example in run]
     examples += [([own], actual) for evidence, actual in examples[::4] for own in evidence]
-    stored = {"format": "hf_specprefill.mixture", "format_version": 1, "weights": fit(examples)}
+    of_heads = [list(replay(rows, head, target)) for head in heads]
+    merged = [
+        ([*evidence, *own], actual)
+        for run, of_head in zip(cycle(free), of_heads)
+        for (evidence, actual), (own, _) in zip(run, of_head, strict=True)
+    ]
+    merged += [([evidence[0], evidence[-1]], actual) for evidence, actual in merged[::8]]  # the suffix and a head
+    weights = {**fit(examples), **fit([example for run in of_heads for example in run])}
+    stored = {"format": "hf_specprefill.mixture", "format_version": 1, "weights": weights, "beside_head": fit(merged)}
     hub.write_text(Path(mixture.__file__).parent / "data/mixture.json", json.dumps(stored) + "\n")
 
 

@@ -6,11 +6,26 @@ Importing the package patches nothing. Its names load on first use, so that the 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import registration
+
 if TYPE_CHECKING:
     from .compression import Compressed, CompressionReport, Compressor, Span
+    from .configs import DLiteConfig, OwlConfig
     from .decoding.stats import DraftCounts, Stats
-    from .drafters import Drafter, HybridDrafter, ModelDrafter, NgramDrafter, RecyclingDrafter, Source, SuffixDrafter
+    from .drafters import (
+        DLiteDrafter,
+        Drafter,
+        HowlDrafter,
+        HybridDrafter,
+        ModelDrafter,
+        NgramDrafter,
+        OwlDrafter,
+        RecyclingDrafter,
+        Source,
+        SuffixDrafter,
+    )
     from .integration.api import disable, enable, last_stats, load_compressor, load_drafter
+    from .training import Recipe, train
 
 __version__ = "0.1.0"
 
@@ -18,11 +33,17 @@ __all__ = [
     "Compressed",
     "CompressionReport",
     "Compressor",
+    "DLiteConfig",
+    "DLiteDrafter",
     "DraftCounts",
     "Drafter",
+    "HowlDrafter",
     "HybridDrafter",
     "ModelDrafter",
     "NgramDrafter",
+    "OwlConfig",
+    "OwlDrafter",
+    "Recipe",
     "RecyclingDrafter",
     "Source",
     "Span",
@@ -33,12 +54,13 @@ __all__ = [
     "last_stats",
     "load_compressor",
     "load_drafter",
+    "train",
 ]
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for module in ("drafters", "decoding.stats", "integration.api", "compression"):
+        for module in ("configs", "drafters", "decoding.stats", "integration.api", "compression", "training"):
             if (value := getattr(import_module(f"{__name__}.{module}"), name, None)) is not None:
                 globals()[name] = value
                 return value
@@ -47,3 +69,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+registration.import_after("transformers.models.auto.configuration_auto", f"{__name__}.configs")

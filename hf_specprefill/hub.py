@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import errno
+import json
 import os
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from safetensors import SafetensorError, safe_open
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 StrPath = str | os.PathLike[str]
 
@@ -29,6 +35,10 @@ def replacing(path: StrPath) -> Iterator[Path]:
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
         temporary.replace(target)
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise OSError(f"could not write {target}, which is as it was: {error}") from None
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -37,6 +47,24 @@ def write_text(path: StrPath, text: str) -> None:
     """Write UTF-8 text atomically, with line endings as given."""
     with replacing(path) as temporary:
         temporary.write_bytes(text.encode())
+
+
+def write_tensors(path: StrPath, header: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Write a safetensors file atomically, with a JSON header in its metadata."""
+    from safetensors.torch import save_file
+
+    with replacing(path) as temporary:
+        save_file(tensors, temporary, metadata={"hf_specprefill": json.dumps(header)})
+
+
+def read_tensors(path: StrPath) -> tuple[Any, dict[str, Tensor]]:
+    """The header that `write_tensors` stored (empty for others' files), and the tensors, mapped into memory."""
+    try:
+        with safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {}).get("hf_specprefill", "{}"))
+            return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, ValueError, TypeError) as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from None
 
 
 def check_format(header: Any, name: str, version: int, source: StrPath) -> None:

@@ -60,18 +60,21 @@ def read_records(path: str | os.PathLike[str]) -> Iterator[tuple[str, Any]]:
     lines = ((number, line) for number, line in read_lines(path) if line.strip())
     for index, (number, line) in enumerate(lines):
         if index == 0 and line.lstrip().startswith("["):
-            yield from _read_array(path)
+            yield from ((f"{path}, item {item}", value) for item, value in enumerate(read_json(path), 1))
             return
         yield f"{path}:{number}", _parse(line.rstrip(), path, number)
 
 
-def _read_array(path: str | os.PathLike[str]) -> Iterator[tuple[str, Any]]:
+def read_text(path: str | os.PathLike[str], advice: str = "") -> str:
     with open_text(path) as stream:
         text = stream.read(MAX_RECORD_CHARACTERS + 1)
     if len(text) > MAX_RECORD_CHARACTERS:
-        raise ValueError(f"{path}: a JSON array may hold at most {MAX_RECORD_CHARACTERS:,} characters; use JSON Lines")
-    for number, value in enumerate(_parse(text, path, 1), 1):
-        yield f"{path}, item {number}", value
+        raise ValueError(f"{path} may hold at most {MAX_RECORD_CHARACTERS:,} characters{advice}")
+    return text
+
+
+def read_json(path: str | os.PathLike[str]) -> Any:
+    return _parse(read_text(path, " as one JSON value; use JSON Lines"), path, 1)
 
 
 def _parse(text: str, path: str | os.PathLike[str], first_line: int) -> Any:
@@ -86,14 +89,3 @@ def _parse(text: str, path: str | os.PathLike[str], first_line: int) -> Any:
 def holds_json(path: str | os.PathLike[str]) -> bool:
     """Whether a file's name says JSON or JSON Lines, also when it is gzipped or rotated (`log.jsonl.1.gz`)."""
     return bool({".json", ".jsonl", ".ndjson"} & {suffix.lower() for suffix in Path(path).suffixes})
-
-
-def message_text(message: Any, place: str) -> str:
-    """The text of a chat message, whose content is a string, a list of parts, or absent."""
-    if isinstance(message, dict) and isinstance(message.get("role"), str):
-        content = message.get("content") or ""
-        if isinstance(content, str):
-            return content
-        if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-            return "".join(str(part.get("text", "")) for part in content)
-    raise ValueError(f"{place}: a message needs a role, and content that is a string or a list of parts")

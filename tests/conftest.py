@@ -6,10 +6,12 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported, which transformers may do
 
+from hub_server import local_hub
 from hypothesis import HealthCheck, settings
 from tiny import SMALL_MODEL, tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from hf_specprefill.cli.main import main
 from hf_specprefill.drafters.costs import CostCurve
 
 settings.register_profile(
@@ -29,6 +31,31 @@ def steady_clock(monkeypatch):
     record = CostCurve.record
     monkeypatch.setattr(CostCurve, "record", lambda self, tokens, seconds: record(self, tokens, 1 + 0.05 * tokens))
     monkeypatch.setattr("hf_specprefill.decoding.drafting._NEGLIGIBLE", float("inf"))
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments, code=0):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        captured = capsys.readouterr()
+        assert stop.value.code == code, captured.err
+        return captured
+
+    return run
+
+
+@pytest.fixture
+def hub_server(monkeypatch, tmp_path):
+    """Points the Hub's client at a local server and an empty cache."""
+    with local_hub() as server:
+        settings = {"ENDPOINT": server.url, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_DISABLE_XET": True}
+        settings["HUGGINGFACE_CO_URL_TEMPLATE"] = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        for name, value in settings.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        monkeypatch.setenv("HF_TOKEN", "for-the-local-server")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield server
 
 
 @pytest.fixture

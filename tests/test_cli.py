@@ -5,24 +5,13 @@ import json
 import pytest
 import torch
 from tiny import TEXT, tiny_model
+from trained import dlite, owl
 
 import hf_specprefill as sp
-from hf_specprefill.cli.main import app, main
+from hf_specprefill.cli.main import app
 from hf_specprefill.evaluation import pass_cost, workloads
 from hf_specprefill.kernels.layout import Segment
 from hf_specprefill.kernels.packed import PackedModel
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments, code=0):
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        captured = capsys.readouterr()
-        assert stop.value.code == code, captured.err
-        return captured
-
-    return run
 
 
 @pytest.mark.parametrize("command", [command.name for command in app.registered_commands])
@@ -150,3 +139,22 @@ def test_bench_pass_cost(run, monkeypatch):
         runs = meter._contenders(packed, Segment(0, 20, 4, [-1, 0, 0, 1]))
         torch.testing.assert_close(runs["ours"](), runs["sdpa"]()[0], atol=0.02, rtol=0.02)
         torch.testing.assert_close(runs["attention_ours"](), runs["attention_sdpa"]()[0][0], atol=0.02, rtol=0.02)
+
+
+def test_bench_of_heads_by_context_length(run, model_folder, tmp_path):
+    for name, drafter in {"owl": owl(), "dlite": dlite()}.items():
+        drafter.save_pretrained(tmp_path / name)
+    turns = [{"role": role, "content": TEXT[n:]} for n in range(5) for role in ("user", "assistant")]
+    (tmp_path / "agent.jsonl").write_text(json.dumps({"messages": turns}))
+    (tmp_path / "book.txt").write_text(f"{TEXT} " * 30)
+    options = ["--prompts", tmp_path / "agent.jsonl", "--document", tmp_path / "book.txt", "--lengths", "130,230"]
+    options += ["--drafter", tmp_path / "owl", "--drafter", tmp_path / "dlite", "--per-group", 2, "--tree-size", 8]
+    options += ["--setups", "kernels,owl-spec,howl,suffix+dlite", "--max-new-tokens", 8, "--json", "-"]
+    apart, shared = (json.loads(run("bench", model_folder, *options, *more).out) for more in ([], ["--share-prefill"]))
+    assert list(shared["summary"]) == ["document, 130", "agent, 130", "document, 230", "agent, 230"]
+    for own in shared["runs"]:
+        assert 0.75 < own["prompt_tokens"] / int(own["group"].partition(",")[2]) <= 1
+        assert not own["differences"]
+    assert [own["tokens"] for own in shared["runs"]] == [own["tokens"] for own in apart["runs"]]
+    assert shared["summary"]["agent, 230"]["suffix+dlite"]["draft_milliseconds"] > 0
+    assert "needs a --drafter" in run("bench", model_folder, "--setups", "owl", code=1).err

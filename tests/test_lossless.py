@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from parity import Recorder, Scripted, assert_drafts_like_stock, ours, stock
 from tiny import TEXT, tiny_inputs, tiny_model
+from trained import dlite, owl
 from transformers import StoppingCriteria
 
 import hf_specprefill as sp
@@ -58,6 +59,11 @@ DRAFTERS = {
     "ngram": ngram_drafter,
     "model": lambda model, *_: sp.ModelDrafter(model),
     "hybrid": lambda *_: sp.HybridDrafter(sp.SuffixDrafter(), sp.RecyclingDrafter(), sp.SuffixDrafter(memory=0)),
+    "owl": lambda *_: owl(spec=False),
+    "owl with [SPEC]": lambda *_: owl(spec=True),
+    "howl": lambda *_: sp.HowlDrafter(owl()),
+    "dlite": lambda *_: dlite(),
+    "default with a head": lambda model, *_: sp.load_drafter(model, dlite()),
     "default": lambda model, *_: sp.load_drafter(model),
 }
 

@@ -88,7 +88,7 @@ def test_an_interrupted_save_leaves_the_old_table(table, tokenizer, tmp_path, mo
         path.write_bytes(b"half a file")
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(stored, "save_file", interrupted)
+    monkeypatch.setattr("safetensors.torch.save_file", interrupted)
     with pytest.raises(KeyboardInterrupt):
         sp.NgramDrafter.build(["other text"], tokenizer).save_pretrained(tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
@@ -100,23 +100,9 @@ def test_a_models_folder_is_not_overwritten(table, model_folder):
     assert not Path(model_folder, stored.FILENAME).exists()
 
 
-def test_push_to_hub_uploads_a_loadable_folder(table, monkeypatch):
-    uploaded = []
-
-    class Api:
-        def __init__(self, token):
-            self.repo_id, self.commit_url = "team/table", "address"
-
-        def create_repo(self, repo_id, private, exist_ok):
-            return self
-
-        def upload_folder(self, repo_id, folder_path):
-            uploaded.append((repo_id, sp.NgramDrafter.from_pretrained(folder_path).about))
-            return self
-
-    monkeypatch.setattr(stored, "HfApi", Api)
-    assert table.push_to_hub("table") == "address"
-    assert uploaded == [("team/table", table.about)]
+def test_push_to_hub_uploads_a_loadable_folder(table, hub_server):
+    assert table.push_to_hub("table").startswith(f"{hub_server.url}/team/table/commit/")
+    assert sp.NgramDrafter.from_pretrained("team/table").about == table.about
 
 
 def test_the_general_table_is_cached_and_survives_a_damaged_cache(model, tokenizer, tmp_path, monkeypatch, table):

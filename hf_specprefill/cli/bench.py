@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from .models import Device, DrafterSource, Dtype, choose_device, load_model
+from ..textfiles import read_text
+from .models import Device, Dtype, choose_device, load_model, load_tokenizer
 
 Results = Iterator[tuple[dict[str, Any], str]]  # the report so far, as JSON and as text
 
@@ -24,7 +25,8 @@ def command(
     setups: Annotated[
         str,
         typer.Option(
-            help="Any of stock, stock-fp32, lookup, kernels, ours, wrong, and sums of suffix, recycling and ngram."
+            help="Any of stock, stock-fp32, lookup, kernels, ours and wrong, and sums such as default+dlite of "
+            "default, suffix, recycling, ngram, dlite, owl, owl-spec, owl-nospec and howl."
         ),
     ] = "stock,stock-fp32,lookup,kernels,ours",
     batch_size: Annotated[int, typer.Option(min=1)] = 1,
@@ -34,7 +36,16 @@ def command(
     json_file: Annotated[
         Path | None, typer.Option("--json", help="Write every run here; - is standard output.")
     ] = None,
-    drafter: DrafterSource = None,
+    drafter: Annotated[
+        list[str] | None, typer.Option(help="A saved drafter: a folder or Hub name; may be repeated.")
+    ] = None,
+    lengths: Annotated[
+        str | None, typer.Option(help="The long-context workload at these lengths, such as 256,2048,7000.")
+    ] = None,
+    document: Annotated[Path | None, typer.Option(help="For --lengths: a long text to ask about.")] = None,
+    share_prefill: Annotated[
+        bool, typer.Option("--share-prefill", help="Read each prompt once for all set-ups, to time decoding alone.")
+    ] = False,
     dtype: Dtype = "auto",
     device: Device = None,
     pass_cost: Annotated[
@@ -55,23 +66,28 @@ def command(
         sizes = _numbers("--contexts", contexts, 200_000), _numbers("--nodes", nodes, 1024)
         results = _pass_costs(device, layers, [name for name in baselines.split(",") if name], *sizes)
     else:
-        from ..evaluation import speed, workloads
+        from ..evaluation import long_context, speed, workloads
+        from ..evaluation.setups import parse_setups
 
-        names = speed.parse_setups(setups)
-        given = (
-            [prompt for path in prompts for prompt in workloads.read_prompts(path)] if prompts else workloads.BUILT_IN
-        )
-        batches = workloads.batched(workloads.spread(given, per_group), batch_size)
-        settings = speed.Settings(max_new_tokens, temperature, tree_size, fresh)
+        names = parse_setups(setups)
+        given = [prompt for path in prompts for prompt in workloads.read_prompts(path)] if prompts else None
+        if lengths is not None:
+            text = None if document is None else read_text(document)
+            wanted = _numbers("--lengths", lengths, 200_000)
+            chosen = long_context.by_length(given, wanted, per_group, load_tokenizer(model), text)
+        elif document is not None:
+            raise ValueError("--document needs --lengths")
+        else:
+            chosen = workloads.spread(given or workloads.BUILT_IN, per_group)
+        batches = workloads.batched(chosen, batch_size)
+        settings = speed.Settings(max_new_tokens, temperature, tree_size, fresh, share_prefill)
         results = _speeds(speed.Benchmark(*load_model(model, dtype, device), names, settings, drafter), batches)
 
     from .. import hub
 
     for report, text in results:
         output = json.dumps(report, indent=1) if json_file == Path("-") else text
-        if json_file is not None and json_file != Path(
-            "-"
-        ):  # after every step, so that an interruption loses one at most
+        if json_file and json_file != Path("-"):  # after every step, so that an interruption loses one at most
             hub.write_text(json_file, json.dumps(report, indent=1) + "\n")
     print(output)
 

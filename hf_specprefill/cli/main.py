@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from . import bench, build_ngrams, check, compress, evaluate, find_heads, generate
+from . import bench, build_ngrams, check, compress, evaluate, find_heads, generate, publish, train
 
 app = typer.Typer(
     help="Faster generation for Hugging Face transformers: lossless drafting and prompt compression.",
@@ -19,6 +19,8 @@ app.command("generate")(generate.command)
 app.command("bench")(bench.command)
 app.command("check")(check.command)
 app.command("build-ngrams")(build_ngrams.command)
+app.command("train")(train.command)
+app.command("publish")(publish.command)
 app.command("compress")(compress.command)
 app.command("find-heads")(find_heads.command)
 app.command("eval")(evaluate.command)

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from ..checks import require
+
 Model = Annotated[str, typer.Argument(help="A causal language model: a Hub name or a folder.", show_default=False)]
 Dtype = Annotated[str, typer.Option(help="auto (as stored), bfloat16, float16 or float32.")]
 Device = Annotated[str | None, typer.Option(help="A torch device. [default: the accelerator if there is one]")]
@@ -32,9 +34,11 @@ def choose_device(name: str | None) -> Any:
     return device
 
 
-def load_model(name: str, dtype: str, device: str | None) -> tuple[Any, Any]:
+def load_model(
+    name: str, dtype: str, device: str | None, adapter: str | None = None, in_4bit: bool = False
+) -> tuple[Any, Any]:
     """The model and its tokenizer."""
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
     from transformers.utils.logging import disable_progress_bar
 
     if dtype not in ("auto", "bfloat16", "float16", "float32"):
@@ -42,5 +46,12 @@ def load_model(name: str, dtype: str, device: str | None) -> tuple[Any, Any]:
     place = choose_device(device)
     if not sys.stderr.isatty():
         disable_progress_bar()
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
-    return model.to(place), load_tokenizer(name)
+    options: dict[str, Any] = {}
+    if in_4bit:
+        require("bitsandbytes", "bitsandbytes")
+        options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": place}
+    peft = require("peft", "peft") if adapter else None
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False, **options)
+    if peft is not None:
+        model = peft.PeftModel.from_pretrained(model, adapter)
+    return model if in_4bit else model.to(place), load_tokenizer(name)

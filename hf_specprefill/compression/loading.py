@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
+from ..checks import check_count
 from ..compat.families import check_model
+from ..compat.versions import is_empty
 from ..compat.view import Unsupported
+from ..compat.wrappers import innermost
 from ..hub import StrPath
 from ..kernels.dispatch import choose_backend
 from .compressor import Compressor
 from .heads import HeadSet, shape_of
-from .options import Options, check_count
+from .options import Options
 from .reader import DEFAULT_CACHE_BYTES, Reader, window_of
 from .scorers.base import Scorer
 from .tokens import Counter, Vocabulary
@@ -51,9 +54,8 @@ def load_compressor(
         look_ahead, chunk, pooling, observation: The published methods' settings.
     """
     settings = Options().changed(options)
-    if cache_bytes != 0:
-        check_count("cache_bytes", cache_bytes)
-    target, scorer = _unwrapped(target), _unwrapped(scorer)
+    check_count("cache_bytes", cache_bytes)
+    target, scorer = innermost(target), innermost(scorer)
     model = target if isinstance(target, torch.nn.Module) else None
     counter = _counter_for(target, tokenizer)
     window = window_of(model) if model is not None else None
@@ -107,14 +109,6 @@ def _has_kernels(model: Any) -> bool:
     return choose_backend(model).name != "torch"
 
 
-def _unwrapped(model: Any) -> Any:
-    """The transformers model inside a compiled or PEFT wrapper."""
-    if not isinstance(model, torch.nn.Module):
-        return model
-    model = getattr(model, "_orig_mod", model)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
 def _counter_for(target: Any, tokenizer: Any) -> Counter | None:
     if isinstance(target, PreTrainedTokenizerBase):
         return Vocabulary(target)
@@ -135,6 +129,6 @@ def _tokenizer_of(model: Any, given: Any, option: str) -> Any:
     if not name:
         raise ValueError(f"the model has no name to load a tokenizer by: pass {option}=")
     tokenizer = _load(AutoTokenizer, name)
-    if tokenizer.vocab_size < 16:  # for a folder without tokenizer files, transformers builds an empty one
+    if is_empty(tokenizer):
         raise ValueError(f"{name} holds no tokenizer: pass {option}=")
     return tokenizer

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
+
+from ..checks import check_count, check_flag, check_unicode, is_number
 
 METHODS = ("auto", "specprefill", "ehpc")
 DEFAULT_KEEP = 0.25
@@ -36,17 +38,16 @@ class Options:
         _check_choice("positions", self.positions, ("contiguous", "original"))
         if self.keep is not None and self.budget is not None:
             raise ValueError("give keep (a share) or budget (tokens), not both")
-        if self.keep is not None and not (_is_number(self.keep, Real) and 0 < self.keep <= 1):
+        if self.keep is not None and not (is_number(self.keep, Real) and 0 < self.keep <= 1):
             raise ValueError(f"keep is a share above 0 and at most 1, such as 0.25 for 25%, not {self.keep!r}")
         for name in ("budget", "max_prompt_tokens", "read_tokens", "pooling", "observation"):
             if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
-        check_count("look_ahead", self.look_ahead)
-        check_count("chunk", self.chunk)
+                check_count(name, getattr(self, name), 1)
+        check_count("look_ahead", self.look_ahead, 1)
+        check_count("chunk", self.chunk, 1)
         if not isinstance(self.delimiter, str):
             raise ValueError(f"delimiter must be a string, not {self.delimiter!r}")
-        if not isinstance(self.pin_code, bool):
-            raise ValueError(f"pin_code must be True or False, not {self.pin_code!r}")
+        check_flag("pin_code", self.pin_code)
 
     def changed(self, changes: Mapping[str, Any]) -> Options:
         if unknown := sorted(set(changes) - set(self.__dataclass_fields__)):
@@ -84,11 +85,6 @@ class Ceiling:
             )
 
 
-def check_count(name: str, value: Any) -> None:
-    if not (_is_number(value, Integral) and value >= 1):
-        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
-
-
 def check_text(name: str, *texts: Any) -> None:
     """Refuse what is not text, is too long, or cannot be given to a tokenizer."""
     for text in texts:
@@ -96,15 +92,7 @@ def check_text(name: str, *texts: Any) -> None:
             raise ValueError(f"{name} must be text, not {type(text).__name__}")
     if (size := sum(map(len, texts))) > MAX_CHARACTERS:
         raise ValueError(f"{name} has {size:,} characters, and the limit is {MAX_CHARACTERS:,}: compress it in parts")
-    for text in texts:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"{name} is not valid Unicode: a lone surrogate at character {error.start}") from None
-
-
-def _is_number(value: Any, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)
+    check_unicode(name, *texts)
 
 
 def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:

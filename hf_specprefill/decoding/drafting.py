@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
-from ..drafters.base import CONTEXT, LOCK, Context, Source, Verified
+from ..drafters.base import CONTEXT, LOCK, Context, Source, States, Verified
 from ..drafters.mixture import Evidence, Mixture
 from ..kernels.reference import Top
 from ..tree import DraftTree
@@ -65,6 +65,10 @@ class Drafting:
     def begin(self, most: int) -> None:
         """Start a tree that may be `most` drafts deep."""
         self.tree = DraftTree([*self._tail[-1:]])
+        self.slots: list[int] = []
+        """The nodes that get a slot after them."""
+        self.chances = [1.0]
+        """The probability that each node is accepted."""
         self._most = most
         self._contexts = [self._tail]
         self._expansions: dict[int, tuple[Evidence, list[tuple[float, int]]]] = {}
@@ -74,6 +78,10 @@ class Drafting:
             start = perf_counter()
             ledger.source.prepare(most)
             ledger.own_seconds += perf_counter() - start
+
+    @property
+    def slot_gain(self) -> float:
+        return max((ledger.source.slot_gain for ledger in self._asked), default=0.0)
 
     def expand(self, node: int) -> list[tuple[float, int]]:
         """(probability, token) of the possible children of a node, most likely first."""
@@ -92,14 +100,15 @@ class Drafting:
         self._expansions[node] = evidence, ranked
         return ranked
 
-    def add(self, parent: int, token: int) -> int:
+    def add(self, parent: int, token: int, chance: float) -> int:
+        self.chances.append(chance)
         self._contexts.append((*self._contexts[parent], token))
         return self.tree.add(parent, token)
 
     def commit(self, size: int) -> None:
         """Send the first `size` nodes to the target."""
         self.tree.truncate(size)
-        del self._contexts[size:]
+        del self._contexts[size:], self.chances[size:]
         for parent, token in zip(self.tree.parents[1:], self.tree.tokens[1:], strict=True):
             self._credits.append(self._mixture.credit(self._expansions[parent][0], token))
             self._stats.count(self._credits[-1], drafted=1)
@@ -110,6 +119,7 @@ class Drafting:
         last: int,
         top: Top | None,
         seconds: float | None,
+        states: States | None = None,
     ) -> None:
         """Learn that the target followed `path` and then chose `last`. Without `seconds`, no source is rested."""
         tokens = [*(self.tree.tokens[node] for node in path[1:]), last]
@@ -123,6 +133,8 @@ class Drafting:
             for ledger in self._ledgers.values():
                 if top is not None and ledger.source.top_k:
                     ledger.source.observe(Verified(self._contexts[: len(top[0])], *top, path[-1]))
+                if states is not None:
+                    ledger.source.read(states)
                 ledger.source.extend(tokens)
                 if seconds is not None:
                     ledger.settle(seconds, len(tokens))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Sequence
 
 from ..drafters.base import LOCK
@@ -40,16 +41,45 @@ def plan(rows: Sequence[Drafting], depths: Sequence[int], costs: Sequence[float]
                 best, best_sizes = expected / costs[size], list(sizes)
         for row, count in zip(rows, best_sizes, strict=True):
             row.commit(count)
+    if not chain:
+        _add_slots(rows, costs, limit)
+
+
+def _add_slots(rows: Sequence[Drafting], costs: Sequence[float], limit: int) -> None:
+    """Add the slots that pay. One takes a node's room, and is of use only if the accepted path ends at its node."""
+    offers = sorted(((*slot, index) for index, row in enumerate(rows) for slot in _slot_values(row)), reverse=True)
+    size, expected = sum(len(row.tree) for row in rows), sum(sum(row.chances) for row in rows)
+    for value, node, index in offers[: limit - size]:
+        if (expected + value) * costs[size] <= expected * costs[size + 1]:
+            break
+        rows[index].slots.append(node)
+        size, expected = size + 1, expected + (value if value < math.inf else 0.0)
+
+
+def _slot_values(row: Drafting, size: int | None = None) -> list[tuple[float, int]]:
+    """(expected tokens, node) for a slot after each of the first `size` nodes, the best first."""
+    if not (gain := row.slot_gain):
+        return []
+    ends = row.chances[:size]
+    for node in range(1, len(ends)):
+        ends[row.tree.parents[node]] -= row.chances[node]
+    return [(gain * max(ends[node], 1e-9), node) for node in sorted(range(len(ends)), key=lambda node: -ends[node])]
 
 
 def plan_fixed(row: Drafting, depth: int, size: int) -> None:
-    """Give a row its `size` likeliest nodes, or as many as its sources offer."""
+    """Give a row its `size` likeliest nodes, or as many as its sources offer. Slots take the place of the weakest."""
     row.begin(min(depth, size - 1))
     with LOCK:
         frontier = _Frontier([row])
         while len(row.tree) < size and frontier.best_chance():
             frontier.take()
-        row.commit(len(row.tree))
+        nodes = len(row.tree)
+        while size - nodes < nodes - 1 and (values := _slot_values(row, nodes - 1)):
+            if values[size - nodes][0] <= row.chances[nodes - 1]:
+                break
+            nodes -= 1
+        row.commit(nodes)
+    row.slots = [node for _, node in _slot_values(row)[: size - nodes]]
 
 
 class _Frontier:
@@ -81,6 +111,6 @@ class _Frontier:
         assert children is not None
         if not self._chain:
             self._offer(row, parent, rank + 1, reach, children)
-        node = self._rows[row].add(parent, children[rank][1])
+        node = self._rows[row].add(parent, children[rank][1], -negative_chance)
         heapq.heappush(self._heap, (negative_chance * _HOPE, row, node, 0, -negative_chance, None))
         return row

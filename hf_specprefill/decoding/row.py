@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from ..drafters.base import States
 from ..kernels.reference import Top
 from ..tree import DraftTree
 from .drafting import Drafting
@@ -33,6 +35,8 @@ class Row:
     concluded: bool = True
     top: Top = ((), ())
     """The likeliest tokens at each node, on the host, and their probabilities."""
+    states: Callable[[int], States] | None = None
+    """The target's states at a node, if the drafter needs any."""
     seconds: float | None = None
 
     @property

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..drafters.base import LOCK, Drafter, Source
 from ..drafters.costs import CostCurve
-from ..drafters.mixture import Mixture
+from ..drafters.mixture import HEADS, Mixture
 from ..drafters.suffix import SuffixIndex, TextSource
 from ..drafters.target import Target
 from .drafting import Drafting
@@ -25,7 +25,9 @@ class Speculation:
         sources: list[Source] = list(self.drafter.start(prompt, self.target))
         if self.draft_text is not None:
             sources.append(TextSource(self.draft_text))
-        mixture = self.drafter.mixtures.setdefault("sampled" if sampled else "greedy", Mixture())
+        names = [source.name for source in sources if not source.exclusive]
+        fresh = Mixture(beside_head=len(names) > 1 and any(name in HEADS for name in names))
+        mixture = self.drafter.mixtures.setdefault("sampled" if sampled else "greedy", fresh)
         return Drafting(sources, mixture, prompt, self.target.vocab_size, stats)
 
     def cost_curve(self, setup: str, context: int, on_cpu: bool) -> CostCurve:

@@ -36,6 +36,8 @@ class Stats:
     """The question used and the spans kept, or None. For a batch, a list with an entry for each row."""
     fallback: str | None = None
     """Why the call ran without the drafting loop."""
+    slots: int = 0
+    """OWL's [SPEC] tokens that the target was given."""
 
     @property
     def tokens_per_pass(self) -> float:

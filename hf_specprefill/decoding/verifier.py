@@ -5,16 +5,18 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..drafters.base import LOCK
+from ..drafters.base import LOCK, States
 from ..drafters.costs import CostCurve
-from ..kernels.layout import Segment
+from ..drafters.weights import Weights
 from ..kernels.packed import PackedModel
 from ..tree import DraftTree
+from .packing import Pass
 from .planner import plan, plan_fixed
 from .row import Row
 from .speculation import Speculation
@@ -37,6 +39,8 @@ class Verifier:
         self._packed, self._speculation, self._stats = packed, speculation, stats
         self.max_new_tokens, self._sampled = max_new_tokens, sampled
         self._top_k = 1
+        self._weights = None if packed.taps is None else Weights(model, packed.backend)
+        self._slot = None if speculation is None else speculation.drafter.needs.slot
         config = model.config
         self._window = getattr(config, "max_position_embeddings", None) or sys.maxsize
         self._on_cpu = model.device.type == "cpu"
@@ -49,16 +53,14 @@ class Verifier:
         for start in range(0, longest, chunk_size or longest):
             own = slice(start, start + (chunk_size or longest))
             reading = [row for row in rows if start < len(row.unread)]
-            tokens, positions, segments, ends = [], [], [], []
+            batch = Pass()
             for row in reading:
-                tokens += row.unread[own]
-                positions += row.positions[own]
-                segments.append(Segment(row.index, cache.lengths[row.index], len(row.unread[own])))
-                ends.append(len(tokens) - 1)
-            logits = self._packed.run(tokens, positions, segments, ends)
-            self._deliver(reading, [DraftTree(row.unread[-1:]) for row in reading], logits)
-            for segment in segments:
-                cache.lengths[segment.row] += segment.count
+                last = own.stop >= len(row.unread)
+                slot = last and self._slot is not None and row.position + 1 < self._window
+                batch.add_chain(row.index, cache.lengths[row.index], row.unread[own], row.positions[own], slot)
+            self._run(batch, reading)
+            for row in reading:
+                cache.lengths[row.index] += len(row.unread[own])
         for row in rows:
             cache.lengths[row.index] -= 1  # the last prompt token is the root of a tree, kept like any other
         self._stats.prefilled_tokens = sum(len(row.unread) for row in rows)
@@ -77,21 +79,20 @@ class Verifier:
                 self.conclude(row)
             start = time.perf_counter()
             curve = None if speculation is None else self._plan(rows, speculation)
-        trees = [row.drafting.tree if row.drafting else DraftTree(row.new[-1:]) for row in rows]
 
         with self._stats.timing("verify"):
-            tokens, positions, segments = [], [], []
-            for row, tree in zip(rows, trees, strict=True):
-                segments.append(Segment(row.index, cache.lengths[row.index], len(tree), tree.parents))
-                tokens += tree.tokens
-                positions += [row.position + depth for depth in segments[-1].depths]
-            logits = self._packed.run(tokens, positions, segments, None)
-            self._deliver(rows, trees, logits)
+            batch = Pass()
+            for row in rows:
+                tree = row.drafting.tree if row.drafting else DraftTree(row.new[-1:])
+                # A slot lies one position past its node, where a table of positions may have ended.
+                slots = row.drafting.slots if row.drafting and row.position + len(tree) < self._window else []
+                batch.add_tree(row.index, cache.lengths[row.index], tree, row.position, slots)
+            self._run(batch, rows)
         self._stats.target_passes += 1
         if curve is not None:
             seconds = time.perf_counter() - start
             with self._stats.timing("draft"), LOCK:
-                curve.record(len(tokens), seconds)
+                curve.record(len(batch.tokens), seconds)
             for row in rows:
                 row.seconds = seconds / len(rows)
 
@@ -114,12 +115,23 @@ class Verifier:
         plan(draftings, depths, costs)
         return curve
 
-    def _deliver(self, rows: Sequence[Row], trees: Sequence[DraftTree], logits: Tensor) -> None:
-        """Give each row its share of a pass. This is where the host waits for the device."""
+    def _run(self, batch: Pass, rows: Sequence[Row]) -> None:
+        """Run a pass and give each row its share. This is where the host waits for the device."""
+        taps = self._packed.taps
+        if taps is not None and self._slot is not None and batch.slot_places:
+            taps.inserted = batch.slot_places, self._slot
+            self._stats.slots += len(batch.slot_places)
+        wanted = None if len(batch.wanted) == len(batch.tokens) else batch.wanted
+        logits = self._packed.run(batch.tokens, batch.positions, batch.segments, wanted)
+        states = None if taps is None else taps.take()
         (tokens, probabilities), first = self._packed.backend.top(logits, self._top_k), 0
-        for row, tree in zip(rows, trees, strict=True):
-            own = slice(first, first := first + len(tree))
+        for row, (tree, slots) in zip(rows, batch.trees, strict=True):
+            own = slice(first, first + len(tree))
             row.receive(tree, logits[own], (tokens[own], probabilities[own]))
+            if states is not None and self._weights is not None:
+                places = {node: place for place, node in enumerate(slots, own.stop)}
+                row.states = partial(_states_at, states, self._weights, self._slot, first, places)
+            first = own.stop + len(slots)
 
     def conclude(self, row: Row) -> None:
         """Once a row has left its tree, keep the accepted path in the cache and let the drafters learn from it."""
@@ -128,4 +140,16 @@ class Verifier:
         row.concluded = True
         self._packed.keep(row.index, row.path)
         if row.drafting is not None:
-            row.drafting.conclude(row.path, row.new[-1], row.top, row.seconds)
+            states = row.states and row.states(row.path[-1])
+            row.drafting.conclude(row.path, row.new[-1], row.top, row.seconds, states)
+
+
+def _states_at(
+    states: dict[int, Tensor], weights: Weights, slot: Tensor | None, first: int, places: dict[int, int], node: int
+) -> States:
+    """A node's share of a pass's states. Its tree starts at `first`, and `places` says where nodes have slots."""
+
+    def at(place: int) -> dict[int, Tensor]:
+        return {layer: state[place] for layer, state in states.items()}
+
+    return States(at(first + node), weights, (slot, at(places[node])) if slot is not None and node in places else None)

@@ -1,6 +1,8 @@
 """Drafters: the protocol, and one file for each method."""
 
-from .base import Context, Drafter, Guess, Source, Verified
+from .base import Context, Drafter, Guess, Needs, Source, States, Verified
+from .heads.drafters import DLiteDrafter, OwlDrafter
+from .howl import HowlDrafter
 from .hybrid import HybridDrafter
 from .model import ModelDrafter
 from .ngram import NgramDrafter
@@ -10,13 +12,18 @@ from .target import Target
 
 __all__ = [
     "Context",
+    "DLiteDrafter",
     "Drafter",
     "Guess",
+    "HowlDrafter",
     "HybridDrafter",
     "ModelDrafter",
+    "Needs",
     "NgramDrafter",
+    "OwlDrafter",
     "RecyclingDrafter",
     "Source",
+    "States",
     "SuffixDrafter",
     "Target",
     "Verified",

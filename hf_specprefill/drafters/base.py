@@ -8,15 +8,18 @@ is worth, and the target checks every token.
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, ClassVar, NoReturn
 
+from torch import Tensor
+
 from .costs import CostCurve
 from .mixture import Mixture
 from .target import Target
+from .weights import Weights
 
 Context = tuple[int, ...]
 CONTEXT = 32  # real tokens at the start of every context, where the text has that many
@@ -38,11 +41,33 @@ class Verified:
     last: int  # the last node that was accepted
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What a drafter reads of the target besides its tokens."""
+
+    layers: frozenset[int] = frozenset()
+    """Layers whose hidden states go to `Source.read`. Layer `i` is transformers' `hidden_states[i + 1]`."""
+    slot: Tensor | None = None
+    """An input embedding that the target may be given after a node, as OWL's [SPEC]. Nothing else attends to it."""
+
+
+@dataclass(frozen=True)
+class States:
+    """The target's hidden states [hidden size] at the position before the newest token, by layer."""
+
+    layers: Mapping[int, Tensor]
+    weights: Weights
+    slot: tuple[Tensor, Mapping[int, Tensor]] | None = None
+    """If that position had a slot after it: the embedding that was put there, and the slot's states."""
+
+
 class Source:
     """One drafter's state for one row of one call."""
 
     name: str = "custom"
     top_k: int = 0  # how many of the target's top tokens `observe` needs; 0 if it is not to be called
+    exclusive: bool = False  # whether it never guesses in the same pass as another source
+    slot_gain: float = 0.0  # tokens that a slot's state would add to the pass after this one; inf asks for all slots
 
     def prepare(self, most: int) -> None:
         """Do the slow work for a tree up to `most` tokens deep. Runs without the lock, and is skipped with `guess`."""
@@ -53,6 +78,9 @@ class Source:
 
     def observe(self, verified: Verified) -> None:
         """See the outcome of a pass, before `extend`."""
+
+    def read(self, states: States) -> None:
+        """See the states that the drafter `needs`, before `extend`. The stock assisted loop has none to give."""
 
     def extend(self, tokens: Sequence[int]) -> None:
         """Take in newly generated tokens."""
@@ -84,6 +112,10 @@ class Drafter:
         """Forget earlier requests. Pass timings hold nothing of them and are kept."""
         self.mixtures.clear()
 
+    @property
+    def needs(self) -> Needs:
+        return Needs()
+
     @cached_property
     def mixtures(self) -> dict[str, Mixture]:
         """What each kind of guess has been worth, for "greedy" and for "sampled" decoding."""
@@ -111,11 +143,3 @@ class Drafter:
 
 class NotEnabled(ValueError, AttributeError):
     """Also an AttributeError, so that `hasattr` and debuggers can look at a drafter."""
-
-
-def check_count(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
-    """Return `value` if it is a whole number in range, else raise `ValueError`."""
-    if not isinstance(value, int) or isinstance(value, bool) or value < least or (most is not None and value > most):
-        bounds = f"of at least {least}" if most is None else f"from {least} to {most:,}"
-        raise ValueError(f"{name} must be an integer {bounds}, not {value!r}")
-    return value

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..textfiles import holds_json, message_text, read_lines, read_records
+from ..chats import message_text
+from ..textfiles import holds_json, read_lines, read_records
 
 _PIECE = 50_000  # characters of a text file that are held at once
 

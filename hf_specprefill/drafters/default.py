@@ -18,6 +18,7 @@ from .target import Target
 logger = logging.getLogger(__name__)
 
 SEPARATOR = "\0"  # between the texts of the corpus
+_CORPUS = resources.files(__package__).joinpath("data/corpus.txt.xz")
 
 
 def default_drafters(target: Target, memory: int | None = None) -> list[Drafter]:
@@ -29,14 +30,19 @@ def default_drafters(target: Target, memory: int | None = None) -> list[Drafter]
     return drafters
 
 
+def corpus_texts() -> list[str]:
+    return lzma.decompress(_CORPUS.read_bytes()).decode().split(SEPARATOR)
+
+
 def general_ngrams(target: Target) -> NgramDrafter:
     """The shipped corpus as a table for the target's tokenizer, built once and then read from the cache folder."""
-    corpus = resources.files(__package__).joinpath("data/corpus.txt.xz").read_bytes()
-    folder = hub.cache_folder() / "ngrams" / f"{target.fingerprint}-{hashlib.sha256(corpus).hexdigest()[:8]}"
+    folder = (
+        hub.cache_folder() / "ngrams" / f"{target.fingerprint}-{hashlib.sha256(_CORPUS.read_bytes()).hexdigest()[:8]}"
+    )
     if folder.is_dir():
         with suppress(OSError, ValueError):  # a damaged copy is built again
             return NgramDrafter.from_pretrained(folder)
-    drafter = NgramDrafter.build(lzma.decompress(corpus).decode().split(SEPARATOR), target.tokenizer)
+    drafter = NgramDrafter.build(corpus_texts(), target.tokenizer)
     try:
         drafter.save_pretrained(folder)
     except (OSError, ValueError) as error:

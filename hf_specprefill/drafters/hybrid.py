@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .base import Drafter, Source
+from .base import Drafter, Needs, Source
 from .stored import Arrays, StoredDrafter
 from .target import Target
 
@@ -29,6 +29,12 @@ class HybridDrafter(StoredDrafter):
         for drafter in self.drafters:
             drafter.reset()
         super().reset()
+
+    @property
+    def needs(self) -> Needs:
+        needs = [drafter.needs for drafter in self.drafters]
+        slots = (own.slot for own in needs if own.slot is not None)
+        return Needs(frozenset().union(*(own.layers for own in needs)), next(slots, None))
 
     def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
         return [source for drafter in self.drafters for source in drafter.start(prompt, target)]

@@ -21,6 +21,7 @@ Evidence = Sequence[tuple[str, Sequence[tuple[Hashable, Sequence[int], Sequence[
 Ranked = list[tuple[float, int]]
 
 MAX_KINDS = 1024  # for each source; a source that invents more shares one set of weights among the rest
+HEADS = ("owl", "dlite")
 
 _UNKNOWN = (-2.0, 3.0, 0.0)  # a new kind of guess is believed at about three quarters of its word
 _RATE, _RATE_UNKNOWN, _RATE_DOUBT = 0.02, 0.3, 0.03
@@ -28,10 +29,14 @@ _LIMIT = 12.0
 
 
 @functools.cache
-def _prior() -> dict[str, dict[str, list[float]]]:
-    """Starting weights for the built-in drafters, fitted by benchmarks/fit_mixture.py."""
-    weights = json.loads(resources.files(__package__).joinpath("data/mixture.json").read_text())["weights"]
-    return {**weights, "draft_text": weights["suffix"]}  # the same kind of match, in another text
+def _prior(beside_head: bool) -> dict[str, dict[str, list[float]]]:
+    """Starting weights for the built-in drafters, fitted by benchmarks/fit_mixture.py.
+
+    A head knows much of what the others know, so in its company they have other weights.
+    """
+    stored = json.loads(resources.files(__package__).joinpath("data/mixture.json").read_text())
+    weights = stored["beside_head" if beside_head else "weights"]
+    return {**weights, "draft_text": weights["suffix"], **dict.fromkeys(HEADS, weights["head"])}
 
 
 class _SourceWeights(dict[Hashable, list[float]]):
@@ -49,23 +54,26 @@ class _SourceWeights(dict[Hashable, list[float]]):
 
 
 class _Weights(dict[str, _SourceWeights]):
+    beside_head = False
+
     def __missing__(self, name: str) -> _SourceWeights:
-        weights = self[name] = _SourceWeights(_prior().get(name.partition("#")[0]))
+        weights = self[name] = _SourceWeights(_prior(self.beside_head).get(name.partition("#")[0]))
         return weights
 
 
 class Mixture:
-    def __init__(self, state: dict[str, Any] | None = None) -> None:
-        state = state or {"doubt": 0.0, "sources": {}}
+    def __init__(self, state: dict[str, Any] | None = None, *, beside_head: bool = False) -> None:
+        state = state or {"doubt": 0.0, "sources": {}, "beside_head": beside_head}
         self._doubt = float(state["doubt"])  # shared by all guesses, so that a hard text is noticed quickly
         self._weights = _Weights({name: _SourceWeights(kinds) for name, kinds in state["sources"].items()})
+        self._weights.beside_head = bool(state.get("beside_head"))
 
     def state(self) -> dict[str, Any]:
         sources = {
             name: {**weights.known, **{str(kind): list(values) for kind, values in weights.items()}}
             for name, weights in self._weights.items()
         }
-        return {"doubt": self._doubt, "sources": sources}
+        return {"doubt": self._doubt, "sources": sources, "beside_head": self._weights.beside_head}
 
     def rank(self, evidence: Evidence) -> Ranked:
         """(probability, token) of every guessed token, most likely first."""

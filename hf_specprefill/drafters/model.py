@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..checks import check_count
 from ..compat.view import Unsupported
 from ..kernels.packed import PackedModel
-from .base import Context, Drafter, Guess, Source, check_count
+from .base import Context, Drafter, Guess, Source
 from .suffix import common_prefix
 from .target import Target
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from .base import Context, Guess, Source, check_count
+from ..checks import check_count
+from .base import Context, Guess, Source
 from .ngram_table import MAX_ORDER, MAX_VOCABULARY, NgramCounter, NgramTable
 from .stored import Arrays, StoredDrafter
 from .target import Target, fingerprint

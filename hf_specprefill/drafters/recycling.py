@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from .base import LOCK, Context, Guess, Source, Verified, check_count
+from ..checks import check_count
+from .base import LOCK, Context, Guess, Source, Verified
 from .stored import Arrays, StoredDrafter
 from .target import Target
 

@@ -7,14 +7,14 @@ A drafter is one safetensors file whose header holds its config, so a save repla
 from __future__ import annotations
 
 import json
+import os
 import tempfile
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+import torch
 from huggingface_hub import HfApi
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from .. import hub
 from .base import LOCK, Drafter
@@ -61,45 +61,58 @@ class StoredDrafter(Drafter):
                 "costs": {key: curve.state() for key, curve in self.costs.items()},
             }
         config = {"format": FORMAT, "format_version": VERSION, "drafter_type": self.drafter_type, **settings}
-        header = json.dumps({"config": config, **learned})
-        with hub.replacing(Path(folder, FILENAME)) as temporary:
-            try:
-                save_file(arrays, temporary, metadata={"hf_specprefill": header})
-            except SafetensorError as error:
-                raise OSError(f"could not write {Path(folder, FILENAME)}: {error}") from None
+        tensors = {name: torch.from_numpy(np.require(array, requirements="CW")) for name, array in arrays.items()}
+        hub.write_tensors(Path(folder, FILENAME), {"config": config, **learned}, tensors)
         hub.write_text(Path(folder, "config.json"), json.dumps(config, indent=2) + "\n")
 
     @classmethod
     def from_pretrained(cls: type[D], source: hub.StrPath, **hub_options: Any) -> D:
         """Load from a folder or a Hub repository (`revision`, `subfolder`, `token`, `local_files_only`)."""
-        path = hub.find_file(source, FILENAME, **hub_options)
-        if path is None:
+        from .heads import published
+
+        try:
+            path = hub.find_file(source, FILENAME, **hub_options)
+        except FileNotFoundError:  # offline, where others' formats may still be cached
+            path = None
+        drafter = published.load(source, **hub_options) if path is None else cls._load(path)
+        if drafter is None:
             raise FileNotFoundError(f"{source} holds no {FILENAME}")
-        try:
-            # The torch reader maps the file; the numpy one would copy it.
-            with safe_open(path, "pt") as file:
-                header = json.loads((file.metadata() or {}).get("hf_specprefill", "{}"))
-                arrays = {name: file.get_tensor(name).numpy() for name in file.keys()}  # noqa: SIM118
-        except (SafetensorError, ValueError, TypeError) as error:
-            raise ValueError(f"{path} is truncated or damaged: {error}") from None
-        hub.check_format(header.get("config") if isinstance(header, dict) else None, FORMAT, VERSION, path)
-        try:
-            drafter = cls.from_typed_state(header["config"], arrays)
-            drafter.mixtures.update({mode: Mixture(state) for mode, state in header["mixtures"].items()})
-            drafter.costs.update({key: CostCurve.from_state(state) for key, state in header["costs"].items()})
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} cannot be loaded: {error!r}") from None
+        drafter = cls.adopt(drafter)
         if not isinstance(drafter, cls):
             raise ValueError(f"{source} holds a {type(drafter).__name__}, not a {cls.__name__}")
         return drafter
 
+    @classmethod
+    def adopt(cls, drafter: Any) -> Any:
+        """What `from_pretrained` of this class makes of a drafter that it has loaded."""
+        return drafter
+
+    @classmethod
+    def _load(cls, path: Path) -> StoredDrafter:
+        header, tensors = hub.read_tensors(path)
+        hub.check_format(header.get("config") if isinstance(header, dict) else None, FORMAT, VERSION, path)
+        try:
+            drafter = cls.from_typed_state(header["config"], {name: x.numpy() for name, x in tensors.items()})
+            drafter.mixtures.update({mode: Mixture(state) for mode, state in header["mixtures"].items()})
+            drafter.costs.update({key: CostCurve.from_state(state) for key, state in header["costs"].items()})
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} cannot be loaded: {error!r}") from None
+        return drafter
+
     def push_to_hub(self, repo_id: str, *, private: bool | None = None, token: str | None = None) -> str:
         """Upload what `save_pretrained` writes, creating the repository if needed. Returns the commit's address."""
-        api = HfApi(token=token)
         with tempfile.TemporaryDirectory() as folder:
             self.save_pretrained(folder)
-            repo = api.create_repo(repo_id, private=private, exist_ok=True)
-            return api.upload_folder(repo_id=repo.repo_id, folder_path=folder).commit_url
+            return upload_drafter(folder, repo_id, private=private, token=token)
+
+
+def upload_drafter(folder: hub.StrPath, repo_id: str, *, private: bool | None = None, token: str | None = None) -> str:
+    """Upload a saved drafter's own files, and nothing else that lies in its folder."""
+    if not Path(folder, FILENAME).is_file():
+        raise ValueError(f"{folder} holds no {FILENAME}")
+    api, files = HfApi(token=token), [FILENAME, "config.json", "README.md", "NOTICE.md"]
+    repo = api.create_repo(repo_id, private=private, exist_ok=True)
+    return api.upload_folder(repo_id=repo.repo_id, folder_path=os.fspath(folder), allow_patterns=files).commit_url
 
 
 def check_destination(folder: hub.StrPath) -> None:

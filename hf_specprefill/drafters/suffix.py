@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from ..checks import check_count
 from . import native
-from .base import CONTEXT, LOCK, Context, Guess, Source, check_count
+from .base import CONTEXT, LOCK, Context, Guess, Source
 from .stored import Arrays, StoredDrafter
 from .target import Target
 
@@ -97,6 +98,11 @@ def _guess(followers: Followers, lengths: Sequence[int], branches: int, context:
             break
         seen = total
     return guesses
+
+
+def matched_length(kind: Any) -> int:
+    """The length of the match behind a guess of a `SuffixIndex`."""
+    return kind % 1000 // 10
 
 
 class SuffixDrafter(StoredDrafter):

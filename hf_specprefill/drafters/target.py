@@ -4,19 +4,34 @@ from __future__ import annotations
 
 import hashlib
 import json
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from transformers import AutoTokenizer
 
+from ..compat.versions import is_empty
+
 
 class Target:
     """A model's config and tokenizer. It holds no weights, so a drafter never keeps a model alive."""
+
+    sketch: list[float] | None = None
+    """A few numbers of the input embedding. Fine-tuning hardly moves them, and another model's are unrelated."""
 
     def __init__(self, config: Any, tokenizer: Any = None) -> None:
         self.config = config
         if tokenizer is not None:
             self.tokenizer = tokenizer
+
+    @classmethod
+    def of(cls, model: Any, tokenizer: Any = None) -> Target:
+        target = cls(model.config, tokenizer)
+        with suppress(NotImplementedError):  # a model without a table, or with an offloaded one
+            table = getattr(model.get_input_embeddings(), "weight", None)
+            if table is not None and table.ndim == 2 and table.is_floating_point() and not table.is_meta:
+                target.sketch = [float(f"{value:.3g}") for value in table[32:256:28, :16].flatten().tolist()]
+        return target
 
     @property
     def name(self) -> str:
@@ -38,8 +53,7 @@ class Target:
                 )
             except (OSError, ValueError, TypeError, ImportError):
                 continue
-            # For a folder without tokenizer files, some families build a tokenizer of special tokens alone.
-            if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1:
+            if not is_empty(tokenizer):
                 return tokenizer
         return None
 

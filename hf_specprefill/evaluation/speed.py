@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,16 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
-from ..drafters import Context, Drafter, Guess, HybridDrafter, RecyclingDrafter, Source, SuffixDrafter, Target
-from ..drafters.default import general_ngrams
-from ..integration.api import enable, last_stats, load_drafter
+from ..drafters.suffix import common_prefix
+from ..integration.api import enable, last_stats
 from .parity import Difference, first_differences
+from .setups import STOCK, make_drafter
 from .workloads import Prompt, encode, sampling_options
-
-STOCK = ("stock", "stock-fp32", "lookup")
-
-_SOURCES = {"suffix": lambda _: SuffixDrafter(), "recycling": lambda _: RecyclingDrafter(), "ngram": general_ngrams}
 
 
 @dataclass(frozen=True)
@@ -29,6 +25,7 @@ class Settings:
     temperature: float = 0.0
     tree_size: int | None = None
     fresh: bool = False
+    share_prefill: bool = False
 
 
 @dataclass
@@ -47,27 +44,6 @@ class Run:
     differences: list[Difference] | None = None
 
 
-def parse_setups(text: str) -> list[str]:
-    names = list(dict.fromkeys(name.strip() for name in text.split(",")))
-    for name in names:
-        if name not in (*STOCK, "kernels", "ours", "wrong") and not set(name.split("+")) <= set(_SOURCES):
-            raise ValueError(f"the set-up {name!r} is unknown; --help lists them")
-    return names
-
-
-class WrongDrafter(Drafter, Source):
-    """Proposes random tokens with full confidence, to show what a useless drafter costs."""
-
-    name = "wrong"
-
-    def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
-        self._random, self._vocab_size = random.Random(len(prompt)), target.vocab_size
-        return [self]
-
-    def guess(self, context: Context, depth: int) -> Sequence[Guess]:
-        return [("guess", [self._random.randrange(self._vocab_size)], [1.0])]
-
-
 class _Clock:
     """A streamer that notes when tokens arrive. The first to arrive are the prompt."""
 
@@ -83,7 +59,12 @@ class _Clock:
 
 class Benchmark:
     def __init__(
-        self, model: Any, tokenizer: Any, setups: Sequence[str], settings: Settings, drafter: str | None = None
+        self,
+        model: Any,
+        tokenizer: Any,
+        setups: Sequence[str],
+        settings: Settings,
+        drafter: str | Sequence[str] | None = None,
     ) -> None:
         self.model, self._tokenizer, self.settings = model, tokenizer, settings
         narrow = model.dtype != torch.float32
@@ -92,15 +73,13 @@ class Benchmark:
         self._in_fp32 = {"stock-fp32", "lookup"} if model.device.type == "cpu" else {"stock-fp32"}
         self._wide = copy.deepcopy(model).float() if narrow and self._in_fp32 & set(setups) else model
         enable(model, None)
-        target = Target(model.config, tokenizer)
-        self._drafters: dict[str, Drafter] = {}
-        for name in set(setups) - {*STOCK, "kernels"}:
-            if name == "ours":
-                self._drafters[name] = load_drafter(model, drafter, tokenizer=tokenizer)
-            elif name == "wrong":
-                self._drafters[name] = WrongDrafter()
-            else:
-                self._drafters[name] = HybridDrafter(*(_SOURCES[part](target) for part in name.split("+")))
+        sources = [drafter] if isinstance(drafter, str) else drafter or []
+        drafting = [name for name in setups if name not in (*STOCK, "kernels")]
+        self._drafters = {name: make_drafter(name, model, tokenizer, sources) for name in drafting}
+        if settings.share_prefill and set(setups) & set(STOCK):
+            raise ValueError("--share-prefill is for our own set-ups only")
+        self._prefix: list[int] = []
+        self._cache = DynamicCache()
         # Reads the weights from disk, with no drafter watching.
         inputs = encode([[{"role": "user", "content": "Hello"}]], tokenizer, model)
         for used in {model, self._wide}:
@@ -112,6 +91,8 @@ class Benchmark:
         inputs = encode([prompt.messages for prompt in batch], self._tokenizer, self.model)
         group = batch[0].group if len(batch) == 1 else f"batch of {len(batch)}"
         setups = [name for name in self._setups if name != "lookup" or len(batch) == 1]  # it takes no batches
+        if self.settings.share_prefill:
+            self._prefill(inputs["input_ids"])
         shift = self._measured % max(1, len(setups))
         self._measured += 1
         results = {name: self._run(name, group, inputs) for name in setups[shift:] + setups[:shift]}
@@ -127,6 +108,21 @@ class Benchmark:
                 run.differences = first_differences(reference.tokens, run.tokens, logits)
         return [results[name][0] for name in setups]
 
+    def _prefill(self, input_ids: Tensor) -> None:
+        """Cache all of a prompt but its last token, keeping what it shares with the prompt before."""
+        if len(input_ids) > 1:
+            raise ValueError("--share-prefill takes no batches")
+        prefix = input_ids[0, :-1].tolist()
+        shared = common_prefix(self._prefix, prefix[:-1])
+        if not shared:
+            self._cache = DynamicCache()
+        elif shared < len(self._prefix):
+            self._cache.crop(shared - len(self._prefix))
+        if prefix:
+            ids = input_ids[:, :-1]
+            self.model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=self._cache, max_new_tokens=1)
+        self._prefix = prefix
+
     def _run(self, name: str, group: str, inputs: dict[str, Tensor]) -> tuple[Run, Sequence[Tensor] | None]:
         settings, clock = self.settings, _Clock()
         model = self._wide if name in self._in_fp32 else self.model
@@ -139,6 +135,8 @@ class Benchmark:
             options.update(assistant_model=self._drafters[name], tree_size=settings.tree_size)
             if settings.fresh:
                 self._drafters[name].reset()
+        if settings.share_prefill:
+            options["past_key_values"] = copy.deepcopy(self._cache)
         torch.manual_seed(self._measured)
         start = time.perf_counter()
         if name in STOCK:

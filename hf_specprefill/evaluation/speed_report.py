@@ -54,6 +54,7 @@ def _figures(runs: Sequence[Run]) -> dict[str, Any]:
         # Each row's first token comes from the prefill.
         "tokens_per_second": (tokens - rows) / sum(run.decode_seconds for run in runs) or None,
         "tokens_per_pass": tokens / sum(run.passes for run in runs),
+        "draft_milliseconds": 1000 * sum(run.draft_seconds or 0 for run in runs) / sum(run.passes for run in runs),
         "rows": rows,
         "matching_rows": rows - sum(len(run.differences or ()) for run in runs) if compared else None,
     }
@@ -77,6 +78,7 @@ def render(report: dict[str, Any]) -> str:
         _table("Decode, tokens/s", summary, "tokens_per_second", "{:.1f}"),
         _table("Against the faster stock", summary, "speedup", "{:.2f}x"),
         _table("Tokens per pass", summary, "tokens_per_pass", "{:.2f}"),
+        _table("Drafting, ms per pass", summary, "draft_milliseconds", "{:.2f}"),
         *_parity(runs),
         *sorted({f"{run['setup']} fell back: {run['fallback']}" for run in runs if run["fallback"]}),
     ]

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..textfiles import holds_json, message_text, read_lines, read_records
-
-Messages = list[dict[str, str]]
+from ..chats import Messages, read_messages, token_ids
+from ..textfiles import holds_json, read_lines, read_records
 
 MAX_PROMPT_CHARACTERS = 200_000_000  # in one file
 
@@ -24,6 +23,8 @@ _MT_BENCH = frozenset({"coding", "extraction", "humanities", "math", "reasoning"
 class Prompt:
     group: str
     messages: Messages
+    recording: Messages = field(default_factory=list)
+    """The whole of a recorded conversation, of which `messages` is the start."""
 
 
 def _ask(group: str, text: str) -> Prompt:
@@ -86,13 +87,11 @@ def _from_record(record: Any, place: str, default_group: str) -> Prompt:
     record = record if isinstance(record, dict) else {"prompt": record}
     group = str(record.get("category") or default_group)
     if isinstance(record.get("messages"), list):
-        messages = [
-            {"content": message_text(message, place), "role": message["role"]} for message in record["messages"]
-        ]
+        messages = read_messages(record["messages"], place)
         # A recorded conversation is cut before its middle answer; one that awaits an answer is taken whole.
         answers = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
-        if answers:
-            messages = messages[: answers[len(answers) // 2]] if _is_recorded(record, messages) else messages
+        if answers and _is_recorded(record, messages):
+            return Prompt(group, messages[: answers[len(answers) // 2]], messages)
         if messages:
             return Prompt(group, messages)
     text = record.get("prompt", record.get("text"))
@@ -136,10 +135,7 @@ def batched(prompts: list[Prompt], size: int) -> list[list[Prompt]]:
 
 def encode(chats: Sequence[Messages], tokenizer: Any, model: Any) -> dict[str, Any]:
     """Left-padded inputs for `generate`, through the chat template if there is one."""
-    if tokenizer.chat_template:
-        rows = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
-    else:
-        rows = [tokenizer.encode("\n\n".join(message["content"] for message in chat)) for chat in chats]
+    rows = [token_ids(chat, tokenizer) for chat in chats]
     width, pad = max(map(len, rows)), tokenizer.pad_token_id or 0
     window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if window and width >= window:

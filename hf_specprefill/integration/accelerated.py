@@ -42,7 +42,8 @@ class AcceleratedCall:
         max_new_tokens = max(1, (criteria.max_length or config.max_length) - input_ids.shape[1])
 
         with self._stats.timing("prefill"):
-            self._packed = PackedModel(model, rows=len(input_ids), kernels=call.kernels)
+            layers = () if call.speculation is None else sorted(call.speculation.drafter.needs.layers)
+            self._packed = PackedModel(model, rows=len(input_ids), kernels=call.kernels, tapped=layers)
             cache = inputs.get(CACHE)
             self._past = cached_length(cache)
             self._mask = _full_mask(input_ids, inputs.get("attention_mask"), config, self._past)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
+from ..checks import check_count, check_flag
+from ..compat.wrappers import unwrap
 from ..decoding.stats import Stats
 from ..drafters import Drafter, HybridDrafter, Target
-from ..drafters.base import check_count
 from ..drafters.default import default_drafters
 from ..drafters.stored import StoredDrafter
 from ..hub import StrPath
 from .call import Defaults, check_compressor
-from .install import attachment_of, install, uninstall, unwrap
+from .install import attachment_of, install, uninstall
 
 if TYPE_CHECKING:
     from ..compression import Compressor
@@ -27,15 +28,14 @@ def enable(
     With `kernels=False` the model's own layers do the arithmetic.
     """
     inner = unwrap(model)
-    if not isinstance(kernels, bool):
-        raise ValueError(f"kernels must be True or False, not {kernels!r}")
+    check_flag("kernels", kernels)
     if compressor is not None:
         check_compressor(compressor)
     if isinstance(drafter, str | os.PathLike):
         drafter = load_drafter(inner, None if drafter == "auto" else drafter)
     elif isinstance(drafter, Drafter):
         if drafter.target is None or drafter.target.config is not inner.config:
-            drafter.bind(Target(inner.config))
+            drafter.bind(Target.of(inner))
     elif drafter is not None:
         raise ValueError(
             f'drafter must be "auto", a drafter, a folder, a repository or None, not {type(drafter).__name__}'
@@ -70,7 +70,7 @@ def load_drafter(
     allowed = {"cache_dir", "local_files_only", "revision", "subfolder", "token"}
     if unknown := set(hub_options) - (allowed if isinstance(source, str | os.PathLike) else set()):
         raise ValueError(f"load_drafter cannot use the option {', '.join(sorted(unknown))} here")
-    target = Target(inner.config, tokenizer)
+    target = Target.of(inner, tokenizer)
     added = StoredDrafter.from_pretrained(source, **hub_options) if isinstance(source, str | os.PathLike) else source
     if added is not source and isinstance(added, HybridDrafter):
         if memory is not None:

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from transformers import GenerationMixin
 
+from ..checks import check_count
 from ..compat.options import check_options
 from ..compat.view import Unsupported
 from ..decoding.speculation import NoDrafter, Speculation
 from ..decoding.stats import Stats
 from ..drafters import Drafter, Target
-from ..drafters.base import check_count
 from ..drafters.costs import MAX_NODES
 from ..drafters.suffix import SuffixIndex
 from .accelerated import AcceleratedCall
@@ -166,7 +166,7 @@ def bound_target(drafter: Drafter, model: Any, tokenizer: Any = None) -> Target:
     """The model as the drafter knows it. A drafter binds on first use, and again when it meets another model."""
     target = drafter.target
     if target is None or target.config is not model.config or (tokenizer is not None and target.tokenizer is None):
-        target = Target(model.config, tokenizer)
+        target = Target.of(model, tokenizer)
         drafter.bind(target)
     return target
 

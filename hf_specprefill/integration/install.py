@@ -9,8 +9,6 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from transformers import GenerationMixin
-
 from ..compat.versions import warn_if_untested
 from ..decoding.stats import Stats
 from . import adapter, call
@@ -70,21 +68,6 @@ class Method:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Method, (self.__name__, self.model(), self.attachment)
-
-
-def unwrap(model: Any) -> Any:
-    """The transformers model inside a compiled or PEFT wrapper, which is where `generate` ends up."""
-    while not isinstance(model, GenerationMixin):
-        if hasattr(model, "_orig_mod"):
-            model = model._orig_mod
-        elif hasattr(type(model), "get_base_model"):
-            model = model.get_base_model()
-        elif hasattr(type(model), "peft_config") or "peft_config" in getattr(model, "__dict__", ()):
-            model = model.model
-        else:
-            hint = " (for a pipeline, pass its .model)" if hasattr(model, "model") else ""
-            raise ValueError(f"expected a transformers model that can generate, not {type(model).__name__}{hint}")
-    return model
 
 
 def attachment_of(model: Any) -> Attachment | None:

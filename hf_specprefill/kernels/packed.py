@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..compat.families import check_model
+from ..compat.taps import Taps
 from ..compat.view import Unsupported, make_view
 from .attention import Observer, PackedAttention
 from .dispatch import choose_backend
@@ -24,6 +25,7 @@ class PackedModel:
 
     It raises `Unsupported` for a model that it cannot run exactly, at the latest during the first pass.
     An `observer` is called for each layer in `observed`, in passes of one row.
+    With `tapped` layers, `taps` holds their hidden states after each pass.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class PackedModel:
         kernels: bool = True,
         observer: Observer | None = None,
         observed: Collection[int] = (),
+        tapped: Sequence[int] = (),
     ) -> None:
         check_model(model)
         self.backend = choose_backend(model, kernels)
@@ -44,6 +47,7 @@ class PackedModel:
         self._device = torch.device("cpu") if model.device.type == "meta" else model.device
         with torch.no_grad():
             self.description = self.backend.install(self._view, self._attention)
+        self.taps = Taps(self._view, tapped) if tapped else None
 
     @torch.no_grad()
     def run(
@@ -53,12 +57,15 @@ class PackedModel:
         self.cache.reserve(max(segment.past + segment.count for segment in segments))
         self._attention.layout, self._attention.calls = Layout(segments), 0
         inputs = upload([tokens, positions], self._device)
+        kept = None if wanted is None else torch.tensor(wanted, device="cpu")
+        if self.taps is not None:
+            self.taps.wanted = kept
         logits = self._view(
             input_ids=inputs[:1],
             position_ids=inputs[1:],
             use_cache=False,
             return_dict=True,
-            logits_to_keep=0 if wanted is None else torch.tensor(wanted),
+            logits_to_keep=0 if kept is None else kept,
         ).logits[0]
         if self._attention.calls != len(self.windows):
             raise Unsupported("some of the model's layers bypass transformers' attention interface")

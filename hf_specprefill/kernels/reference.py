@@ -53,6 +53,10 @@ class TorchBackend:
         """Put this backend's layers on a view of a model, and say in a phrase what runs where."""
         return "the model's own layers with an in-place cache; kernels need a compiler at install (CPU) or Triton (GPU)"
 
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`x @ weight.T + bias`, for contiguous parameters of `x`'s dtype and at least one token."""
+        return torch.nn.functional.linear(x, weight, bias)
+
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, buffers: Sequence[Tensor], layout: Layout, rule: AttentionRule
     ) -> Tensor:
@@ -133,7 +137,7 @@ def _attend_segment(
         keys, values = (x.repeat_interleave(group, 0)[None] for x in (keys, values))
         out[:] = scaled_dot_product_attention(query[None], keys, values, is_causal=True, scale=rule.scale)[0]
         return
-    attention: Callable[..., Tensor] = _fused_attention if plain else _explicit_attention
+    attention: Callable[..., Tensor] = _fused_attention if plain else explicit_attention
     for start in range(0, count, _QUERIES_AT_ONCE):
         stop = min(start + _QUERIES_AT_ONCE, count)
         newest = segment.past + (start if segment.parents is None else 0)
@@ -155,9 +159,7 @@ def _fused_attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor |
     return scaled_dot_product_attention(query[None], keys[None], values[None], mask, scale=rule.scale)[0]
 
 
-def _explicit_attention(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, rule: AttentionRule
-) -> Tensor:
+def explicit_attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, rule: AttentionRule) -> Tensor:
     sinks = None if rule.sinks is None else rule.sinks.view(len(keys), -1, 1)
     if sinks is not None:
         sinks = sinks.repeat_interleave(query.shape[1] // sinks.shape[1], 1)

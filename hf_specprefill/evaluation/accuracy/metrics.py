@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
 import re
 import string
 from collections import Counter
 from collections.abc import Callable, Sequence
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import regex
+
+from ...checks import require
 
 Metric = Callable[[str, Sequence[str]], float]
 
@@ -55,7 +56,9 @@ def f1(reply: str, answers: Sequence[str]) -> float:
 
 def rouge_l(reply: str, answers: Sequence[str]) -> float:
     # The library's own tokenizer drops everything but ASCII.
-    scorer = _library("rouge_score.rouge_scorer").RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=words))
+    scorer = require("rouge_score.rouge_scorer", "eval").RougeScorer(
+        ["rougeL"], tokenizer=SimpleNamespace(tokenize=words)
+    )
     return max(scorer.score(answer, reply)["rougeL"].fmeasure for answer in answers)
 
 
@@ -63,7 +66,7 @@ def edit_similarity(reply: str, answers: Sequence[str]) -> float:
     """Of the reply's first line that is not a comment or a fence."""
     code = (line for line in reply.lstrip("\n").split("\n") if not any(mark in line for mark in ("`", "#", "//")))
     line = next(code, "")
-    return max(_library("rapidfuzz.fuzz").ratio(line, answer) for answer in answers) / 100
+    return max(require("rapidfuzz.fuzz", "eval").ratio(line, answer) for answer in answers) / 100
 
 
 def number_accuracy(reply: str, answers: Sequence[str]) -> float:
@@ -84,10 +87,3 @@ METRICS: dict[str, Metric] = {
     metric.__name__: metric
     for metric in (contains, recall, exact_match, f1, rouge_l, edit_similarity, number_accuracy, class_accuracy)
 }
-
-
-def _library(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise ImportError(f"this metric needs {name.partition('.')[0]}: pip install 'hf-specprefill[eval]'") from None

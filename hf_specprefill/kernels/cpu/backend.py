@@ -48,7 +48,6 @@ class NativeBackend(TorchBackend):
         return nn.functional.linear(input, weight, bias)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """`x @ weight.T + bias`, for contiguous parameters of `x`'s dtype and at least one token."""
         x, (outputs, inner) = x.contiguous(), weight.shape
         out = x.new_empty(*x.shape[:-1], outputs)
         pointers = (x.data_ptr(), weight.data_ptr(), address(bias), out.data_ptr())

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "decoder.h"
+#include "heads.h"
 #include "top.h"
 
 namespace {
@@ -114,26 +115,55 @@ template <class Make> PyObject* tuple_of(Size count, Make&& make) {
     return tuple;
 }
 
-PyObject* py_top(PyObject*, PyObject* args) {
-    int dtype, threads;
-    Address logits;
-    Size rows, size, k;
-    if (!PyArg_ParseTuple(args, "iiKLLL", &dtype, &threads, &logits, &rows, &size, &k)) return nullptr;
+// Two tuples of `rows` tuples of `k`: the places and the shares that `fill` writes without the GIL.
+template <class Fill> PyObject* tops(int dtype, Size rows, Size k, Fill&& fill) {
     std::vector<float> shares;
-    std::vector<int64_t> tokens;
+    std::vector<int64_t> places;
     PyObject* done = with_dtype(dtype, [&](auto element) {
-        shares.resize(rows * k), tokens.resize(rows * k);
-        run_team(threads, 0, [&](Member m) {
-            for (Index r = m.begin(rows); r < m.end(rows); r++)
-                top((const decltype(element)*)logits + r * size, size, k, &shares[r * k], &tokens[r * k]);
-        });
+        shares.resize(rows * k), places.resize(rows * k);
+        fill(element, shares.data(), places.data());
     });
     if (!done) return nullptr;
     Py_DECREF(done);
     auto table = [&](auto& values, auto convert) {
         return tuple_of(rows, [&](Size r) { return tuple_of(k, [&](Size i) { return convert(values[r * k + i]); }); });
     };
-    return Py_BuildValue("(NN)", table(tokens, PyLong_FromLongLong), table(shares, PyFloat_FromDouble));
+    return Py_BuildValue("(NN)", table(places, PyLong_FromLongLong), table(shares, PyFloat_FromDouble));
+}
+
+PyObject* py_top(PyObject*, PyObject* args) {
+    int dtype, threads;
+    Address logits;
+    Size rows, size, k;
+    if (!PyArg_ParseTuple(args, "iiKLLL", &dtype, &threads, &logits, &rows, &size, &k)) return nullptr;
+    return tops(dtype, rows, k, [&](auto element, float* shares, int64_t* places) {
+        run_team(threads, 0, [&](Member m) {
+            for (Index r = m.begin(rows); r < m.end(rows); r++)
+                top((const decltype(element)*)logits + r * size, size, k, shares + r * k, places + r * k);
+        });
+    });
+}
+
+// `head` addresses an `Owl` or a `DLite`. The arguments after it are the rest of `Step`.
+PyObject* py_head_step(PyObject*, PyObject* args) {
+    int is_dlite, threads;
+    Address head, at[7];
+    Size count;
+    if (!PyArg_ParseTuple(args, "piKLKKKKKKK", &is_dlite, &threads, &head, &count, at, at + 1, at + 2, at + 3, at + 4, at + 5, at + 6))
+        return nullptr;
+    auto floats = [&](int i) { return (float*)at[i]; };
+    const Step step{threads, count, floats(0), floats(1), floats(2), floats(3), floats(4), floats(5), floats(6)};
+    return with_dtype(0, [&](auto) { is_dlite ? dlite_step(*(const DLite*)head, step) : owl_step(*(const Owl*)head, step); });
+}
+
+PyObject* py_head_top(PyObject*, PyObject* args) {
+    int threads;
+    Address candidates, query;
+    Size rows, size, k;
+    if (!PyArg_ParseTuple(args, "iKKLLL", &threads, &candidates, &query, &rows, &size, &k)) return nullptr;
+    return tops(0, rows, k, [&](auto, float* shares, int64_t* places) {
+        best_candidates(*(const Candidates*)candidates, Rows((const float*)query, rows, size), threads, k, shares, places);
+    });
 }
 
 // Copy slots within one row of `count` buffers, each described by (address, heads, capacity, bytes of a slot).
@@ -170,10 +200,16 @@ PyObject* py_threaded(PyObject*, PyObject*) {
 }
 
 PyMethodDef methods[] = {
-    {"linear", py_linear, METH_VARARGS, nullptr},    {"attend", py_attend, METH_VARARGS, nullptr},
-    {"decode", py_decode, METH_VARARGS, nullptr},    {"top", py_top, METH_VARARGS, nullptr},
-    {"move", py_move, METH_VARARGS, nullptr},        {"runnable", py_runnable, METH_NOARGS, nullptr},
-    {"threaded", py_threaded, METH_NOARGS, nullptr}, {nullptr, nullptr, 0, nullptr},
+    {"linear", py_linear, METH_VARARGS, nullptr},
+    {"attend", py_attend, METH_VARARGS, nullptr},
+    {"decode", py_decode, METH_VARARGS, nullptr},
+    {"top", py_top, METH_VARARGS, nullptr},
+    {"head_step", py_head_step, METH_VARARGS, nullptr},
+    {"head_top", py_head_top, METH_VARARGS, nullptr},
+    {"move", py_move, METH_VARARGS, nullptr},
+    {"runnable", py_runnable, METH_NOARGS, nullptr},
+    {"threaded", py_threaded, METH_NOARGS, nullptr},
+    {nullptr, nullptr, 0, nullptr},
 };
 
 #define TEXT_OF(name) #name

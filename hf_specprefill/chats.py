@@ -1,0 +1,36 @@
+"""Chats as files hold them, and as a model reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from jinja2 import TemplateError
+
+Messages = list[dict[str, str]]
+
+
+def message_text(message: Any, place: str) -> str:
+    """The text of a chat message, whose content is a string, a list of parts, or absent."""
+    if isinstance(message, dict) and isinstance(message.get("role"), str):
+        content = message.get("content") or ""
+        if isinstance(content, str):
+            return content
+        if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+            return "".join(str(part.get("text", "")) for part in content)
+    raise ValueError(f"{place}: a message needs a role, and content that is a string or a list of parts")
+
+
+def read_messages(messages: Iterable[Any], place: str) -> Messages:
+    return [{"content": message_text(message, place), "role": message["role"]} for message in messages]
+
+
+def token_ids(messages: Messages, tokenizer: Any) -> list[int]:
+    """The prompt that asks for the next answer: through the chat template, or else the contents in a row."""
+    if not tokenizer.chat_template:
+        return tokenizer.encode("\n\n".join(message["content"] for message in messages), verbose=False)
+    try:
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except TemplateError as error:
+        raise ValueError(f"the model's chat template refuses a conversation: {error}") from None
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)

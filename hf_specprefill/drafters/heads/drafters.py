@@ -1,0 +1,161 @@
+"""The drafters that hold a trained head."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ... import hub
+from ...configs import DLiteConfig, HeadConfig, OwlConfig
+from ..base import LOCK, Needs, Source
+from ..stored import Arrays, StoredDrafter
+from ..target import Target
+from ..weights import Weights
+from .base import Head
+from .card import write_card
+from .dlite import DLiteHead
+from .native import NativeRunner
+from .owl import OwlHead
+from .runner import Runner
+from .source import HeadSource
+
+H = TypeVar("H", bound="HeadDrafter")
+
+
+class HeadDrafter(StoredDrafter):
+    """`head` is the torch module, and `head.config` its config; `config` is the target's, as for every drafter."""
+
+    head_class: ClassVar[Any]
+    config_class: ClassVar[type[HeadConfig]]
+    _runner: Runner | None = None
+
+    def __init__(self, head: Head) -> None:
+        if not isinstance(head, self.head_class):
+            raise ValueError(f"get a {type(self).__name__} from from_pretrained or train, not a {type(head).__name__}")
+        self.head = head
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_runner"}
+
+    def bind(self, target: Target) -> None:
+        if misfit := _misfit(self.head.config, target):
+            trained_for = self.head.config.base_model_name_or_path or "another model"
+            raise ValueError(f"this head was trained for {trained_for} and does not fit {target.name}: {misfit}")
+        self._runner = None
+        super().bind(target)
+
+    @property
+    def needs(self) -> Needs:
+        assert self.target is not None
+        last = self.target.config.get_text_config().num_hidden_layers - 1
+        layers = frozenset(last if layer < 0 else layer for layer in self.head.target_layers)
+        return Needs(layers, self.head.slot if self._slot_gain else None)
+
+    @property
+    def _slot_gain(self) -> float:
+        return 0.0
+
+    def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
+        return [HeadSource(self.drafter_type, self.head, self._runner_for, prompt, self._slot_gain)]
+
+    def _runner_for(self, weights: Weights) -> Runner:
+        with LOCK:
+            if self._runner is None or self._runner.key != Runner.key_of(weights):
+                self._runner = (NativeRunner if NativeRunner.suits(self.head, weights) else Runner)(self.head, weights)
+            return self._runner
+
+    def state(self) -> tuple[dict[str, Any], Arrays]:
+        modules = self.head.named_modules()
+        matrices = {f"{name}.weight" for name, module in modules if isinstance(module, nn.Linear | nn.Embedding)}
+        arrays = {}
+        for name, tensor in self.head.state_dict().items():
+            dtype = torch.float16 if name in matrices else torch.float32 if tensor.is_floating_point() else None
+            arrays[name] = tensor.detach().to("cpu", dtype).contiguous().numpy()
+        return {"model_type": self.head.config.model_type, **self.head.config.settings()}, arrays
+
+    @classmethod
+    def from_state(cls: type[H], config: dict[str, Any], arrays: Arrays) -> H:
+        return cls.from_tensors(cls.config_class(**config), {name: torch.from_numpy(x) for name, x in arrays.items()})
+
+    @classmethod
+    def from_tensors(cls: type[H], config: HeadConfig, tensors: Mapping[str, Tensor]) -> H:
+        with torch.device("meta"):  # so that a damaged config cannot ask for memory
+            head = cls.head_class(config)
+        expected = head.state_dict()
+        for name in sorted({*expected, *tensors}):
+            wanted, found = expected.get(name), tensors.get(name)
+            if wanted is None or found is None:
+                raise ValueError(f"the tensor {name} is {'missing' if found is None else 'unexpected'}")
+            if found.shape != wanted.shape or found.is_floating_point() != wanted.is_floating_point():
+                raise ValueError(f"the tensor {name} is {[*found.shape]} {found.dtype}, not {[*wanted.shape]}")
+            # A slot's keys and values share a pass with real tokens, and no mask stops a NaN.
+            if name == "spec.embedding" and not found.isfinite().all():
+                raise ValueError(f"the tensor {name} is not finite")
+            if name.endswith(".common") and not 0 <= found.min() <= found.max() < config.vocab_size:
+                raise ValueError(f"the tensor {name} holds tokens outside the vocabulary")
+        head.load_state_dict(tensors, assign=True)
+        return cls(head.eval().requires_grad_(False))
+
+    def save_pretrained(self, folder: hub.StrPath) -> None:
+        """Save the head alone, with a model card. The target is never saved."""
+        super().save_pretrained(folder)
+        write_card(folder, self.head.config, sum(parameter.numel() for parameter in self.head.parameters()))
+
+
+class OwlDrafter(HeadDrafter):
+    """OWL. `spec` says when its [SPEC] token is used: "auto" where the planner expects it to pay, always, or never."""
+
+    drafter_type, head_class, config_class = "owl", OwlHead, OwlConfig
+
+    def __init__(self, head: Head, *, spec: bool | Literal["auto"] = "auto") -> None:
+        super().__init__(head)
+        if spec != "auto" and not isinstance(spec, bool):
+            raise ValueError(f'spec must be "auto", True or False, not {spec!r}')
+        if spec is True and head.slot is None:
+            raise ValueError("this head has no [SPEC] token")
+        self.spec = spec
+
+    @property
+    def _slot_gain(self) -> float:
+        if self.head.slot is None or self.spec is False:
+            return 0.0
+        return math.inf if self.spec is True else self.head.config.spec_gain
+
+    def state(self) -> tuple[dict[str, Any], Arrays]:
+        config, arrays = super().state()
+        return config if self.spec == "auto" else {**config, "_spec": self.spec}, arrays
+
+    @classmethod
+    def from_state(cls, config: dict[str, Any], arrays: Arrays) -> OwlDrafter:
+        return cls(super().from_state(config, arrays).head, spec=config.get("_spec", "auto"))
+
+
+class DLiteDrafter(HeadDrafter):
+    """DLite. Its block does not depend on the branch, so a tree costs only more steps of its sequential head."""
+
+    drafter_type, head_class, config_class = "dlite", DLiteHead, DLiteConfig
+
+
+def _misfit(config: HeadConfig, target: Target) -> str | None:
+    """Why a head cannot serve a target. A fine-tune passes, also one that has added tokens."""
+    text = target.config.get_text_config()
+    pairs = {
+        "the families": (config.target_model_type, text.model_type),
+        "the hidden sizes": (config.target_hidden_size, getattr(text, "hidden_size", -1)),
+        "the numbers of layers": (config.num_target_layers, getattr(text, "num_hidden_layers", -1)),
+        "the vocabulary sizes": (config.vocab_size, min(config.vocab_size, target.vocab_size)),
+    }
+    for name, (ours, theirs) in pairs.items():
+        if ours and ours != theirs:
+            return f"{name} are {ours} and {theirs}"
+    if config.tokenizer_fingerprint and target.fingerprint not in (None, config.tokenizer_fingerprint):
+        return "their tokenizers differ"
+    ours, theirs = np.array(config.target_sketch or []), np.array(target.sketch or [])
+    if ours.shape == theirs.shape and ours @ theirs < 0.5 * np.linalg.norm(ours) * np.linalg.norm(theirs):
+        return "they have the same shape, but unrelated weights"
+    return None

@@ -1,0 +1,107 @@
+"""HOWL (Lee et al., 2025): a suffix chain where its score is high, and otherwise OWL's tree."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..checks import check_number
+from .base import CONTEXT, LOCK, Context, Guess, Source, States
+from .heads.drafters import OwlDrafter
+from .hybrid import HybridDrafter
+from .stored import Arrays
+from .suffix import DEFAULT_MEMORY, SuffixDrafter, matched_length
+from .target import Target
+
+_LEAST = 0.1  # a chain ends where its probability falls below this
+
+
+class HowlDrafter(HybridDrafter):
+    """The published switch. `HybridDrafter(SuffixDrafter(), owl)` merges the two into one tree instead.
+
+    A chain is at most as long as its match, and scores the sum of its nodes' probabilities. It is chosen from a score
+    of `threshold`, by default the depth that the head was trained for.
+    """
+
+    drafter_type = "howl"
+
+    def __init__(self, owl: OwlDrafter, *, threshold: float | None = None, memory: int = DEFAULT_MEMORY) -> None:
+        if not isinstance(owl, OwlDrafter):
+            raise ValueError(f"HowlDrafter takes an OwlDrafter, not {type(owl).__name__}")
+        self.threshold = owl.head.trained_depth if threshold is None else check_number("threshold", threshold)
+        super().__init__(SuffixDrafter(memory=memory), owl)
+
+    def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
+        suffix, owl = super().start(prompt, target)
+        chain = _Chain(suffix, prompt, self.threshold)
+        return [chain, _Otherwise(owl, chain)]
+
+    def state(self) -> tuple[dict[str, Any], Arrays]:
+        config, arrays = super().state()
+        return {**config, "threshold": self.threshold}, arrays
+
+    @classmethod
+    def from_state(cls, config: dict[str, Any], arrays: Arrays) -> HowlDrafter:
+        parts: Any = HybridDrafter.from_state(config, arrays).drafters
+        drafter = cls(parts[1], threshold=config["threshold"])
+        drafter.drafters = parts
+        return drafter
+
+    @classmethod
+    def adopt(cls, drafter: Any) -> Any:
+        return cls(drafter) if isinstance(drafter, OwlDrafter) else drafter
+
+
+class _Chain(Source):
+    name = "suffix"
+    exclusive = True
+
+    def __init__(self, suffix: Source, prompt: Sequence[int], threshold: float) -> None:
+        self._suffix, self._tail, self._threshold = suffix, tuple(prompt[-CONTEXT:]), threshold
+        self.guesses: list[Guess] = []
+
+    def prepare(self, most: int) -> None:
+        context, reach, score, budget = self._tail, 1.0, 0.0, None
+        with LOCK:
+            while found := self._suffix.guess(context, len(self.guesses)):
+                kind, tokens, probabilities = max(found, key=lambda guess: matched_length(guess[0]))
+                budget, reach = budget or matched_length(kind), reach * probabilities[0]
+                if len(self.guesses) >= budget or reach < _LEAST:
+                    break
+                self.guesses.append((kind, tokens[:1], probabilities[:1]))
+                context, score = (*context, tokens[0]), score + reach
+        if score < self._threshold:
+            self.guesses = []
+
+    def guess(self, context: Context, depth: int) -> Sequence[Guess]:
+        return self.guesses[depth : depth + 1]
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self._suffix.extend(tokens)
+        self._tail, self.guesses = (*self._tail, *tokens)[-CONTEXT:], []
+
+    def close(self) -> None:
+        self._suffix.close()
+
+
+class _Otherwise(Source):
+    """OWL, in the passes that have no chain."""
+
+    exclusive = True
+
+    def __init__(self, owl: Source, chain: _Chain) -> None:
+        self.name, self._owl, self._chain = owl.name, owl, chain
+
+    def prepare(self, most: int) -> None:
+        self.slot_gain = 0.0 if self._chain.guesses else self._owl.slot_gain
+        if not self._chain.guesses:
+            self._owl.prepare(most)
+
+    def guess(self, context: Context, depth: int) -> Sequence[Guess]:
+        return self._owl.guess(context, depth)
+
+    def read(self, states: States) -> None:
+        self._owl.read(states)
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self._owl.extend(tokens)

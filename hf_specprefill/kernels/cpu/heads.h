@@ -1,0 +1,213 @@
+// The steps of the heads that borrow their target's tables. drafters/heads/ holds the reference, and native.py there
+// lists the parameters in the order of these structs.
+#pragma once
+
+#include "rows.h"
+#include "top.h"
+
+namespace {
+
+struct Standardiser {
+    Parameter mean, scale, basis;
+
+    Rows operator()(Rows x) const {  // the rows take the kinds in turn
+        const Index rank = basis.rows / mean.rows;
+        std::vector<float> parts(rank);
+        for (Index r = 0; r < x.count; r++) {
+            const Index kind = r % mean.rows;
+            for (Index i = 0; i < x.size; i++) x[r][i] = (x[r][i] - mean[kind][i]) * scale[kind][i];
+            for (Index j = 0; j < rank; j++) parts[j] = dot(x[r], basis[kind * rank + j], x.size);
+            for (Index j = 0; j < rank; j++) add_scaled(x[r], basis[kind * rank + j], x.size, -parts[j]);
+        }
+        return x;
+    }
+};
+
+struct Shared {
+    Standardiser states, tokens;
+    Projection up, down, out;
+    Parameter norm, state_shares;
+};
+
+// One step's inputs and results. The first step has one row, and fills in `states` where later ones read them.
+struct Step {
+    int threads;
+    Index count;
+    const float *embeddings, *raw_states, *raw_slot, *memory;
+    float *states, *new_memory, *query;
+};
+
+inline Rows make_query(const Shared& h, const Step& s, Rows latent, const Rows& token) {
+    const Index width = latent.size, layers = h.state_shares.rows, hidden = h.state_shares.columns;
+    const Rows both = h.up(normalised(latent), s.threads);
+    latent = latent + h.down(mapped(both.columns(0, width), silu) * both.columns(width, width), s.threads);
+    const Rows out = h.out(normalised(latent, h.norm), s.threads);
+    Rows query(s.count, hidden + 1);
+    for (Index r = 0; r < s.count; r++) {
+        const float* shares = out[r] + hidden;
+        add_scaled(query[r], out[r], hidden, 2);
+        for (Index l = 0; l < layers; l++)
+            for (Index i = 0; i < hidden; i++) query[r][i] += (shares[l] + 4 * h.state_shares[l][i]) * s.states[l * hidden + i];
+        add_scaled(query[r], token[r], hidden, shares[layers]);
+        query[r][hidden] = shares[layers + 1];
+    }
+    return query;
+}
+
+inline Rows prepare_states(const Shared& h, const float* raw) {
+    return h.states(normalised(Rows(raw, h.states.mean.rows, h.states.mean.columns)));
+}
+
+struct Owl {
+    Shared shared;
+    Projection first, later, embedding, spec_down, spec_up;
+    Parameter cell_norm, cell_shift, state_norm, state_shift, spec_share, spec_kept;
+};
+
+inline void owl_step(const Owl& h, const Step& s) {
+    const Index width = h.cell_norm.columns, hidden = h.first.weight.columns;
+    const Rows token = h.shared.tokens(Rows(s.embeddings, s.count, hidden)), embedded = h.embedding(token, s.threads);
+    Rows gates(0, 0), slot(0, 0), cell(s.count, width);
+    if (s.raw_states) {
+        const Rows states = prepare_states(h.shared, s.raw_states);
+        states.copy_to(s.states);
+        gates = h.first(states, s.threads);
+        if (s.raw_slot) gates = gates + h.spec_up(h.spec_down(slot = prepare_states(h.shared, s.raw_slot), s.threads), s.threads);
+    } else {
+        const Rows memory(s.memory, s.count, 2 * width);
+        gates = h.later(memory.columns(0, width), s.threads), cell = memory.columns(width, width);
+    }
+    auto gate = [&](Index g) { return gates.columns(g * width, width) + embedded.columns(g * width % embedded.size, width); };
+    auto activated = [&](const Rows& x, const Parameter& weight, const Parameter& shift) {
+        Rows y = normalised(x, weight);
+        for (Index r = 0; r < y.count; r++) add_scaled(y[r], shift[0], width);
+        return mapped(y, gelu);
+    };
+    cell = mapped(gate(0), sigmoid) * cell + mapped(gate(1), sigmoid) * activated(gate(3), h.cell_norm, h.cell_shift);
+    const Rows state = mapped(gate(2), sigmoid) * activated(cell, h.state_norm, h.state_shift);
+    beside(state, cell).copy_to(s.new_memory);
+    make_query(h.shared, s, state, token).copy_to(s.query);
+    for (Index i = 0; slot.count && i <= hidden; i++)
+        s.query[i] = h.spec_kept[0][0] * s.query[i] + (i < hidden ? h.spec_share[0][i] * slot[0][i] : 0);
+}
+
+struct DLiteLayer {
+    Projection query, key, value, output, gate, up, down;
+    Parameter input_norm, query_norm, key_norm, mlp_norm;
+};
+
+// In the list of parameters, the projections of the context and then the layers come after this.
+struct DLite {
+    Shared shared;
+    Projection anchor, previous, recurrence, latent;
+    Parameter masks, depths, context_norm, norm, cos, sin, epsilon, layer_count;
+
+    const Projection* contexts() const { return (const Projection*)(this + 1); }
+    const DLiteLayer* layers() const { return (const DLiteLayer*)(contexts() + depths.rows); }
+};
+
+// What the last `count` of `inputs` gather from all of them.
+inline Rows block_attention(const DLite& h, const DLiteLayer& layer, const Rows& inputs, Index count, int threads) {
+    const Index size = layer.query_norm.columns;
+    auto rotated = [&](const Rows& heads, const Parameter& norm) {
+        const Rows x = normalised(heads, norm, h.epsilon[0][0]);
+        Rows y(x.count, x.size);
+        for (Index r = 0, position = inputs.count - x.count; r < x.count; r++, position++)
+            for (Index first = 0; first < x.size; first += size)
+                for (Index i = 0, other = size / 2; i < size; i++, other = other + 1 < size ? other + 1 : 0)
+                    y[r][first + i] = x[r][first + i] * h.cos[position][i] + x[r][first + other] * h.sin[position][i];
+        return y;
+    };
+    const Rows queries = rotated(layer.query(inputs.last(count), threads), layer.query_norm);
+    const Rows keys = rotated(layer.key(inputs, threads), layer.key_norm), values = layer.value(inputs, threads);
+    Rows mixed(count, queries.size);
+    std::vector<float> scores(inputs.count);
+    for (Index r = 0; r < count; r++)
+        for (Index head = 0; head < queries.size / size; head++) {
+            const Index own = head * size, shared = head / (queries.size / keys.size) * size;
+            for (Index j = 0; j < inputs.count; j++) scores[j] = dot(queries[r] + own, keys[j] + shared, size) / std::sqrt(size);
+            float peak = *std::max_element(scores.begin(), scores.end()), total = 0;
+            for (float& score : scores) total += score = std::exp(score - peak);
+            for (Index j = 0; j < inputs.count; j++) add_scaled(mixed[r] + own, values[j] + shared, size, scores[j] / total);
+        }
+    return layer.output(mixed, threads);
+}
+
+// The outputs of the block's masks, side by side in one row.
+inline Rows dlite_block(const DLite& h, const Rows& states, const Rows& token, int threads) {
+    const Index width = h.masks.columns, layers = h.layer_count[0][0];
+    const float epsilon = h.epsilon[0][0];
+    Rows start = h.anchor(token, threads), context(h.depths[0], states.count, width);
+    for (Index l = 0; l < states.count; l++) {
+        const Rows projected = h.contexts()[l](Rows(states[l], 1, states.size), threads);
+        add_scaled(context[l], projected[0], width);
+        add_scaled(start[0], projected[0], width, 1 / std::sqrt(states.count));
+    }
+    context = normalised(context, h.context_norm, epsilon);
+    Rows block = above(Rows(1, width), Rows(h.masks[0], h.masks.rows, width));
+    for (Index r = 0; r < block.count; r++) add_scaled(block[r], start[0], width);
+    for (Index l = 0; l < layers; l++) {
+        const DLiteLayer& layer = h.layers()[l];
+        const Index count = block.count - (l == layers - 1);
+        const Rows inputs = above(context, normalised(block, layer.input_norm, epsilon));
+        block = block.last(count) + block_attention(h, layer, inputs, count, threads);
+        const Rows x = normalised(block, layer.mlp_norm, epsilon);
+        block = block + layer.down(mapped(layer.gate(x, threads), silu) * layer.up(x, threads), threads);
+    }
+    return Rows(normalised(block, h.norm, epsilon)[0], 1, block.count * width);
+}
+
+inline void dlite_step(const DLite& h, const Step& s) {
+    const Index width = h.masks.columns, rank = h.latent.weight.rows, size = rank + h.masks.rows * width;
+    Rows token = h.shared.tokens(Rows(s.embeddings, s.count, h.anchor.weight.columns)), memory(0, 0);
+    if (s.raw_states) {
+        const Rows states = prepare_states(h.shared, s.raw_states);
+        states.copy_to(s.states);
+        memory = beside(Rows(1, rank), dlite_block(h, states, token, s.threads));
+    } else {
+        memory = Rows(s.memory, s.count, size);
+    }
+    Rows state = memory.columns(0, rank);
+    const Rows hidden = memory.columns(rank, width);
+    if (h.previous.weight.data) {
+        const Rows both = h.recurrence(beside(state, h.previous(token, s.threads)), s.threads);
+        const Rows kept = mapped(both.columns(0, rank), sigmoid), update = mapped(both.columns(rank, rank), hyperbolic_tangent);
+        state = kept * state + mapped(kept, [](Vec x) { return 1.0f - x; }) * update;
+    } else {
+        token = Rows(s.count, token.size);
+    }
+    beside(beside(state, memory.columns(rank + width, size - rank - width)), hidden).copy_to(s.new_memory);
+    make_query(h.shared, s, h.latent(beside(state, hidden), s.threads), token).copy_to(s.query);
+}
+
+// The tokens that a head chooses among: its common ones, then a row's rare ones. `seen` may be absent.
+struct Candidates {
+    Projection common, rare;
+    Parameter bias, seen, forgiven, crowding;
+};
+
+// For each query, the places of the `k` likeliest candidates and their probabilities.
+inline void best_candidates(const Candidates& c, const Rows& query, int threads, Index k, float* shares, int64_t* places) {
+    const Rows vector = query.columns(0, query.size - 1);
+    Rows logits = c.seen.data ? beside(c.common(vector, threads), c.rare(vector, threads)) : c.common(vector, threads);
+    const Index size = logits.size;
+    const float *bias = c.bias[0], *seen = c.seen[0];
+    const float crowding = seen ? c.crowding[0][0] * std::log1p(dot(seen, seen, size)) : 0, forgiven = c.forgiven[0][0];
+    for (Index r = 0; r < query.count; r++, shares += k, places += k) {
+        const float bonus = query[r][query.size - 1] + 2 - crowding;
+        float* row = logits[r];
+        add_scaled(row, bias, size);
+        if (seen)
+            for (Index i = 0; i < size; i++) row[i] += seen[i] * (bonus - forgiven * bias[i]);
+        top(row, size, k, shares, places);
+        const float peak = row[places[0]];
+        Vec total = {};
+        Index i = 0;
+        for (; i + LANES <= size; i += LANES) total += exponential(load(row + i) - peak);
+        float all = sum(total);
+        for (; i < size; i++) all += std::exp(row[i] - peak);
+        for (Index j = 0; j < k; j++) shares[j] = shares[j] > 0 ? std::exp(row[places[j]] - peak) / all : 0;
+    }
+}
+
+}  // namespace

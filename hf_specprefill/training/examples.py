@@ -1,0 +1,110 @@
+"""Training examples from a store. An example is one answer token, the states before it, and the tokens after it."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from .store import StateStore
+
+_GROUP = 8  # examples of one answer that stay together, so that a batch has few distinct recent tokens to score
+_MOST_HELD_OUT = 64
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Every tensor has a row for each example. Depth 0 is the example's own token, and the label that follows it."""
+
+    places: Tensor
+    tokens: Tensor
+    """[examples, depth]"""
+    valid: Tensor
+    """[examples, depth]: whether the answer goes on so far."""
+    top_tokens: Tensor
+    top_probabilities: Tensor
+    """[examples, depth, labels]: the target's likeliest tokens after each of `tokens`."""
+    recent: Tensor
+    """[examples, window]: the text up to the example's token, the newest first. Its first token fills the rest."""
+
+    def share(self, rows: slice, device: torch.device) -> Batch:
+        return Batch(*(getattr(self, field.name)[rows].to(device) for field in fields(self)))
+
+
+class Examples:
+    """An example is known by its place among all answer tokens. Validation takes whole answers, so whole prompts."""
+
+    def __init__(self, store: StateStore, validation_share: float) -> None:
+        self._store, self.answers = store, store.answers()
+        usable = [row for row, (_, _, answer) in enumerate(self.answers) if len(answer) > 1]
+        if len(usable) < 2:
+            raise ValueError("training needs at least two prompts that fit and whose answers have two tokens or more")
+        usable.sort(key=lambda row: hashlib.sha256(str(self.answers[row][0]).encode()).digest())
+        held_out = min(max(1, round(validation_share * len(usable))), _MOST_HELD_OUT, len(usable) - 1)
+        self.validation_rows, self.training_rows = usable[:held_out], usable[held_out:]
+
+        def joined(name: str) -> Tensor:
+            return torch.cat([getattr(shard, name) for shard in store.shards])
+
+        self.tokens, self._top_tokens = joined("tokens").long(), joined("top_tokens")
+        self._top_probabilities, lengths = joined("top_probabilities"), joined("lengths")
+        self._ends, self._rows = lengths.cumsum(0), torch.repeat_interleave(lengths)
+        self._starts = self._ends - lengths
+        self._shard_ends = torch.tensor([len(shard.tokens) for shard in store.shards]).cumsum(0)
+        # All prompts and answers in a line: a row's text begins at `_text_starts`, and its answer `_shifts` later.
+        self._text = torch.tensor([token for _, prompt, answer in self.answers for token in prompt + answer])
+        self._shifts = joined("prompt_lengths").cumsum(0)
+        self._text_starts = self._starts + self._shifts - joined("prompt_lengths")
+        self.training = torch.cat([self.places(row) for row in self.training_rows])
+
+    def places(self, row: int) -> Tensor:
+        """The examples of one answer. Its last token has no label."""
+        return torch.arange(int(self._starts[row]), int(self._ends[row]) - 1)
+
+    def shuffled(self, seed: int) -> Tensor:
+        """The training examples in the order of one epoch."""
+        generator, count = torch.Generator().manual_seed(seed), len(self.training)
+        _, answers = self._rows[self.training].unique_consecutive(return_inverse=True)
+        by_answer = (answers + torch.rand(count, generator=generator, dtype=torch.float64)).argsort()
+        groups = torch.randperm(count // _GROUP + 1, generator=generator)[torch.arange(count) // _GROUP]
+        return self.training[by_answer[groups.argsort(stable=True)]]
+
+    def batch(self, places: Tensor, depth: int, window: int) -> Batch:
+        rows = self._rows[places]
+        last = self._ends[rows, None] - 1
+        ahead = places[:, None] + torch.arange(depth)
+        labelled = (ahead + 1).minimum(last)
+        newest, first = places + self._shifts[rows], self._text_starts[rows]
+        back = torch.arange(min(window, int((newest - first).max()) + 1))
+        return Batch(
+            places,
+            self.tokens[ahead.minimum(last)],
+            ahead < last,
+            self._top_tokens[labelled].long(),
+            self._top_probabilities[labelled].float(),
+            self._text[(newest[:, None] - back).maximum(first[:, None])],
+        )
+
+    def states(self, places: Tensor, layers: list[int]) -> Tensor:
+        """[examples, layers, hidden size], read from the shards."""
+        shards, columns = self._store.shards, torch.tensor([self._store.layers.index(layer) for layer in layers])
+        owners = torch.bucketize(places := places.cpu(), self._shard_ends, right=True)
+        out = shards[0].states.new_empty(len(places), len(layers), shards[0].states.shape[2])
+        for owner in owners.unique().tolist():
+            own, states = owners == owner, shards[owner].states
+            out[own] = states[(places[own] - self._shard_ends[owner] + len(states))[:, None], columns]
+        return out
+
+    def history(self, places: Tensor, layers: list[int], window: int) -> tuple[Tensor, Tensor]:
+        """The states [examples, window, layers, size] of earlier positions in the same answer, and which exist."""
+        first = self._starts[self._rows[places := places.cpu()], None]
+        earlier = places[:, None] - torch.arange(1, window + 1)
+        return self.states(earlier.maximum(first).flatten(), layers).unflatten(0, earlier.shape), earlier >= first
+
+    def frequencies(self, vocab_size: int) -> Tensor:
+        """How likely each token is in the training answers, smoothed by its id, which roughly follows frequency."""
+        tokens, probabilities = self._top_tokens[self.training].flatten(), self._top_probabilities[self.training]
+        counts = (900 / (torch.arange(vocab_size) + 300.0)).index_add(0, tokens, probabilities.flatten().float())
+        return counts / counts.sum()
