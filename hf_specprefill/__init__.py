@@ -1,6 +1,7 @@
 """Faster `model.generate()` for Hugging Face transformers: lossless tree drafting and prompt compression.
 
-Importing the package patches nothing. Its names load on first use, so that the command line starts quickly.
+Importing the package patches nothing: it registers the heads' configs and one pipeline task with transformers.
+Its names load on first use, so that the command line starts quickly.
 """
 
 from importlib import import_module
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
         Source,
         SuffixDrafter,
     )
+    from .ecosystem.llmlingua import PromptCompressor
     from .integration.api import disable, enable, last_stats, load_compressor, load_drafter
     from .training import Recipe, train
 
@@ -43,6 +45,7 @@ __all__ = [
     "NgramDrafter",
     "OwlConfig",
     "OwlDrafter",
+    "PromptCompressor",
     "Recipe",
     "RecyclingDrafter",
     "Source",
@@ -57,10 +60,20 @@ __all__ = [
     "train",
 ]
 
+_MODULES = (
+    "configs",
+    "drafters",
+    "decoding.stats",
+    "integration.api",
+    "compression",
+    "training",
+    "ecosystem.llmlingua",
+)
+
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for module in ("configs", "drafters", "decoding.stats", "integration.api", "compression", "training"):
+        for module in _MODULES:
             if (value := getattr(import_module(f"{__name__}.{module}"), name, None)) is not None:
                 globals()[name] = value
                 return value
@@ -72,3 +85,4 @@ def __dir__() -> list[str]:
 
 
 registration.import_after("transformers.models.auto.configuration_auto", f"{__name__}.configs")
+registration.import_after("transformers.pipelines", f"{__name__}.ecosystem.pipeline")

@@ -7,9 +7,10 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported, which transformers may do
 
 from hub_server import local_hub
+from huggingface_hub import hf_api
 from hypothesis import HealthCheck, settings
 from tiny import SMALL_MODEL, tiny_model, tiny_tokenizer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, dynamic_module_utils
 
 from hf_specprefill.cli.main import main
 from hf_specprefill.drafters.costs import CostCurve
@@ -23,6 +24,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["HF_SPECPREFILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    dynamic_module_utils.HF_MODULES_CACHE = str(tmp_path_factory.mktemp("modules"))
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +55,7 @@ def hub_server(monkeypatch, tmp_path):
         settings["HUGGINGFACE_CO_URL_TEMPLATE"] = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         for name, value in settings.items():
             monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)  # behind the module-level functions
         monkeypatch.setenv("HF_TOKEN", "for-the-local-server")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield server

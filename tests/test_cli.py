@@ -1,11 +1,14 @@
 """The commands for generation, benchmarks, checks and n-gram tables."""
 
 import json
+import re
+import shutil
 
 import pytest
 import torch
 from tiny import TEXT, tiny_model
 from trained import dlite, owl
+from transformers import AutoModelForCausalLM
 
 import hf_specprefill as sp
 from hf_specprefill.cli.main import app
@@ -144,17 +147,46 @@ def test_bench_pass_cost(run, monkeypatch):
 def test_bench_of_heads_by_context_length(run, model_folder, tmp_path):
     for name, drafter in {"owl": owl(), "dlite": dlite()}.items():
         drafter.save_pretrained(tmp_path / name)
-    turns = [{"role": role, "content": TEXT[n:]} for n in range(5) for role in ("user", "assistant")]
+    turns = [{"role": role, "content": TEXT[n : n + 20]} for n in range(20) for role in ("user", "assistant")]
     (tmp_path / "agent.jsonl").write_text(json.dumps({"messages": turns}))
     (tmp_path / "book.txt").write_text(f"{TEXT} " * 30)
-    options = ["--prompts", tmp_path / "agent.jsonl", "--document", tmp_path / "book.txt", "--lengths", "130,230"]
+    options = ["--prompts", tmp_path / "agent.jsonl", "--document", tmp_path / "book.txt", "--lengths", "150,230"]
     options += ["--drafter", tmp_path / "owl", "--drafter", tmp_path / "dlite", "--per-group", 2, "--tree-size", 8]
     options += ["--setups", "kernels,owl-spec,howl,suffix+dlite", "--max-new-tokens", 8, "--json", "-"]
     apart, shared = (json.loads(run("bench", model_folder, *options, *more).out) for more in ([], ["--share-prefill"]))
-    assert list(shared["summary"]) == ["document, 130", "agent, 130", "document, 230", "agent, 230"]
+    assert list(shared["summary"]) == ["document, 150", "agent, 150", "document, 230", "agent, 230"]
     for own in shared["runs"]:
         assert 0.75 < own["prompt_tokens"] / int(own["group"].partition(",")[2]) <= 1
         assert not own["differences"]
     assert [own["tokens"] for own in shared["runs"]] == [own["tokens"] for own in apart["runs"]]
     assert shared["summary"]["agent, 230"]["suffix+dlite"]["draft_milliseconds"] > 0
     assert "needs a --drafter" in run("bench", model_folder, "--setups", "owl", code=1).err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_generate_on_a_document_longer_than_the_window(run, model_folder, encoding, tmp_path):
+    (tmp_path / "long.txt").write_text("".join(f"{n}: {TEXT}.\r\n" for n in range(30)), encoding=encoding)
+    arguments = ["generate", model_folder, "Which fox?", "--file", tmp_path / "long.txt", "--max-new-tokens", 40]
+    plain = run(*arguments, "--budget", 80, "--scorer", model_folder)
+    assert re.search(r"read 1\d\d of [\d,]{3,} prompt tokens\.\n40 tokens.* tokens per pass", plain.err)
+    assert "window" in run(*arguments, "--keep", 1, code=1).err
+
+
+def test_generate_colours_drafted_tokens(run, model_folder, tokenizer, tmp_path):
+    model = sp.enable(AutoModelForCausalLM.from_pretrained(model_folder), drafter := sp.SuffixDrafter())
+    output = model.generate(**(inputs := tokenizer(TEXT, return_tensors="pt")), max_new_tokens=30)
+    drafter.save_pretrained(tmp_path)
+    captured = run("generate", model_folder, TEXT, "--max-new-tokens", 30, "--drafter", tmp_path, "--color")
+    answer = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    assert re.sub("\x1b\\[\\d+m", "", captured.out) == f"{answer}\n" != captured.out
+    assert "suffix" in captured.err
+    model.generate(**inputs, max_new_tokens=30)
+    stats = sp.last_stats(model)
+    assert (len(stats.proposers[0]), stats.proposers[0].count("suffix")) == (stats.new_tokens, stats.accepted)
+
+
+@pytest.mark.parametrize("damage", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_damaged_model_gets_one_line(run, model_folder, damage, tmp_path):
+    shutil.copytree(model_folder, tmp_path / "model")
+    (tmp_path / "model" / damage).write_text("[]")
+    assert run("generate", tmp_path / "model", "Hello", code=1).err.startswith("error: cannot load")

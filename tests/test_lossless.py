@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from parity import Recorder, Scripted, assert_drafts_like_stock, ours, stock
 from tiny import TEXT, tiny_inputs, tiny_model
-from trained import dlite, owl
+from trained import head_that_knows
 from transformers import StoppingCriteria
 
 import hf_specprefill as sp
@@ -59,11 +59,11 @@ DRAFTERS = {
     "ngram": ngram_drafter,
     "model": lambda model, *_: sp.ModelDrafter(model),
     "hybrid": lambda *_: sp.HybridDrafter(sp.SuffixDrafter(), sp.RecyclingDrafter(), sp.SuffixDrafter(memory=0)),
-    "owl": lambda *_: owl(spec=False),
-    "owl with [SPEC]": lambda *_: owl(spec=True),
-    "howl": lambda *_: sp.HowlDrafter(owl()),
-    "dlite": lambda *_: dlite(),
-    "default with a head": lambda model, *_: sp.load_drafter(model, dlite()),
+    "owl": lambda *given: sp.OwlDrafter(head_that_knows("owl", given[2]), spec=False),
+    "owl with [SPEC]": lambda *given: sp.OwlDrafter(head_that_knows("owl", given[2]), spec=True),
+    "howl": lambda *given: sp.HowlDrafter(sp.OwlDrafter(head_that_knows("owl", given[2]))),
+    "dlite": lambda *given: sp.DLiteDrafter(head_that_knows("dlite", given[2])),
+    "default and dlite": lambda *given: sp.load_drafter(given[0], DRAFTERS["dlite"](*given)),
     "default": lambda model, *_: sp.load_drafter(model),
 }
 

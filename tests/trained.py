@@ -4,7 +4,7 @@ import functools
 import random
 import tempfile
 
-from tiny import TEXT, tiny_model, tiny_tokenizer
+from tiny import TEXT, VOCAB, tiny_model, tiny_tokenizer
 
 import hf_specprefill as sp
 
@@ -46,3 +46,30 @@ def owl(**options):
 
 def dlite():
     return sp.DLiteDrafter(trained_head("dlite"))
+
+
+class _Numbers:
+    """A tokenizer for texts that are token ids written out."""
+
+    chat_template, vocab_size = None, VOCAB
+    convert_ids_to_tokens, decode = list, str
+
+    def encode(self, text, **_):
+        return [*map(int, text.split())]
+
+
+@functools.cache
+def _head_that_knows(kind, text):
+    chats = [[{"role": "user", "content": " ".join(text[:n])}] for n in range(1, 6)]
+    for count, chat in enumerate(chats, 1):
+        chat.append({"role": "assistant", "content": " ".join(text[count:])})
+    recipe = sp.Recipe(**{**QUICK, "max_new_tokens": 64}, use_answers=True, epochs=15)
+    with tempfile.TemporaryDirectory() as folder:
+        return sp.train(
+            tiny_model(), head_config(kind), chats, f"{folder}/head", recipe=recipe, tokenizer=_Numbers()
+        ).head
+
+
+def head_that_knows(kind, sequence):
+    """A head for `tiny_model()` that has been trained on this very text, and so is sure of its guesses."""
+    return _head_that_knows(kind, tuple(map(str, sequence.tolist())))

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from ..textfiles import read_text
-from .models import Device, Dtype, choose_device, load_model, load_tokenizer
+from .models import Device, Dtype, choose_device, load_model
 
 Results = Iterator[tuple[dict[str, Any], str]]  # the report so far, as JSON and as text
 
@@ -66,6 +66,7 @@ def command(
         sizes = _numbers("--contexts", contexts, 200_000), _numbers("--nodes", nodes, 1024)
         results = _pass_costs(device, layers, [name for name in baselines.split(",") if name], *sizes)
     else:
+        from ..compat.loading import load_tokenizer
         from ..evaluation import long_context, speed, workloads
         from ..evaluation.setups import parse_setups
 

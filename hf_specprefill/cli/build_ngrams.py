@@ -7,8 +7,6 @@ from typing import Annotated
 
 import typer
 
-from .models import load_tokenizer
-
 
 def command(
     model: Annotated[str, typer.Argument(help="The model whose tokenizer to use.", show_default=False)],
@@ -30,6 +28,7 @@ def command(
     """
     from tqdm import tqdm
 
+    from ..compat.loading import load_tokenizer
     from ..drafters.corpus import corpus_files, read_texts
     from ..drafters.ngram import NgramDrafter
     from ..drafters.stored import check_destination

@@ -1,12 +1,13 @@
 """`hf-specprefill compress`."""
 
-import codecs
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from ..defaults import DEFAULT_SCORER
+from .inputs import read_document
 from .models import Device, load_model
 
 
@@ -17,7 +18,7 @@ def command(
     budget: Annotated[int | None, typer.Option(help="The number of tokens to keep.")] = None,
     pin: Annotated[list[str] | None, typer.Option(help="Text that must stay; repeat for several.")] = None,
     method: Annotated[str, typer.Option(help="auto, specprefill or ehpc.")] = "auto",
-    scorer: Annotated[str | None, typer.Option(help="The scoring model; SmolLM2-135M-Instruct by default.")] = None,
+    scorer: Annotated[str, typer.Option(help="The scoring model.")] = DEFAULT_SCORER,
     heads: Annotated[str | None, typer.Option(help="A file or repository written by find-heads.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="Count tokens as this model does, not as the scorer.")] = None,
     delimiter: Annotated[str | None, typer.Option(help="What stands in each gap; a line of ... by default.")] = None,
@@ -32,7 +33,7 @@ def command(
     Example: hf-specprefill compress report.txt --question "Who signed the lease?" --keep 0.1 --html kept.html
     """
     from .. import hub
-    from ..compression.loading import DEFAULT_SCORER, in_fast_precision, load_compressor
+    from ..compression.loading import in_fast_precision, load_compressor
     from ..compression.options import Options, check_text
     from ..compression.page import render_page
 
@@ -44,9 +45,9 @@ def command(
     for written in filter(None, (out, html)):
         if written.exists() and any(path.exists() and written.samefile(path) for path in files):
             raise ValueError(f"{written} is also an input, which would be lost: write to another file")
-    texts = [_read(path) for path in files]
+    texts = [read_document(path) for path in files]
     check_text("the input", *texts)
-    reader, own_tokenizer = load_model(scorer or DEFAULT_SCORER, "auto", device)
+    reader, own_tokenizer = load_model(scorer, "auto", device)
     compressor = load_compressor(
         scorer=in_fast_precision(reader), scorer_tokenizer=own_tokenizer, tokenizer=tokenizer, heads=heads, **options
     )
@@ -60,22 +61,3 @@ def command(
         sys.stdout.flush()
     gap = "\n" if not out and sys.stdout.isatty() else ""
     typer.echo(f"{gap}Kept {result.kept_tokens:,} of {result.original_tokens:,} tokens.", err=True)
-
-
-def _read(path: Path) -> str:
-    """The text with its line endings as they are. Little more than the limit is ever read."""
-    from ..compression.options import MAX_CHARACTERS
-    from ..textfiles import encoding_of, open_text
-
-    if str(path) == "-":
-        start = sys.stdin.buffer.read(4 * MAX_CHARACTERS + 8)
-        try:
-            text = codecs.getincrementaldecoder(encoding_of(start))().decode(start, len(start) <= MAX_CHARACTERS)
-        except UnicodeDecodeError as error:
-            raise ValueError(f"standard input is not valid {error.encoding.upper()} text") from None
-    else:
-        with open_text(path, newline="") as stream:
-            text = stream.read(MAX_CHARACTERS + 1)
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"the input is over the limit of {MAX_CHARACTERS:,} characters: compress it in parts")
-    return text

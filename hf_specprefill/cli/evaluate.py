@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from .models import Device, Dtype, load_model, load_tokenizer
+from ..defaults import DEFAULT_SCORER
+from .models import Device, Dtype, load_model
 
 
 def command(
@@ -17,7 +18,7 @@ def command(
     model: Annotated[
         str | None, typer.Option(help="The target. Without one, only the survival of the answer is measured.")
     ] = None,
-    scorer: Annotated[str | None, typer.Option(help="The scoring model; SmolLM2-135M-Instruct by default.")] = None,
+    scorer: Annotated[str, typer.Option(help="The scoring model.")] = DEFAULT_SCORER,
     methods: Annotated[
         str, typer.Option(help="Any of full, auto, specprefill, ehpc, bm25, bm25-passages, truncate, random.")
     ] = "full,auto,bm25,truncate,random",
@@ -38,14 +39,14 @@ def command(
 
     Example: hf-specprefill eval hotpotqa.jsonl needle --model HuggingFaceTB/SmolLM2-360M-Instruct --out run.jsonl
     """
-    from ..compression.loading import DEFAULT_SCORER, in_fast_precision
+    from ..compat.loading import load_tokenizer
+    from ..compression.loading import in_fast_precision
     from ..compression.options import METHODS
     from ..evaluation.accuracy import generated, report, runner
     from ..evaluation.accuracy.examples import Example, read_examples
     from ..evaluation.accuracy.journal import Journal
     from ..integration.api import enable
 
-    scorer = scorer or DEFAULT_SCORER
     steps = runner.plan([method.strip() for method in methods.split(",")], keep or [0.25])
     tokenizer = load_tokenizer(model or scorer)
     examples: list[Example] = []

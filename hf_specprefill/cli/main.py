@@ -29,6 +29,9 @@ app.command("eval")(evaluate.command)
 def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="hf-specprefill")
-    except (ValueError, OSError, ImportError) as error:
+    except Exception as error:
+        # The Hub's client raises the network errors of an HTTP library, whose name differs between its releases.
+        if not isinstance(error, ValueError | OSError | ImportError) and not type(error).__module__.startswith("httpx"):
+            raise
         print("error:", str(error).strip().partition("\n")[0], file=sys.stderr)
         sys.exit(1)

@@ -15,12 +15,6 @@ Device = Annotated[str | None, typer.Option(help="A torch device. [default: the 
 DrafterSource = Annotated[str | None, typer.Option("--drafter", help="A saved drafter to use: a folder or Hub name.")]
 
 
-def load_tokenizer(name: str) -> Any:
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-
-
 def choose_device(name: str | None) -> Any:
     import torch
 
@@ -41,6 +35,8 @@ def load_model(
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
     from transformers.utils.logging import disable_progress_bar
 
+    from ..compat.loading import from_pretrained, load_tokenizer
+
     if dtype not in ("auto", "bfloat16", "float16", "float32"):
         raise ValueError(f"--dtype must be auto, bfloat16, float16 or float32, not {dtype!r}")
     place = choose_device(device)
@@ -51,7 +47,7 @@ def load_model(
         require("bitsandbytes", "bitsandbytes")
         options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": place}
     peft = require("peft", "peft") if adapter else None
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False, **options)
+    model = from_pretrained(AutoModelForCausalLM, name, dtype=dtype, **options)
     if peft is not None:
         model = peft.PeftModel.from_pretrained(model, adapter)
     return model if in_4bit else model.to(place), load_tokenizer(name)

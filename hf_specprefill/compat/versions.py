@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
-from typing import Any
 
 import transformers
 from transformers.generation import GenerateDecoderOnlyOutput
@@ -24,8 +23,3 @@ def warn_if_untested() -> None:
             f"{transformers.__version__}. Run `hf-specprefill check MODEL` to compare it with stock generation.",
             stacklevel=3,
         )
-
-
-def is_empty(tokenizer: Any) -> bool:
-    """Whether this is the tokenizer of special tokens alone that some families build for a folder without one."""
-    return len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1

@@ -72,6 +72,10 @@ class Compressor:
         if isinstance(self.scorer, Reader):
             self.scorer.cache.clear()
 
+    def count_tokens(self, text: str) -> int:
+        """The length of a text, as the limits count it."""
+        return self._counter.count(text)
+
     def compress(self, context: str | Sequence[str], question: str = "", pin: Iterable[Pin] = ()) -> Compressed:
         """Shorten a text, or several that are then joined by blank lines, to what `question` needs.
 
@@ -84,9 +88,11 @@ class Compressor:
         return self._compress(_pinned(texts, pin), question)
 
     def _compress(self, documents: list[Document], question: str) -> Compressed:
+        def texts(pieces: list[list[Piece]]) -> list[str]:
+            return [text_of(kept, document.text) for kept, document in zip(pieces, documents, strict=True)]
+
         def join(pieces: list[list[Piece]]) -> str:
-            parts = (text_of(kept, document.text) for kept, document in zip(pieces, documents, strict=True))
-            return DOCUMENT_BREAK.join(filter(None, parts))
+            return DOCUMENT_BREAK.join(filter(None, texts(pieces)))
 
         count, ceiling = self._counter.count, self._ceiling(0)
         whole: list[list[Piece]] = [
@@ -98,11 +104,12 @@ class Compressor:
         ceiling.check(asked + pinned)
         allowance = int(min(self.options.allowance(tokens - pinned), ceiling.tokens - asked - pinned))
         if pinned + allowance >= tokens:
-            return Compressed(join(whole), [span for kept in whole for span in spans_of(kept)], tokens, tokens)
+            spans = [span for kept in whole for span in spans_of(kept)]
+            return Compressed(join(whole), spans, tokens, tokens, texts=texts(whole))
         result = self._shortener.shorten(documents, question, tokens, pinned, allowance, lambda kept: count(join(kept)))
         ceiling.check(asked + result.tokens)
         spans = [span for kept in result.pieces for span in spans_of(kept)]
-        return Compressed(join(result.pieces), spans, tokens, result.tokens, result.candidates)
+        return Compressed(join(result.pieces), spans, tokens, result.tokens, result.candidates, texts(result.pieces))
 
     def compress_messages(
         self, messages: Sequence[Mapping[str, Any]], tools: Any = None, question: str | None = None

@@ -84,10 +84,11 @@ class HeadSet:
         return target
 
     def push_to_hub(self, repo_id: str, *, private: bool | None = None) -> None:
-        from huggingface_hub import create_repo, upload_file
+        from huggingface_hub import HfApi
 
-        repo_id = create_repo(repo_id, private=private, exist_ok=True).repo_id
-        upload_file(path_or_fileobj=self.to_json().encode(), path_in_repo=FILENAME, repo_id=repo_id)
+        api = HfApi()
+        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        api.upload_file(path_or_fileobj=self.to_json().encode(), path_in_repo=FILENAME, repo_id=repo_id)
 
     def check_fits(self, model: Any) -> None:
         layers, heads = shape_of(model)

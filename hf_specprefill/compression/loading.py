@@ -6,13 +6,14 @@ import os
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from ..checks import check_count
 from ..compat.families import check_model
-from ..compat.versions import is_empty
+from ..compat.loading import from_pretrained, load_tokenizer
 from ..compat.view import Unsupported
 from ..compat.wrappers import innermost
+from ..defaults import DEFAULT_SCORER
 from ..hub import StrPath
 from ..kernels.dispatch import choose_backend
 from .compressor import Compressor
@@ -21,8 +22,6 @@ from .options import Options
 from .reader import DEFAULT_CACHE_BYTES, Reader, window_of
 from .scorers.base import Scorer
 from .tokens import Counter, Vocabulary
-
-DEFAULT_SCORER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def load_compressor(
@@ -65,8 +64,7 @@ def load_compressor(
             raise ValueError("a scorer without a tokenizer needs a target to count tokens")
         return Compressor(scorer, counter, settings, window)
     if isinstance(scorer, str | os.PathLike):
-        device = model.device if model is not None and model.device.type != "meta" else "cpu"
-        scorer = in_fast_precision(_load(AutoModelForCausalLM, scorer, use_safetensors=True).to(device))
+        scorer = load_scorer(scorer, model.device if model is not None and model.device.type != "meta" else "cpu")
     elif not (isinstance(scorer, torch.nn.Module) and hasattr(scorer, "config")):
         raise ValueError(f"scorer must be the name of a model or a loaded model, not {type(scorer).__name__}")
     if scorer_tokenizer is None and isinstance(counter, Vocabulary) and (scorer is model or not scorer.name_or_path):
@@ -76,6 +74,10 @@ def load_compressor(
     if head_set is not None:
         head_set.check_fits(scorer)
     return Compressor(make_reader(scorer, vocabulary, cache_bytes), counter or vocabulary, settings, window, head_set)
+
+
+def load_scorer(name: StrPath, device: Any) -> Any:
+    return in_fast_precision(from_pretrained(AutoModelForCausalLM, name, use_safetensors=True, device_map=device))
 
 
 def make_reader(model: Any, vocabulary: Vocabulary, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Reader:
@@ -90,15 +92,6 @@ def make_reader(model: Any, vocabulary: Vocabulary, cache_bytes: int = DEFAULT_C
 def in_fast_precision(model: Any) -> Any:
     """The model in fp32 if it would run on a CPU without our kernels, where 16-bit arithmetic is mostly emulated."""
     return model.float() if model.device.type == "cpu" and not _has_kernels(model) else model
-
-
-def _load(kind: Any, name: StrPath, **options: Any) -> Any:
-    """`kind.from_pretrained`, without remote code and with a one-line error."""
-    try:
-        return kind.from_pretrained(os.fspath(name), trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise (OSError if isinstance(error, OSError) else ValueError)(f"cannot load {name}: {reason}") from error
 
 
 def _has_kernels(model: Any) -> bool:
@@ -128,7 +121,4 @@ def _tokenizer_of(model: Any, given: Any, option: str) -> Any:
     name = given or getattr(model, "name_or_path", "")
     if not name:
         raise ValueError(f"the model has no name to load a tokenizer by: pass {option}=")
-    tokenizer = _load(AutoTokenizer, name)
-    if is_empty(tokenizer):
-        raise ValueError(f"{name} holds no tokenizer: pass {option}=")
-    return tokenizer
+    return load_tokenizer(name, f": pass {option}=")

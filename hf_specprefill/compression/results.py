@@ -20,6 +20,7 @@ class Compressed:
     """A shortened context, without the question. Tokens are counted as the target counts them.
 
     `spans` are the verbatim parts of `text`, in order. `candidates` are all the units that were scored, kept or not.
+    `texts` holds what is left of each document.
     """
 
     text: str
@@ -27,6 +28,7 @@ class Compressed:
     original_tokens: int
     kept_tokens: int
     candidates: list[Span] = field(default_factory=list, repr=False, compare=False)
+    texts: list[str] = field(default_factory=list, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

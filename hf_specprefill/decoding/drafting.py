@@ -60,6 +60,7 @@ class Drafting:
             self._ledgers[name] = Ledger(name, source)
         self._tail: Context = tuple(prompt[-CONTEXT:])
         self.top_k = min(max((source.top_k for source in sources), default=0), vocab_size)
+        self.proposers: list[str | None] = []
         self.begin(0)
 
     def begin(self, most: int) -> None:
@@ -138,6 +139,7 @@ class Drafting:
                 ledger.source.extend(tokens)
                 if seconds is not None:
                     ledger.settle(seconds, len(tokens))
+        self.proposers += [*(self._credits[node] for node in path[1:]), None]
         self._tail = (*self._tail, *tokens)[-CONTEXT:]
 
     def close(self) -> None:

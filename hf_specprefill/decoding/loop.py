@@ -33,6 +33,7 @@ def decode(rows: Sequence[Row], transcript: Transcript, verifier: Verifier, stat
             verifier.conclude(row)
     finally:
         stats.new_tokens = transcript.new_tokens
+        stats.proposers = [row.drafting.proposers if row.drafting else [None] * len(row.new) for row in rows]
         for row in rows:
             if row.drafting is not None:
                 row.drafting.close()

@@ -38,6 +38,8 @@ class Stats:
     """Why the call ran without the drafting loop."""
     slots: int = 0
     """OWL's [SPEC] tokens that the target was given."""
+    proposers: list[list[str | None]] = field(default_factory=list, repr=False)
+    """For each row and new token, the drafter that proposed it, or None if the token ended a pass."""
 
     @property
     def tokens_per_pass(self) -> float:

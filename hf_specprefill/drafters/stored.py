@@ -61,7 +61,7 @@ class StoredDrafter(Drafter):
                 "costs": {key: curve.state() for key, curve in self.costs.items()},
             }
         config = {"format": FORMAT, "format_version": VERSION, "drafter_type": self.drafter_type, **settings}
-        tensors = {name: torch.from_numpy(np.require(array, requirements="CW")) for name, array in arrays.items()}
+        tensors = {name: torch.from_numpy(np.require(array, requirements=["C", "W"])) for name, array in arrays.items()}
         hub.write_tensors(Path(folder, FILENAME), {"config": config, **learned}, tensors)
         hub.write_text(Path(folder, "config.json"), json.dumps(config, indent=2) + "\n")
 

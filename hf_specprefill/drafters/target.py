@@ -8,9 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from transformers import AutoTokenizer
-
-from ..compat.versions import is_empty
+from ..compat.loading import load_tokenizer
 
 
 class Target:
@@ -47,14 +45,8 @@ class Target:
         if not self.config.name_or_path:
             return None
         for local in (True, False):  # a cached tokenizer needs no network
-            try:
-                tokenizer = AutoTokenizer.from_pretrained(
-                    self.config.name_or_path, local_files_only=local, trust_remote_code=False
-                )
-            except (OSError, ValueError, TypeError, ImportError):
-                continue
-            if not is_empty(tokenizer):
-                return tokenizer
+            with suppress(OSError, ValueError):
+                return load_tokenizer(self.config.name_or_path, local_files_only=local)
         return None
 
     def require_tokenizer(self, purpose: str) -> Any:

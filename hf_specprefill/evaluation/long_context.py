@@ -16,6 +16,7 @@ _ABOUT_THE_TEXT = (
     "Write a short review of this text: what is it about, and who would enjoy it?",
     "Write three questions that a teacher could ask about this text, and answer them.",
 )
+_CLOSE = 0.75  # of the wanted length
 
 
 def by_length(
@@ -41,22 +42,29 @@ def by_length(
         # The end stays the same at every length, so that the answers are alike.
         return [{"role": "user", "content": f"{' '.join(words[len(words) - count :])}\n\n{request}"}]
 
-    chosen = []
+    def turns_before(messages: Messages, length: int) -> Messages:
+        return turns[: 2 * _most(len(texts), length, lambda count: size(turns[: 2 * count] + messages))]
+
+    chosen, request = [], max(_ABOUT_THE_TEXT, key=lambda ask: size(with_document(0, ask)))
     for length in lengths:
         if prompts is None or document is not None:
-            count = _most(len(words), length, lambda count: size(with_document(count, _ABOUT_THE_TEXT[-1])))
+            count = _most(len(words), length, lambda count: size(with_document(count, request)))
             if size(with_document(count, "")) < length // 2:
                 raise ValueError(f"the document is too short for a context of {length:,} tokens")
             chosen += [Prompt(f"document, {length}", with_document(count, ask)) for ask in _ABOUT_THE_TEXT[:per_group]]
         if short:
-            longest = max((prompt.messages for prompt in short), key=size)
-            count = _most(len(texts), length, lambda count: size(turns[: 2 * count] + longest))  # noqa: B023
-            chosen += [Prompt(f"chat, {length}", turns[: 2 * count] + prompt.messages) for prompt in short]
+            # All come after the same turns, unless that leaves one far too short.
+            shared = turns_before(max((prompt.messages for prompt in short), key=size), length)
+            for prompt in short:
+                filled = shared + prompt.messages
+                if size(filled) < _CLOSE * length:
+                    filled = turns_before(prompt.messages, length) + prompt.messages
+                chosen.append(Prompt(f"chat, {length}", filled))
         cuts = []
         for prompt in given:
             answers = [index for index, turn in enumerate(prompt.recording) if index and turn["role"] == "assistant"]
             count = _most(len(answers), length, lambda count: size(prompt.recording[: answers[count - 1]]))  # noqa: B023
-            if count and size(cut := prompt.recording[: answers[count - 1]]) > 0.75 * length:
+            if count and size(cut := prompt.recording[: answers[count - 1]]) > _CLOSE * length:
                 cuts.append(replace(prompt, group=f"{prompt.group}, {length}", messages=cut))
         chosen += spread(cuts, per_group)
     if not chosen:

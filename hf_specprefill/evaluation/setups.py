@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..drafters import (
@@ -24,7 +24,7 @@ from ..integration.api import load_drafter
 
 STOCK = ("stock", "stock-fp32", "lookup")
 
-_FREE = {
+_FREE: dict[str, Callable[[Target], list[Drafter]]] = {
     "default": default_drafters,
     "suffix": lambda _: [SuffixDrafter()],
     "recycling": lambda _: [RecyclingDrafter()],
@@ -60,7 +60,8 @@ def make_drafter(name: str, model: Any, tokenizer: Any, sources: Sequence[str]) 
         return load_drafter(model, sources[0] if sources else None, tokenizer=tokenizer)
     if name == "wrong":
         return WrongDrafter()
-    target, parts = Target.of(model, tokenizer), []
+    target = Target.of(model, tokenizer)
+    parts: list[Drafter] = []
     for part in name.split("+"):
         parts += _FREE[part](target) if part in _FREE else [_head(part, sources)]
     drafter = HybridDrafter(*parts)

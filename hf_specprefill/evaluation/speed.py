@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from ..compat.versions import CACHE
 from ..drafters.suffix import common_prefix
 from ..integration.api import enable, last_stats
 from .parity import Difference, first_differences
@@ -120,7 +121,7 @@ class Benchmark:
             self._cache.crop(shared - len(self._prefix))
         if prefix:
             ids = input_ids[:, :-1]
-            self.model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=self._cache, max_new_tokens=1)
+            self.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, **{CACHE: self._cache})
         self._prefix = prefix
 
     def _run(self, name: str, group: str, inputs: dict[str, Tensor]) -> tuple[Run, Sequence[Tensor] | None]:
@@ -136,7 +137,7 @@ class Benchmark:
             if settings.fresh:
                 self._drafters[name].reset()
         if settings.share_prefill:
-            options["past_key_values"] = copy.deepcopy(self._cache)
+            options[CACHE] = copy.deepcopy(self._cache)
         torch.manual_seed(self._measured)
         start = time.perf_counter()
         if name in STOCK:

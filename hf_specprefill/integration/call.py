@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from .install import Attachment
 
 MAX_DRAFT_TEXT_TOKENS = 1_000_000
+STOCK_ARGUMENTS = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
+HUB_ENTRY = "is_hf_specprefill"  # marks the function that our `custom_generate` repository hands out
 
 _DECODING_METHODS = ("_sample", "_beam_search", "_assisted_decoding")
 
@@ -94,12 +96,26 @@ def check_compressor(compressor: Any) -> None:
         raise ValueError(f"the compressor must come from load_compressor, not be a {type(compressor).__name__}")
 
 
+def _hub_entry(function: Any) -> Any:
+    function = function.func if isinstance(function, functools.partial) else function
+    return function if getattr(function, HUB_ENTRY, False) is True else None
+
+
+def route(model: Any, attachment: Attachment, *args: Any, **kwargs: Any) -> Any:
+    """An attached model's `generate`. Our own `custom_generate` repository is not treated as a stranger's."""
+    repository, entry = kwargs.get("custom_generate"), _hub_entry(attachment.replaced.get("generate"))
+    if repository is not None:
+        trusted = isinstance(repository, str) and kwargs.get("trust_remote_code") is True
+        if entry := trusted and _hub_entry(model.load_custom_generate(repository, trust_remote_code=True)):
+            del kwargs["custom_generate"], kwargs["trust_remote_code"]
+    return entry(model, *args, **kwargs) if entry else generate(model, attachment, *args, **kwargs)
+
+
 def generate(model: Any, attachment: Attachment, *args: Any, **kwargs: Any) -> Any:
-    names = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
-    if len(args) > names.index("assistant_model"):
-        args, kwargs = (), {**dict(zip(names, args, strict=False)), **kwargs}
+    if len(args) > STOCK_ARGUMENTS.index("assistant_model"):
+        args, kwargs = (), {**dict(zip(STOCK_ARGUMENTS, args, strict=False)), **kwargs}
     call = _read_arguments(model, attachment, kwargs)
-    foreign = attachment.replaced.get("generate")
+    foreign = None if _hub_entry(attachment.replaced.get("generate")) else attachment.replaced.get("generate")
     custom = foreign is not None or kwargs.get("custom_generate") is not None
     if call.compressor is not None and (custom or kwargs.get("cache_implementation") == "paged"):
         raise ValueError("a prompt compressor cannot be combined with a custom generate or a paged cache")

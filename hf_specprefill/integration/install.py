@@ -14,7 +14,7 @@ from ..decoding.stats import Stats
 from . import adapter, call
 
 _METHODS: dict[str, Callable[..., Any]] = {
-    "generate": call.generate,
+    "generate": call.route,
     "_get_candidate_generator": adapter.get_candidate_generator,
     "_get_stopping_criteria": adapter.get_stopping_criteria,
 }
@@ -26,6 +26,7 @@ class Attachment:
     def __init__(self, replaced: dict[str, Any], defaults: call.Defaults | None = None) -> None:
         self.replaced = replaced  # instance attributes that were there first, such as a Hub repository's `generate`
         self.defaults = defaults  # None unless the model is enabled
+        self.hub_drafters: dict[str | None, Any] = {}  # those that calls through `custom_generate` have loaded
         self.warned: set[str] = set()
         self._latest: Stats | None = None
         self._by_thread = threading.local()

@@ -55,7 +55,8 @@ def answer(
     while True:
         tokens: list[int] = []
         positions: list[int] = []
-        segments, wanted, counts = [], [], []
+        wanted: list[int] = []
+        segments, counts = [], []
         for row in range(batch_size):
             if row in running:
                 unread, count = running[row].tokens[-1:], 1

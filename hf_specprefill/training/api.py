@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator, PartialState
+from accelerate import Accelerator
 
 from ..compat.view import Unsupported
 from ..compat.wrappers import unwrap
@@ -61,7 +61,7 @@ def train(
     config = _fit_config(config, target, recipe)
     drafter_class = OwlDrafter if isinstance(config, OwlConfig) else DLiteDrafter
     work = Path(work or f"{Path(output).resolve()}-work")
-    accelerator = Accelerator(cpu=model.device.type == "cpu" and not PartialState._shared_state)
+    accelerator = Accelerator()
 
     with _frozen(model), torch.random.fork_rng(), torch.enable_grad():
         torch.manual_seed(recipe.seed)

@@ -50,7 +50,7 @@ def collect(
     own = missing[processes.process_index :: processes.num_processes]
     window = getattr(model.config, "max_position_embeddings", None) or math.inf
     longest = min(recipe.max_prompt_tokens, window - recipe.max_new_tokens)
-    skipped = []
+    skipped: list[int] = []
 
     def prompts() -> Iterator[Answer]:
         for started, index in enumerate(own):

@@ -109,7 +109,8 @@ class SequentialHead(nn.Module):
 
 class DLiteHead(Head):
     def __init__(self, config: DLiteConfig) -> None:
-        assert config.target_layer_ids is not None
+        if config.target_layer_ids is None or not config.num_target_layers:
+            raise ValueError("the config does not say which layers of the target the head reads")
         super().__init__(config, config.target_layer_ids)
         width, hidden, count = config.width, config.target_hidden_size, len(config.target_layer_ids)
         self.trained_depth = self.depth = config.block_size - 1

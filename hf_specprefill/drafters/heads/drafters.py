@@ -155,7 +155,7 @@ def _misfit(config: HeadConfig, target: Target) -> str | None:
             return f"{name} are {ours} and {theirs}"
     if config.tokenizer_fingerprint and target.fingerprint not in (None, config.tokenizer_fingerprint):
         return "their tokenizers differ"
-    ours, theirs = np.array(config.target_sketch or []), np.array(target.sketch or [])
-    if ours.shape == theirs.shape and ours @ theirs < 0.5 * np.linalg.norm(ours) * np.linalg.norm(theirs):
+    known, found = np.array(config.target_sketch or []), np.array(target.sketch or [])
+    if known.shape == found.shape and known @ found < 0.5 * np.linalg.norm(known) * np.linalg.norm(found):
         return "they have the same shape, but unrelated weights"
     return None
