@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from collections.abc import Sized
 
 import pytest
 import torch
@@ -256,3 +257,20 @@ def test_a_used_head_keeps_no_model_alive_and_can_be_copied():
 def test_bad_options_are_refused_when_given(make):
     with pytest.raises(ValueError, match=r"must|no option|takes|get a"):
         make()
+
+
+@pytest.mark.parametrize("make", [owl, dlite])
+def test_a_rows_memory_does_not_grow_with_its_context(model, make):
+    sizes, drafter = [], sp.load_drafter(model, make()).drafters[-1]
+    bounded = ("_free", "_frontier")  # by the vocabulary's places, and by the tree
+    for length in (256, 7000):
+        (source,) = drafter.start([token % VOCAB for token in range(length)], drafter.target)
+        for token in range(length // 10):
+            source.read(States({0: torch.ones(48), 1: torch.ones(48)}, Weights(model)))
+            source.extend([token % VOCAB])
+            source.prepare(3)
+        held = {**vars(source), **vars(source._vocabulary)}
+        sizes.append(
+            {name: len(value) for name, value in held.items() if isinstance(value, Sized) and name not in bounded}
+        )
+    assert sizes[0] == sizes[1] != {}

@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from .. import hub
-from ..textfiles import open_text
+from ..textfiles import read_json
 
 Head = tuple[int, int]  # layer and query head, from zero
 
 FILENAME = "evaluator_heads.json"
 _FORMAT, _VERSION = "hf-specprefill-heads", 1
-_LARGEST_FILE = 1 << 20
 _SHIPPED = Path(__file__).with_name("shipped_heads")
 
 
@@ -56,12 +55,7 @@ class HeadSet:
         path = Path(source) if is_file else hub.find_file(source, FILENAME)
         if path is None:
             raise FileNotFoundError(f"{source} has no {FILENAME}: make one with `hf-specprefill find-heads`")
-        with open_text(path) as stream:
-            text = stream.read(_LARGEST_FILE)
-        try:
-            data = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from None
+        data = read_json(path)
         hub.check_format(data, _FORMAT, _VERSION, path)
         try:
             fields = {name: value for name, value in data.items() if name in cls.__dataclass_fields__}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from ...chats import token_ids
 from ...compression import Compressed, Compressor, load_compressor
 from ...compression.options import METHODS, Options
 from ...compression.reader import window_of
@@ -88,10 +89,9 @@ class Runner:
 
     def _prompt_ids(self, example: Example, context: str) -> list[int]:
         prompt = example.prompt(context)
-        if not (example.style.chat and self._tokenizer.chat_template):
+        if not example.style.chat:
             return self._tokenizer(prompt).input_ids
-        chat = [{"role": "user", "content": prompt}]
-        return self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+        return token_ids([{"role": "user", "content": prompt}], self._tokenizer)
 
     def _reply(self, example: Example, context: str) -> str:
         ids = torch.tensor([self._prompt_ids(example, context)], device=self._model.device)
