@@ -19,7 +19,7 @@ def blocks(page):
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem)
 def test_code(page, model_folder, tokenizer, tmp_path, monkeypatch):
     model = AutoModelForCausalLM.from_pretrained(model_folder)
     context = "The roof leaks. Ann signed the lease in May. The rent is due on Fridays. No pets are allowed."

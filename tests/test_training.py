@@ -13,7 +13,7 @@ import pytest
 import torch
 from parity import stock
 from tiny import tiny_inputs, tiny_model
-from trained import QUICK, SHAPES, prompts, train, trained_head
+from trained import QUICK, SHAPES, prompts, train
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import hf_specprefill as sp
@@ -35,12 +35,13 @@ def assert_same_weights(first, second, tolerance=0.0):
 
 
 @pytest.mark.parametrize("kind", SHAPES)
-def test_acceptance_rises(model, kind, tmp_path):
-    before = train(model, kind, tmp_path / "head", count=200, epochs=0, temperature=0.3, spec_steps=0).head
-    after = trained_head(kind)
-    assert acceptance(after)["tokens_per_pass"] > 1.05 * acceptance(before)["tokens_per_pass"]
-    assert acceptance(after)["by_depth"][0] > acceptance(before)["by_depth"][0] + 0.02
-    assert len(acceptance(after)["by_depth"]) == 3
+def test_acceptance_rises(kind, tmp_path):
+    model = tiny_model(initializer_range=0.04)  # the usual tiny model is too chaotic for its text to be learned
+    options = {"count": 120, "temperature": 0.05, "label_temperature": 0, "spec_steps": 0, "work": tmp_path / "work"}
+    before, after = (acceptance(train(model, kind, tmp_path / str(n), epochs=n, **options).head) for n in (0, 3))
+    assert after["tokens_per_pass"] > 1.2 * before["tokens_per_pass"]
+    assert all(late > early + 0.1 for early, late in zip(before["by_depth"], after["by_depth"], strict=True))
+    assert len(after["by_depth"]) == 3
 
 
 @pytest.mark.parametrize("kind", SHAPES)

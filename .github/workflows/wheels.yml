@@ -33,8 +33,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: python -m venv .venv && .venv/bin/pip install build && .ci/package wheel sdist git
-      - run: .venv/bin/python -m build --sdist
+      - run: .ci/package wheel sdist git
+      - run: pip install build && python -m build --sdist
       - uses: actions/upload-artifact@v4
         with:
           name: sdist

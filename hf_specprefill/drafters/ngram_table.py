@@ -161,7 +161,8 @@ class NgramCounter:
             owners, tokens, counts = owners[kept], tokens[kept], counts[kept]
         starts = _run_starts(owners)
         used = owners[starts]
-        arrays = (contexts[used], np.append(starts, len(owners)), np.minimum(totals[used], limit), tokens, counts)
+        arrays: list[np.ndarray] = [contexts[used], np.append(starts, len(owners)), np.minimum(totals[used], limit)]
+        arrays += [tokens, counts]
         return NgramTable({name: x.astype(kind) for (name, kind), x in zip(_LAYOUT.items(), arrays, strict=True)})
 
 
