@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -13,9 +14,16 @@ from typing import Any
 def import_after(theirs: str, ours: str) -> None:
     """Import the module `ours` as soon as the module `theirs` has been imported."""
     if theirs in sys.modules:
-        import_module(ours)
+        _register(ours)
     else:
         sys.meta_path.insert(0, _Watcher(theirs, ours))
+
+
+def _register(module: str) -> None:
+    try:
+        import_module(module)
+    except Exception as error:  # this may run inside the user's own import of transformers, which must not fail
+        warnings.warn(f"{module} could not be registered with transformers: {error!r}", stacklevel=2)
 
 
 class _Watcher:
@@ -44,4 +52,4 @@ class _Watcher:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
-        import_module(self._ours)
+        _register(self._ours)

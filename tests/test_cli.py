@@ -190,3 +190,13 @@ def test_a_damaged_model_gets_one_line(run, model_folder, damage, tmp_path):
     shutil.copytree(model_folder, tmp_path / "model")
     (tmp_path / "model" / damage).write_text("[]")
     assert run("generate", tmp_path / "model", "Hello", code=1).err.startswith("error: cannot load")
+
+
+def test_exit_codes(run, model_folder, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    run("generate", code=2)
+    assert "absent.txt" in run("generate", model_folder, "Hello", "--file", "absent.txt", code=1).err
+    monkeypatch.setattr("hf_specprefill.cli.generate.load_model", interrupt)
+    run("generate", model_folder, "Hello", code=130)

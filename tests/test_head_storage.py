@@ -37,14 +37,16 @@ def test_a_saved_head_drafts_as_before(model, kind, tmp_path):
     assert sp.last_stats(model).accepted > 0
 
 
-def test_auto_config_reads_a_head_whichever_is_imported_first(tmp_path):
+def test_our_names_are_registered_whichever_is_imported_first(tmp_path):
     dlite().save_pretrained(tmp_path)
     assert AutoConfig.from_pretrained(tmp_path).settings() == dlite().head.config.settings()
     code = (
         "import sys, hf_specprefill\n"
         "assert 'torch' not in sys.modules\n"
         "from transformers import AutoConfig\n"
-        "assert not any('hf_specprefill' in type(finder).__module__ for finder in sys.meta_path[1:])\n"
+        "from transformers.pipelines import get_supported_tasks\n"
+        "assert 'prompt-compression' in get_supported_tasks()\n"
+        "assert not any('hf_specprefill' in type(finder).__module__ for finder in sys.meta_path)\n"
         "print(type(AutoConfig.from_pretrained(sys.argv[1])).__name__)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True) == "DLiteConfig\n"
@@ -68,6 +70,7 @@ def test_the_model_card(model, tmp_path):
     ("name", "damage", "message"),
     [
         ("spec.embedding", lambda x: x * torch.nan, "not finite"),
+        ("spec.embedding", lambda x: x * 1e9, "overflow"),
         ("head.common", lambda x: x + 300, "outside the vocabulary"),
         ("projs.0.weight", lambda x: x[1:], "projs.0.weight is"),
     ],

@@ -210,6 +210,9 @@ def test_a_work_folder_is_shared_by_heads_but_not_by_data(model, tmp_path):
     with pytest.raises(ValueError, match="other target"):
         train(tiny_model(seed=1), "owl", tmp_path / "third", work=tmp_path / "work")
     assert files == {path: path.stat().st_mtime_ns for path in files}
+    (tmp_path / "answers.jsonl").write_text("Mine.")
+    with pytest.raises(ValueError, match="would be replaced"):
+        train(model, "owl", tmp_path / "third", work=tmp_path)
 
 
 @pytest.mark.parametrize(

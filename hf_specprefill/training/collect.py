@@ -22,6 +22,7 @@ from .store import StateStore
 
 logger = logging.getLogger(__name__)
 
+_TEXT = "answers.jsonl"
 _SHARD_TOKENS, _SHARD_SECONDS = 16_384, 120.0  # a shard is written at either, which bounds what a kill can lose
 
 
@@ -34,7 +35,10 @@ def open_store(
         "prompts": digest(chats),
         "answer settings": [recipe.use_answers, recipe.max_new_tokens, recipe.temperature, recipe.seed],
     }
-    return StateStore(folder, settings, layers)
+    store = StateStore(folder, settings, layers)
+    if not store.shards and (store.folder / _TEXT).exists():
+        raise ValueError(f"{store.folder / _TEXT} would be replaced: use another work folder")
+    return store
 
 
 def collect(
@@ -88,7 +92,7 @@ def collect(
         logger.warning("Left out %d prompts of more than %d tokens.", len(skipped), longest)
     processes.wait_for_everyone()
     store.reload()
-    if processes.is_main_process:
+    if processes.is_main_process and store.shards:
         _write_text(store, chats, target.tokenizer)
 
 
@@ -97,4 +101,4 @@ def _write_text(store: StateStore, chats: Sequence[Chat], tokenizer: Any) -> Non
         json.dumps({"messages": [*chats[index].messages, {"role": "assistant", "content": tokenizer.decode(tokens)}]})
         for index, _, tokens in sorted(store.answers())
     )
-    hub.write_text(store.folder / "answers.jsonl", "".join(f"{line}\n" for line in lines))
+    hub.write_text(store.folder / _TEXT, "".join(f"{line}\n" for line in lines))

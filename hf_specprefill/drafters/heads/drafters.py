@@ -26,6 +26,8 @@ from .source import HeadSource
 
 H = TypeVar("H", bound="HeadDrafter")
 
+_LARGEST_SLOT = 1e3
+
 
 class HeadDrafter(StoredDrafter):
     """`head` is the torch module, and `head.config` its config; `config` is the target's, as for every drafter."""
@@ -94,8 +96,8 @@ class HeadDrafter(StoredDrafter):
             if found.shape != wanted.shape or found.is_floating_point() != wanted.is_floating_point():
                 raise ValueError(f"the tensor {name} is {[*found.shape]} {found.dtype}, not {[*wanted.shape]}")
             # A slot's keys and values share a pass with real tokens, and no mask stops a NaN.
-            if name == "spec.embedding" and not found.isfinite().all():
-                raise ValueError(f"the tensor {name} is not finite")
+            if name == "spec.embedding" and not found.abs().max() < _LARGEST_SLOT:
+                raise ValueError(f"the tensor {name} is not finite, or large enough to overflow")
             if name.endswith(".common") and not 0 <= found.min() <= found.max() < config.vocab_size:
                 raise ValueError(f"the tensor {name} holds tokens outside the vocabulary")
         head.load_state_dict(tensors, assign=True)
