@@ -144,7 +144,7 @@ def test_messages(tmp_path):
         (b'{"messages": [3]}\n', r"bad\.jsonl:1: a message"),
         ('{"text": "é"}'.encode("latin-1"), "not valid UTF-8"),
         ('{"text": "a"}'.encode("utf-16-le"), "without a byte order mark"),
-        (gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "damaged gzip"),
+        (gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-9], "damaged gzip"),
     ],
 )
 def test_a_broken_file_is_named_with_its_line(tmp_path, content, message):
