@@ -46,7 +46,7 @@ class StateStore:
         for path in sorted(self.folder.glob("states-*.safetensors")):
             header, tensors = hub.read_tensors(path)
             hub.check_format(header, FORMAT, VERSION, path)
-            changed = [name for name, value in self.settings.items() if header["settings"].get(name, value) != value]
+            changed = [name for name, value in self.settings.items() if header["settings"].get(name) != value]
             if changed or not set(self.layers) <= set(header["layers"]):
                 raise ValueError(
                     f"{self.folder} holds states made with other {', '.join(changed) or 'layers'}: "
