@@ -98,6 +98,11 @@ def _rotary_parameters(config: Any) -> Iterator[dict[str, Any]]:
             yield candidate
 
 
+def window_of(model: Any) -> int | None:
+    """The number of positions that a model's config states."""
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
 def check_positions(config: Any, first_pass: int, final: int) -> None:
     """Raise `Unsupported` if rotary frequencies could change during a call.
 

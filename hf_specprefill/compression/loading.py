@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from ..checks import check_count
-from ..compat.families import check_model
+from ..compat.families import check_model, window_of
 from ..compat.loading import from_pretrained, load_tokenizer
 from ..compat.view import Unsupported
 from ..compat.wrappers import innermost
@@ -19,7 +19,7 @@ from ..kernels.dispatch import choose_backend
 from .compressor import Compressor
 from .heads import HeadSet, shape_of
 from .options import Options
-from .reader import DEFAULT_CACHE_BYTES, Reader, window_of
+from .reader import DEFAULT_CACHE_BYTES, Reader
 from .scorers.base import Scorer
 from .tokens import Counter, Vocabulary
 

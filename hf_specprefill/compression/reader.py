@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from ..compat.families import window_of
 from .lru import BoundedCache
 from .passes import Reading
 from .tokens import Vocabulary
@@ -15,11 +16,6 @@ DEFAULT_CACHE_BYTES = 256 << 20
 _LONGEST_QUESTION = 128
 _UNSTATED_WINDOW = 8192
 _SLOT = "QUESTION-GOES-HERE"
-
-
-def window_of(model: Any) -> int | None:
-    """The number of positions that a model's config states."""
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.families import window_of
 from ..drafters.base import LOCK, States
 from ..drafters.costs import CostCurve
 from ..drafters.weights import Weights
@@ -42,7 +43,7 @@ class Verifier:
         self._weights = None if packed.taps is None else Weights(model, packed.backend)
         self._slot = None if speculation is None else speculation.drafter.needs.slot
         config = model.config
-        self._window = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        self._window = window_of(model) or sys.maxsize
         self._on_cpu = model.device.type == "cpu"
         shape = f"{config.model_type} {config.num_hidden_layers}x{config.hidden_size} {model.dtype}"
         self._setup = f"{shape} on {model.device.type}, {packed.backend.name}, {torch.get_num_threads()} threads"

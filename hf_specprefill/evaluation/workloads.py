@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..chats import Messages, read_messages, token_ids
+from ..compat.families import window_of
 from ..textfiles import holds_json, read_lines, read_records
 
 MAX_PROMPT_CHARACTERS = 200_000_000  # in one file
@@ -137,7 +138,7 @@ def encode(chats: Sequence[Messages], tokenizer: Any, model: Any) -> dict[str, A
     """Left-padded inputs for `generate`, through the chat template if there is one."""
     rows = [token_ids(chat, tokenizer) for chat in chats]
     width, pad = max(map(len, rows)), tokenizer.pad_token_id or 0
-    window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    window = window_of(model)
     if window and width >= window:
         raise ValueError(f"a prompt has {width:,} tokens, but the model's window is {window:,}")
     return {

@@ -10,9 +10,9 @@ import torch
 from tqdm.auto import tqdm
 
 from ...chats import token_ids
+from ...compat.families import window_of
 from ...compression import Compressed, Compressor, load_compressor
 from ...compression.options import METHODS, Options
-from ...compression.reader import window_of
 from .baselines import BASELINES
 from .examples import Example
 from .journal import Journal, Result
