@@ -29,6 +29,10 @@ class KVCache:
             for grown, buffer in zip(self.layer(index, old[0][0, :, 0], old[1][0, :, 0]), old, strict=True):
                 grown[:, :, :used] = buffer[:, :, :used]
 
+    def used_bytes(self) -> int:
+        buffers = [buffer for layer in self.layers.values() for buffer in layer]
+        return sum(buffer[row, :, :length].nbytes for buffer in buffers for row, length in enumerate(self.lengths))
+
     def layer(self, index: int, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """A layer's buffers, made on first use for tokens like `key` and `value`, each [..., kv_heads, head size]."""
         if index not in self.layers:

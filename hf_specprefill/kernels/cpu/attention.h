@@ -9,7 +9,8 @@
 namespace {
 
 constexpr Index QUERY_ROWS = 24;  // query heads times tokens that share one read of the keys
-constexpr Index KEY_BLOCK = 96;
+// Keys that several tiles of rows share in L1. One tile waits for memory, and longer blocks make longer streams.
+constexpr Index KEY_BLOCK = 96, LONG_BLOCK = 384;
 
 // One token of a pass: its cache row, the slot it is written to, its place on its own path, and its parent token.
 struct Token {
@@ -71,12 +72,14 @@ float weigh(const Attention<T>& a, const Token* token, Index head, float* scores
 // out[row] += sum over keys of weights[row][key] * values[key], for STEPS steps of the head's width.
 template <class T, int ROWS, int STEPS>
 __attribute__((noinline)) void mix_tile(const T* values, Index value_stride, Index count, const float* weights,
-                                        Index weight_stride, float* out, Index out_stride, Index ahead) {
+                                        Index weight_stride, float* out, Index out_stride, Lookahead& ahead) {
+    const char* next = ahead.next;
+    const Index apart = ahead.apart, pace = ahead.pace;
     Vec total[ROWS][2 * STEPS];
     UNROLL for (int r = 0; r < ROWS; r++)
         UNROLL for (int v = 0; v < 2 * STEPS; v++) total[r][v] = load(out + r * out_stride + v * LANES);
-    for (Index j = 0; j < count; j++, values += value_stride) {
-        __builtin_prefetch(values + ahead, 0, 2);
+    for (Index j = 0; j < count; j++, values += value_stride, next += pace) {
+        __builtin_prefetch(next + (j & 3) * apart, 0, 2);
         Vec weight[ROWS];
         UNROLL for (int r = 0; r < ROWS; r++) weight[r] = splat(weights[r * weight_stride + j]);
         UNROLL for (int v = 0; v < 2 * STEPS; v++) {
@@ -86,14 +89,17 @@ __attribute__((noinline)) void mix_tile(const T* values, Index value_stride, Ind
     }
     UNROLL for (int r = 0; r < ROWS; r++)
         UNROLL for (int v = 0; v < 2 * STEPS; v++) store(out + r * out_stride + v * LANES, total[r][v]);
+    ahead.next = next;
 }
 
 template <class T>
 void mix_rows(const T* values, Index size, Index count, const float* weights, Index weight_stride, Index rows, float* out) {
-    const Index width = round_up(size, STEP), whole = size / STEP * STEP, ahead = KEY_BLOCK * size;
-    T padded[KEY_BLOCK * STEP];
+    const Index width = round_up(size, STEP), whole = size / STEP * STEP;
+    const Index sweeps = (rows + TILE - 1) / TILE * ((size + 2 * STEP - 1) / (2 * STEP));
+    auto ahead = Lookahead::over(values + count * size, count * size * sizeof(T), sweeps * count);
+    T padded[LONG_BLOCK * STEP];
     if (whole < size) {
-        std::memset(padded, 0, sizeof padded);
+        std::memset(padded, 0, count * STEP * sizeof(T));
         for (Index j = 0; j < count; j++) std::copy(values + j * size + whole, values + (j + 1) * size, padded + j * STEP);
         publish(padded);
     }
@@ -126,16 +132,18 @@ void attend_tile(const Attention<T>& a, const Token* tokens, Index count, Index 
     for (Index t = 0; t < count; t++) from = std::min(from, a.oldest(tokens[t]));
     const T *keys = a.keys + a.offset(tokens->row, kv_head, 0), *values = a.values + a.offset(tokens->row, kv_head, 0);
 
-    for (Index r = 0; r < rows; r++) widen(queries + r * width, query + place(r), a.size);
-    for (Index j = from; j < to; j += KEY_BLOCK) {
-        const T* block = keys + j * a.size;
-        Lookahead ahead = Lookahead::after(block, KEY_BLOCK * a.size, rows);
-        dot_rows(block, a.size, std::min(KEY_BLOCK, to - j), queries, width, rows, a.size, scores + j, stride, false, ahead);
+    const Tiles tiles(queries, rows, a.size, [&](Index r) { return query + place(r); });
+    const Index block = tiles.count > 1 ? KEY_BLOCK : LONG_BLOCK;
+    for (Index j = from; j < to; j += block) {
+        const Index size = std::min(block, to - j);
+        const T* next = j + block < to ? keys + (j + block) * a.size : values + from * a.size;
+        auto ahead = Lookahead::over(next, size * a.size * sizeof(T), tiles.steps(size));
+        tiles.multiply(Fours<T>::adjacent(keys + j * a.size, a.size, size), 0, a.size, scores + j, stride, ahead);
     }
     for (Index r = 0; r < rows; r++) totals[r] = weigh(a, tokens + r / group, head(r), scores + r * stride, from, to, spare);
     std::fill(mixed, mixed + rows * width, 0.0f);
-    for (Index j = from; j < to; j += KEY_BLOCK)
-        mix_rows(values + j * a.size, a.size, std::min(KEY_BLOCK, to - j), scores + j, stride, rows, mixed);
+    for (Index j = from; j < to; j += block)
+        mix_rows(values + j * a.size, a.size, std::min(block, to - j), scores + j, stride, rows, mixed);
     for (Index r = 0; r < rows; r++)
         for (Index d = 0; d < a.size; d += STEP) {
             const float* at = mixed + r * width + d;

@@ -20,10 +20,15 @@ from .arguments import DTYPES, address, attention_arguments, is_readable
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite", "GraniteMoeHybrid")
 _LAYERS = frozenset(f"{family}DecoderLayer" for family in _FAMILIES)
 _NORMS = frozenset(f"{family}RMSNorm" for family in _FAMILIES)
+_AT_ONCE = 128  # the most tokens for which several layers run in one call, which holds the output of each
 
 
 class FusedLayer:
-    """Stands in for the `forward` of a pre-norm layer with RMS norms, rotary attention and a SiLU-gated MLP."""
+    """Stands in for the `forward` of a pre-norm layer with RMS norms, rotary attention and a SiLU-gated MLP.
+
+    It also runs its `followers`, the like layers after it, since Python is slow on caches that weights have just
+    flushed. Each hands out its result when the model calls it on the very tensors that it was computed from.
+    """
 
     def __init__(self, layer: Any, attention: PackedAttention, module: Any, limit: float) -> None:
         self.unfused, self.attention, self.module, self.limit = shallow_copy(layer), attention, module, limit
@@ -42,6 +47,8 @@ class FusedLayer:
         self.addresses = array("Q", map(address, self.tensors))
         self.wide = len(mlp[0])
         self.constants = (layer.input_layernorm.variance_epsilon, getattr(layer, "residual_multiplier", 1.0))
+        self.followers: list[FusedLayer] = []
+        self.ready: tuple[Tensor, object, Tensor] | None = None
 
     def has_expected_shapes(self) -> bool:
         hidden, queries, keys = self.hidden, self.heads * self.size, self.like_key.shape[1] * self.size
@@ -52,8 +59,19 @@ class FusedLayer:
         pairs = zip(self.tensors, shapes, strict=True)
         return all(x is None or (x.shape == shape and is_readable(x, self.dtype)) for x, shape in pairs)
 
+    def is_like(self, other: FusedLayer) -> bool:
+        """Whether the two differ only in their weights and window."""
+        a, b = (
+            (x.heads, x.like_key.shape, x.hidden, x.wide, x.dtype, x.constants, x.rule.scale) for x in (self, other)
+        )
+        return a == b
+
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         layout, rotary = self.attention.layout, kwargs.get("position_embeddings")
+        ready, self.ready = self.ready, None
+        if ready is not None and ready[0] is hidden_states and ready[1] is rotary:
+            self.attention.calls += 1
+            return ready[2]
         count = layout.count
         if not (
             rotary is not None
@@ -63,18 +81,25 @@ class FusedLayer:
             and all(x.shape == (1, count, self.size) and is_readable(x, self.dtype) for x in rotary)
         ):
             return self.unfused.forward(hidden_states, *args, **kwargs)
-        out = torch.empty_like(hidden_states)
-        buffers = self.attention.cache.layer(self.index, self.like_key, self.like_key)
+        layers = [self, *self.followers] if count <= _AT_ONCE else [self]
+        outputs, table = hidden_states.new_empty(len(layers), *hidden_states.shape), array("Q")
+        for layer in layers:
+            buffers = self.attention.cache.layer(layer.index, self.like_key, self.like_key)
+            table.extend((layer.addresses.buffer_info()[0], *map(address, buffers), layer.rule.window or 0))
         self.module.decode(
             DTYPES[self.dtype],
             torch.get_num_threads(),
             attention_arguments(buffers, layout, self.heads, self.rule),
-            self.addresses.buffer_info()[0],
-            *(x.data_ptr() for x in (hidden_states, *rotary, out)),
+            table.buffer_info()[0],
+            len(layers),
+            *(x.data_ptr() for x in (hidden_states, *rotary, outputs)),
             *(count, self.hidden, self.wide, *self.constants),
         )
+        results = outputs.unbind()
+        for layer, given, result in zip(layers[1:], results, results[1:], strict=False):
+            layer.ready = given, rotary, result
         self.attention.calls += 1
-        return out
+        return results[0]
 
     def matches_unfused(self) -> bool:
         """Compare both forms on three random tokens, in a cache of their own."""
@@ -127,8 +152,9 @@ def fuse_decoder_layers(
     view: Any, attention: PackedAttention, module: Any, linears: Collection[int], limit: float
 ) -> int:
     """Fuse the view's layers that qualify, and count them. `linears` holds the ids of its plain linear layers."""
-    count = 0
+    count, leader = 0, None
     for layer in getattr(view.base_model, "layers", ()):
+        previous, leader = leader, None
         if not _is_stock(layer, linears) or layer.self_attn.layer_idx in attention.observed:
             continue
         fused = FusedLayer(layer, attention, module, limit)
@@ -139,4 +165,8 @@ def fuse_decoder_layers(
             break
         vars(layer)["forward"] = fused
         count += 1
+        if not has_hooks(layer):  # a hook may change a layer's input or output in place
+            leader = previous if previous is not None and previous.is_like(fused) else fused
+            if leader is not fused:
+                leader.followers.append(fused)
     return count

@@ -77,30 +77,45 @@ PyObject* py_attend(PyObject*, PyObject* args) {
     });
 }
 
-// `weights` addresses 18 addresses: four norms, then the weight and bias of seven linear layers, as in `Decoder`.
+// One of several decoder layers that differ in nothing else.
+struct LayerArguments {
+    Address weights;  // of 18 addresses: four norms, then the weight and bias of seven linear layers, as in `Decoder`
+    Address keys, values;
+    Size window;
+};
+
+// Run `count` layers one after the other. `out` is [count, tokens, hidden].
 PyObject* py_decode(PyObject*, PyObject* args) {
     int dtype, threads;
-    AttentionArguments attention;
-    Address weights, x, cos, sin, out;
-    Size tokens, hidden, wide;
+    AttentionArguments shared;
+    Address layers, x, cos, sin, out;
+    Size count, tokens, hidden, wide;
     float epsilon, residual_scale;
-    if (!PyArg_ParseTuple(args, "iiO&KKKKKLLLff", &dtype, &threads, AttentionArguments::parse, &attention, &weights, &x,
-                          &cos, &sin, &out, &tokens, &hidden, &wide, &epsilon, &residual_scale))
+    if (!PyArg_ParseTuple(args, "iiO&KLKKKKLLLff", &dtype, &threads, AttentionArguments::parse, &shared, &layers, &count,
+                          &x, &cos, &sin, &out, &tokens, &hidden, &wide, &epsilon, &residual_scale))
         return nullptr;
     return with_dtype(dtype, [&](auto element) {
         using T = decltype(element);
-        const auto a = attention.as<T>();
-        auto at = [&](int i) { return (const T*)((const Address*)weights)[i]; };
-        auto layer = [&](int i, Index outputs, Index inner) { return Linear<T>{at(4 + 2 * i), at(5 + 2 * i), outputs, inner}; };
-        const Index queries = a.heads * a.size, keys = a.kv_heads * a.size;
-        const Decoder<T> d{at(0), at(1), at(2), at(3),
-                           layer(0, queries, hidden), layer(1, keys, hidden), layer(2, keys, hidden),
-                           layer(3, hidden, queries), layer(4, wide, hidden), layer(5, wide, hidden),
-                           layer(6, hidden, wide), epsilon, residual_scale};
-        const std::unique_ptr<T[]> workspace(new T[d.workspace(tokens)]);
-        const Index scratch = std::max(a.scratch(), matmul_scratch(std::max<Index>({hidden, wide, queries})));
+        const auto* own = (const LayerArguments*)layers;
+        const Index queries = shared.heads * shared.size, keys = shared.kv_heads * shared.size;
+        auto decoder = [&](Index index) {
+            auto at = [&](int i) { return (const T*)((const Address*)own[index].weights)[i]; };
+            auto layer = [&](int i, Index outputs, Index inner) { return Linear<T>{at(4 + 2 * i), at(5 + 2 * i), outputs, inner}; };
+            return Decoder<T>{at(0), at(1), at(2), at(3),
+                              layer(0, queries, hidden), layer(1, keys, hidden), layer(2, keys, hidden),
+                              layer(3, hidden, queries), layer(4, wide, hidden), layer(5, wide, hidden),
+                              layer(6, hidden, wide), epsilon, residual_scale};
+        };
+        const std::unique_ptr<T[]> workspace(new T[decoder(0).workspace(tokens)]);
+        const Index scratch = std::max(shared.as<T>().scratch(), matmul_scratch(std::max<Index>({hidden, wide, queries})));
         run_team(threads, scratch, [&](Member m) {
-            decode(m, d, a, (const T*)x, (const T*)cos, (const T*)sin, tokens, workspace.get(), (T*)out);
+            auto a = shared.as<T>();
+            for (Index i = 0; i < count; i++) {
+                T* to = (T*)out + i * tokens * hidden;
+                a.keys = (T*)own[i].keys, a.values = (T*)own[i].values, a.window = own[i].window;
+                const T* from = i ? to - tokens * hidden : (const T*)x;
+                decode(m, decoder(i), a, from, (const T*)cos, (const T*)sin, tokens, workspace.get(), to);
+            }
         });
     });
 }
@@ -180,6 +195,29 @@ PyObject* py_move(PyObject*, PyObject* args) {
     Py_RETURN_NONE;
 }
 
+// Read memory and do nothing with it, each thread in `streams` places at once: the limit of a one-token pass.
+PyObject* py_scan(PyObject*, PyObject* args) {
+    int threads;
+    Address start;
+    Size bytes, streams;
+    if (!PyArg_ParseTuple(args, "iKLL", &threads, &start, &bytes, &streams)) return nullptr;
+    return with_dtype(0, [&](auto) {
+        run_team(threads, LANES, [&](Member m) {
+            const Index length = bytes / 64 / m.size / streams * 64;
+            const char* own = (const char*)start + m.rank * streams * length;
+            Bits seen = {};
+            with_constant<8>(streams, [&](auto count) {
+                for (const char* at = own; at < own + length; at += 64)
+                    UNROLL for (int s = 0; s < count; s++) {
+                        __builtin_prefetch(at + s * length + LEAD, 0, 3);
+                        seen |= read<Bits>(at + s * length);
+                    }
+            });
+            write(m.scratch, seen);
+        });
+    });
+}
+
 // The instruction sets that this CPU runs, best first. Only safe to call on the portable build.
 PyObject* py_runnable(PyObject*, PyObject*) {
 #if defined(__x86_64__)
@@ -207,6 +245,7 @@ PyMethodDef methods[] = {
     {"head_step", py_head_step, METH_VARARGS, nullptr},
     {"head_top", py_head_top, METH_VARARGS, nullptr},
     {"move", py_move, METH_VARARGS, nullptr},
+    {"scan", py_scan, METH_VARARGS, nullptr},
     {"runnable", py_runnable, METH_NOARGS, nullptr},
     {"threaded", py_threaded, METH_NOARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},

@@ -217,9 +217,9 @@ template <class T> INLINE void store_halves(T* to, Vec first, Vec second) {
     }
 }
 
-// Widen a row to floats in `load_half` order, padded with zeros to a whole number of steps.
-template <class T> inline void widen(float* to, const T* from, Index count) {
-    for (Index i = 0; i < count; i += STEP) {
+// Widen a row to floats in `load_half` order, padded with zeros to a whole number of steps, which lie `apart`.
+template <class T> inline void widen(float* to, Index apart, const T* from, Index count) {
+    for (Index i = 0; i < count; i += STEP, to += apart) {
         const T* source = from + i;
         T padded[STEP];
         if (count - i < STEP) {
@@ -227,8 +227,8 @@ template <class T> inline void widen(float* to, const T* from, Index count) {
             std::memcpy(padded, source, (count - i) * sizeof(T));
             source = padded;
         }
-        store(to + i, load_half(source, 0));
-        store(to + i + LANES, load_half(source, 1));
+        store(to, load_half(source, 0));
+        store(to + LANES, load_half(source, 1));
     }
 }
 
