@@ -6,6 +6,8 @@ from typing import Any
 
 import transformers
 
+from .sampling import QuickTopP
+
 _STATELESS_PROCESSORS = frozenset(
     getattr(transformers, name)
     for name in """
@@ -15,7 +17,7 @@ _STATELESS_PROCESSORS = frozenset(
     RepetitionPenaltyLogitsProcessor SequenceBiasLogitsProcessor SuppressTokensAtBeginLogitsProcessor
     SuppressTokensLogitsProcessor TemperatureLogitsWarper TopKLogitsWarper TopPLogitsWarper TypicalLogitsWarper
     """.split()  # noqa: SIM905
-)
+) | {QuickTopP}
 
 
 def are_stateless(processors: Any) -> bool:

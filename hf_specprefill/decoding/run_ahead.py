@@ -1,8 +1,8 @@
 """Letting the rows of a batch choose their tokens each at its own pace.
 
 A row can only run ahead of the others if its tokens do not depend on theirs, which is known for transformers' own
-stateless processors. Sampling draws one table of exponential noise for each step and takes the largest
-probability / noise. That is an exact sample, and it is what `torch.multinomial` does with the same generator.
+stateless processors. Sampling draws each step's table of noise once, as plain decoding would, and every row takes
+its own line of it when it gets there.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .known import are_predictable, are_stateless
 from .row import Row
+from .sampling import noise, pick
 from .transcript import Transcript
 
 _NOISE_BYTES, _LONGEST_LEAD = 1 << 27, 64
@@ -59,12 +60,9 @@ class RunAhead:
             return int(scores.argmax())
         step = len(row.new)
         if step not in self._noise:
-            self._noise = {kept: noise for kept, noise in self._noise.items() if kept >= self._transcript.steps}
-            self._noise[step] = scores.new_empty(len(self._prompts), scores.shape[1]).exponential_()
-        best, token = (scores[0].softmax(-1) / self._noise[step][row.index]).max(-1)
-        if best.isnan():
-            raise RuntimeError("cannot sample: the probabilities contain inf or nan")
-        return int(token)
+            self._noise = {kept: table for kept, table in self._noise.items() if kept >= self._transcript.steps}
+            self._noise[step] = noise((len(self._prompts), scores.shape[1]), scores.device)
+        return int(pick(scores[0].softmax(-1), self._noise[step][row.index]))
 
 
 def _for_row(processor: Any, row: int) -> Any:

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from .known import are_predictable
 from .row import Row
+from .sampling import draw, quickened
 
 
 class Transcript:
     def __init__(self, input_ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
-        self.input_ids, self.processors, self.criteria = input_ids, processors, criteria
+        self.input_ids, self.processors, self.criteria = input_ids, quickened(processors), criteria
         self._streamer = streamer
         self.sampled = bool(config.do_sample)
         self.scores: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_scores else None
@@ -48,7 +49,7 @@ class Transcript:
             self.scores += (scores,)
         if self.logits is not None:
             self.logits += (logits,)
-        return (torch.multinomial(scores.softmax(-1), 1)[:, 0] if self.sampled else scores.argmax(-1)).tolist()
+        return (draw(scores.softmax(-1)) if self.sampled else scores.argmax(-1)).tolist()
 
     def append(self, tokens: list[int]) -> list[int]:
         """Add a column, and return it with padding in the rows that had finished."""

@@ -1,0 +1,68 @@
+"""The quick forms of top-p and of the draw against stock's, bit for bit."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
+
+from hf_specprefill.decoding import sampling
+
+
+def scores_of(seed, rows, size, dtype=torch.float32):
+    return (3 * torch.randn(rows, size, generator=torch.Generator().manual_seed(seed))).to(dtype).float()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8], ids=["no ties", "ties", "many ties"])
+@given(
+    st.integers(0, 999),
+    st.integers(1, 3),
+    st.integers(1, 3000),
+    st.sampled_from([0.0, 1e-9, 0.3, 0.9, 0.999, 1.0]),
+    st.sampled_from([1, 2, 5000]),
+    st.sampled_from([None, 50]),
+    st.sampled_from([-torch.inf, -30.0]),
+)
+def test_top_p(dtype, seed, rows, size, top_p, least, top_k, filler):
+    scores, stock = scores_of(seed, rows, size, dtype), TopPLogitsWarper(top_p, filler, least)
+    if top_k:
+        scores = TopKLogitsWarper(top_k)(None, scores)
+    before = scores.clone()
+    assert torch.equal(sampling.QuickTopP(stock)(None, scores), stock(None, scores))
+    assert torch.equal(scores, before)
+
+
+def test_top_p_leaves_only_ties_and_invalid_scores_to_stock(monkeypatch):
+    scores, stock, calls = scores_of(0, 2, 500), TopPLogitsWarper(0.9), []
+    monkeypatch.setattr(TopPLogitsWarper, "__call__", lambda self, ids, scores: calls.append(scores))
+    (quick,) = sampling.quickened(LogitsProcessorList([stock]))
+    assert quick(None, scores).isinf().any()
+    assert not calls
+    for odd in (torch.zeros(1, 95), torch.tensor([[1.0, torch.nan]]), torch.tensor([[1.0, torch.inf]])):
+        quick(None, odd)
+        assert calls.pop() is odd
+
+
+def test_a_subclass_of_top_p_is_left_alone():
+    mine = type("Mine", (TopPLogitsWarper,), {})(0.9)
+    assert sampling.quickened(LogitsProcessorList([mine])) == [mine]
+
+
+@pytest.mark.parametrize("known", [True, False])
+@given(st.integers(0, 999), st.integers(1, 4), st.sampled_from([1, 7, 300, 50_000]))
+def test_the_draw_is_multinomial(known, seed, rows, size):
+    assert sampling._is_noise_known()
+    probabilities = TopKLogitsWarper(1 + seed)(None, scores_of(seed, rows, size)).softmax(-1)
+    torch.manual_seed(seed)
+    expected, state = torch.multinomial(probabilities, 1)[:, 0], torch.get_rng_state()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sampling, "_is_noise_known", lambda: known)
+        for sample in (sampling.draw, lambda p: sampling.pick(p, sampling.noise(p.shape, p.device))):
+            torch.manual_seed(seed)
+            assert torch.equal(sample(probabilities), expected)
+            assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_invalid_probabilities_are_an_error():
+    with pytest.raises(RuntimeError, match="nan"):
+        sampling.draw(torch.tensor([[0.5, torch.nan]]))
