@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import hf_specprefill as sp
 from hf_specprefill.decoding.drafting import Drafting, Ledger
-from hf_specprefill.decoding.planner import plan, plan_fixed
+from hf_specprefill.decoding.planner import plan, plan_fixed, urgencies
 from hf_specprefill.drafters.costs import MAX_NODES, CostCurve
 from hf_specprefill.drafters.mixture import Mixture
 
@@ -53,6 +53,15 @@ def test_the_size_follows_cost_and_confidence():
     assert size(Fixed(0.4, 0.2), costs(60, 0.02)) == 60
     assert 8 < size(Fixed(0.99), costs(4, 0.2)) < 30
     assert size(Fixed(0.99), costs(4, 0.2), depth=2) == 3
+
+
+def test_a_batch_drafts_for_the_row_that_is_behind():
+    assert urgencies([7]) == [1]
+    assert urgencies([5, 5, 5]) == [1, 1, 1]
+    rows = [row(Fixed(0.7)), row(Fixed(0.5)), row(Fixed(0.7))]
+    plan(rows, [100] * 3, costs(3, 0.25), worth=urgencies([30, 10, 30]))
+    assert [len(one.tree) for one in rows] == [1, 2, 1]
+    assert rows[1].chances == pytest.approx([1, 0.5])
 
 
 def test_a_step_in_the_cost_is_crossed_when_what_follows_is_free():

@@ -13,15 +13,33 @@ from .drafting import Drafting
 MAX_DRAFTS = 127  # for each row, when the size is chosen from cost
 _HORIZONS = (1, 2, 3, 6, 16)  # cost curves have steps, so a node that does not pay alone may pay with the next few
 _HOPE = 0.45  # a node's children are looked up only once a child this likely would be the next best node
+_LEAD, _OWN_PLACE = 2.0, 0.3  # tokens ahead by which a row is e times less likely to end last; what is left then
 _MARGIN = 1.01  # drafting must promise this much more than plain decoding
 
 
-def plan(rows: Sequence[Drafting], depths: Sequence[int], costs: Sequence[float], *, chain: bool = False) -> None:
+def urgencies(lengths: Sequence[int]) -> list[float]:
+    """What a token is worth to each row of a batch, given how many they have, with a mean of 1.
+
+    A batch lasts as long as its slowest row. A token for a row that is ahead saves only that row's place in one pass.
+    """
+    behind = [math.exp((min(lengths) - length) / _LEAD) for length in lengths]
+    mean = sum(behind) / len(behind)
+    return [_OWN_PLACE + (1 - _OWN_PLACE) * share / mean for share in behind]
+
+
+def plan(
+    rows: Sequence[Drafting],
+    depths: Sequence[int],
+    costs: Sequence[float],
+    *,
+    chain: bool = False,
+    worth: Sequence[float] | None = None,
+) -> None:
     """Give the rows the trees that promise the most tokens for their time. `costs[n]` is the time of n nodes in all.
 
     A node adds its path's probability to the expected number of tokens, so the best tree of each size is the
     likeliest nodes (as in OPT-Tree and EAGLE-2). They are taken in that order, across the rows.
-    A `chain` has no branches.
+    A `chain` has no branches. `worth` weighs the rows' tokens, with a mean of 1.
     """
     for row, depth in zip(rows, depths, strict=True):
         row.begin(depth)
@@ -31,7 +49,7 @@ def plan(rows: Sequence[Drafting], depths: Sequence[int], costs: Sequence[float]
     expected, sizes = float(size), [1] * size
     best, best_sizes = _MARGIN * expected / costs[size], list(sizes)
     with LOCK:
-        frontier = _Frontier(rows, chain)
+        frontier = _Frontier(rows, chain, worth)
         while size < limit and (chance := frontier.best_chance()):
             if all(expected + more * chance <= best * costs[min(size + more, limit)] for more in _HORIZONS):
                 break
@@ -85,12 +103,13 @@ def plan_fixed(row: Drafting, depth: int, size: int) -> None:
 class _Frontier:
     """The nodes that could be added next: each node's likeliest child that is not in the tree yet."""
 
-    def __init__(self, rows: Sequence[Drafting], chain: bool = False) -> None:
-        self._rows, self._chain = rows, chain
+    def __init__(self, rows: Sequence[Drafting], chain: bool = False, worth: Sequence[float] | None = None) -> None:
+        self._rows, self._chain, self._worth = rows, chain, worth or [1.0] * len(rows)
         # (-chance, row, parent, rank of the child, the parent's chance, its children or None if not asked for yet)
         self._heap: list[tuple[float, int, int, int, float, list[tuple[float, int]] | None]] = [
-            (-1.0, index, 0, 0, 1.0, None) for index in range(len(rows))
+            (-own, index, 0, 0, own, None) for index, own in enumerate(self._worth)
         ]
+        heapq.heapify(self._heap)
 
     def _offer(self, row: int, parent: int, rank: int, reach: float, children: list[tuple[float, int]]) -> None:
         while rank < len(children) and not 0 <= children[rank][1] < self._rows[row].vocab_size:
@@ -99,7 +118,7 @@ class _Frontier:
             heapq.heappush(self._heap, (-reach * children[rank][0], row, parent, rank, reach, children))
 
     def best_chance(self) -> float:
-        """The probability that the next node would be accepted; 0 if there is none."""
+        """The probability that the next node would be accepted, times its row's worth; 0 if there is none."""
         while self._heap and self._heap[0][5] is None:
             _, row, node, _, reach, _ = heapq.heappop(self._heap)
             self._offer(row, node, 0, reach, self._rows[row].expand(node))
@@ -111,6 +130,6 @@ class _Frontier:
         assert children is not None
         if not self._chain:
             self._offer(row, parent, rank + 1, reach, children)
-        node = self._rows[row].add(parent, children[rank][1], -negative_chance)
+        node = self._rows[row].add(parent, children[rank][1], -negative_chance / self._worth[row])
         heapq.heappush(self._heap, (negative_chance * _HOPE, row, node, 0, -negative_chance, None))
         return row

@@ -18,7 +18,7 @@ from ..drafters.weights import Weights
 from ..kernels.packed import PackedModel
 from ..tree import DraftTree
 from .packing import Pass
-from .planner import plan, plan_fixed
+from .planner import plan, plan_fixed, urgencies
 from .row import Row
 from .speculation import Speculation
 from .stats import Stats
@@ -113,7 +113,7 @@ class Verifier:
         curve = speculation.cost_curve(self._setup, max(self._packed.cache.lengths), self._on_cpu)
         with LOCK:
             costs = curve.for_planning()
-        plan(draftings, depths, costs)
+        plan(draftings, depths, costs, worth=urgencies([len(row.new) for row in rows]))
         return curve
 
     def _run(self, batch: Pass, rows: Sequence[Row]) -> None:
