@@ -84,7 +84,13 @@ def test_self_check(backend):
     assert backend.agrees_with_reference()
 
 
-@given(DTYPES, st.integers(1, 160), st.integers(1, 70), st.integers(1, 70) | st.integers(1000, 2200), st.booleans())
+@given(
+    DTYPES,
+    st.integers(1, 13) | st.integers(1, 160),
+    st.integers(1, 70) | st.integers(190, 500),
+    st.integers(1, 70) | st.integers(1000, 2200),
+    st.booleans(),
+)
 def test_linear(backend, dtype, tokens, outputs, inner, biased):
     x, weight = randn(tokens, inner, dtype=dtype), randn(outputs, inner, dtype=dtype, seed=1)
     bias = randn(outputs, dtype=dtype) if biased else None
@@ -106,7 +112,9 @@ def test_every_16_bit_value_is_read_and_rounded_like_torch(backend, dtype):
     DTYPES,
     st.sampled_from([(1, 1), (4, 4), (6, 2), (26, 1)]),
     st.sampled_from([2, 12, 64, 80, 128]),
-    st.lists(st.tuples(st.integers(0, 210), trees() | st.integers(1, 40)), min_size=1, max_size=3),
+    st.lists(
+        st.tuples(st.integers(0, 210) | st.integers(380, 810), trees() | st.integers(1, 40)), min_size=1, max_size=3
+    ),
     st.none() | st.integers(1, 120),
     st.sampled_from([None, 2.0]),
     st.booleans(),
@@ -120,7 +128,7 @@ def test_attention(backend, dtype, head_counts, size, rows, window, softcap, sin
     count = sum(segment.count for segment in segments)
     rule = AttentionRule(size**-0.5, window, softcap, randn(heads, dtype=dtype) if sinks else None)
     inputs = [randn(count, n, size, dtype=dtype, seed=seed) for seed, n in enumerate((heads, kv_heads, kv_heads))]
-    cache = [randn(len(rows), kv_heads, 250, size, dtype=dtype, seed=seed) for seed in (3, 4)]
+    cache = [randn(len(rows), kv_heads, 850, size, dtype=dtype, seed=seed) for seed in (3, 4)]
     ours, theirs = [x.clone() for x in cache], [x.double() for x in cache]
 
     out = backend.attend(*inputs, ours, Layout(segments), rule)
@@ -180,6 +188,32 @@ def test_long_prefills_go_to_torch_where_it_is_faster(model, monkeypatch):
     monkeypatch.setattr(NativeBackend, "_loses_race", lambda self, dtype, tokens: tokens > 100)
     assert "torch is faster" in PackedModel(model).description
     assert_drafts_like_stock(model, tiny_inputs(150))
+
+
+@pytest.mark.parametrize("kind", ["in place", "replacing", "before", "global"])
+def test_layers_that_run_in_one_call_still_obey_hooks(kind):
+    model = tiny_model(num_hidden_layers=5)
+    layer = model.model.layers[2]
+    assert len(PackedModel(model)._view.model.layers[0].forward.followers) == 4
+    with {
+        "in place": lambda: layer.register_forward_hook(lambda _, inputs, out: out.mul_(0.5)),
+        "replacing": lambda: layer.register_forward_hook(lambda _, inputs, out: out * 0.5),
+        "before": lambda: layer.register_forward_pre_hook(lambda _, inputs: inputs[0].mul_(0.5)),
+        "global": lambda: torch.nn.modules.module.register_module_forward_hook(
+            lambda module, inputs, out: out.mul_(0.5) if type(module) is type(layer) else None
+        ),
+    }[kind]():
+        assert_drafts_like_stock(model, tiny_inputs(9))
+
+
+@given(st.lists(st.integers(1, 20), min_size=2, max_size=4), st.sampled_from([torch.bfloat16, torch.float16]))
+def test_a_row_has_the_same_bits_in_any_batch(lengths, dtype):
+    model = tiny_model(dtype=dtype, num_hidden_layers=3)
+    tokens, alone = tiny_inputs(sum(lengths))["input_ids"][0].tolist(), lengths[-1]
+    positions = [position for length in lengths for position in range(length)]
+    segments = [Segment(row, 0, length) for row, length in enumerate(lengths)]
+    together = PackedModel(model, rows=len(lengths)).run(tokens, positions, segments, None)
+    assert torch.equal(PackedModel(model).extend(tokens[-alone:]), together[-1])
 
 
 def test_kernels_read_the_models_own_weights(model):

@@ -97,3 +97,7 @@ def has_hooks(module: nn.Module) -> bool:
     """Whether something watches this module's calls, apart from transformers' idle recorders of outputs."""
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...compat.view import has_hooks, shallow_copy
+from ...compat.view import has_global_hooks, has_hooks, shallow_copy
 from ..attention import PackedAttention
 from ..cache import KVCache
 from ..layout import Layout, Segment
@@ -165,7 +165,7 @@ def fuse_decoder_layers(
             break
         vars(layer)["forward"] = fused
         count += 1
-        if not has_hooks(layer):  # a hook may change a layer's input or output in place
+        if not has_hooks(layer) and not has_global_hooks():  # a hook may change a layer's input or output in place
             leader = previous if previous is not None and previous.is_like(fused) else fused
             if leader is not fused:
                 leader.followers.append(fused)
