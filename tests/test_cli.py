@@ -1,19 +1,14 @@
-"""The commands for generation, benchmarks, checks and n-gram tables."""
+"""The commands for generation, checks and n-gram tables."""
 
-import json
 import re
 import shutil
 
 import pytest
-import torch
 from tiny import TEXT, tiny_model
-from trained import dlite, owl
 from transformers import AutoModelForCausalLM
 
 import hf_specprefill as sp
 from hf_specprefill.cli.main import app
-from hf_specprefill.evaluation import pass_cost, workloads
-from hf_specprefill.kernels.layout import Segment
 from hf_specprefill.kernels.packed import PackedModel
 
 
@@ -27,44 +22,6 @@ def test_generate(run, model_folder):
     assert captured.out.strip()
     assert "tokens/s" in captured.err
     assert "tokens per pass (cpu-" in captured.err
-
-
-def test_bench(run, model_folder, tmp_path):
-    prompts = [{"category": group, "prompt": f"{group} {n} {TEXT}"} for n in range(2) for group in ("first", "second")]
-    (path := tmp_path / "prompts.jsonl").write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts * 2))
-    setups = "stock,lookup,kernels,ours,wrong,suffix+ngram"
-    options = ["--prompts", path, "--max-new-tokens", 12, "--setups", setups, "--json", tmp_path / "out.json"]
-    table = run("bench", model_folder, *options).out
-    assert "geometric mean" in table
-    assert "ours: the same tokens as stock in 4 of 4 rows" in table
-    report = json.loads((tmp_path / "out.json").read_text())
-    assert [own["setup"] for own in report["runs"]] == setups.split(",") * 4
-    figures = report["summary"]["first"]
-    assert figures["ours"]["speedup"] == figures["ours"]["tokens_per_second"] / figures["stock"]["tokens_per_second"]
-    assert figures["kernels"]["tokens_per_pass"] == 1
-
-
-def test_bench_in_batches_and_16_bits(run, model_folder, tmp_path):
-    (path := tmp_path / "prompts.txt").write_text("one\n\ntwo two\nthree\n")
-    options = ["--prompts", path, "--batch-size", 3, "--max-new-tokens", 6, "--dtype", "bfloat16", "--json", "-"]
-    summary = json.loads(run("bench", model_folder, *options).out)["summary"]
-    assert list(summary["batch of 3"]) == ["stock", "stock-fp32", "kernels", "ours"]
-
-
-def test_prompt_forms(tmp_path):
-    chat = [{"role": role, "content": str(n)} for n, role in enumerate(["user", "assistant"] * 3)]
-    records = [
-        {"category": "writing", "turns": ["first", "second"]},
-        {"before": "x = 1", "instruction_descriptive": "Double it."},
-        {"messages": chat},
-        {"messages": chat[:5]},
-        "bare",
-    ]
-    (path := tmp_path / "mine.json").write_text(json.dumps(records))
-    prompts = workloads.read_prompts(path)
-    assert [prompt.group for prompt in prompts] == ["mt_bench", "mine", "mine", "mine", "mine"]
-    assert "x = 1\n```\n\nDouble it." in prompts[1].messages[0]["content"]
-    assert [prompt.messages[-1]["content"] for prompt in prompts[:1] + prompts[2:]] == ["first", "2", "4", "bare"]
 
 
 def test_check(run, model_folder, monkeypatch):
@@ -116,51 +73,6 @@ def test_errors_are_one_line(run, model_folder, tmp_path, arguments, cause):
     (line,) = captured.err.splitlines()
     assert line.startswith("error: ")
     assert cause in line
-
-
-def test_bench_pass_cost(run, monkeypatch):
-    small = {
-        "vocab_size": 99,
-        "hidden_size": 64,
-        "intermediate_size": 64,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-    }
-    monkeypatch.setattr(pass_cost, "SHAPE", small)
-    monkeypatch.setattr(pass_cost, "_COPIED_BYTES", 1 << 20)
-    options = ["bench", "--pass-cost", "--contexts", "40,300", "--nodes", "1,7", "--layers", 2, "--baselines", "sdpa"]
-    rows = json.loads(run(*options, "--json", "-").out)["rows"]
-    assert [(row["context"], row["nodes"]) for row in rows] == [(40, 1), (40, 7), (300, 1), (300, 7)]
-    assert all(value > 0 for row in rows for value in row.values())
-    assert "| share of bandwidth |" in run(*options).out
-
-    # The contenders are timed on the same job.
-    meter = pass_cost.PassCost(torch.device("cpu"), 2, ["sdpa"])
-    packed = PackedModel(meter._model)
-    packed.extend(list(range(20)))
-    with torch.no_grad():
-        runs = meter._contenders(packed, Segment(0, 20, 4, [-1, 0, 0, 1]))
-        torch.testing.assert_close(runs["ours"](), runs["sdpa"]()[0], atol=0.02, rtol=0.02)
-        torch.testing.assert_close(runs["attention_ours"](), runs["attention_sdpa"]()[0][0], atol=0.02, rtol=0.02)
-
-
-def test_bench_of_heads_by_context_length(run, model_folder, tmp_path):
-    for name, drafter in {"owl": owl(), "dlite": dlite()}.items():
-        drafter.save_pretrained(tmp_path / name)
-    turns = [{"role": role, "content": TEXT[n : n + 20]} for n in range(20) for role in ("user", "assistant")]
-    (tmp_path / "agent.jsonl").write_text(json.dumps({"messages": turns}))
-    (tmp_path / "book.txt").write_text(f"{TEXT} " * 30)
-    options = ["--prompts", tmp_path / "agent.jsonl", "--document", tmp_path / "book.txt", "--lengths", "150,230"]
-    options += ["--drafter", tmp_path / "owl", "--drafter", tmp_path / "dlite", "--per-group", 2, "--tree-size", 8]
-    options += ["--setups", "kernels,owl-spec,howl,suffix+dlite", "--max-new-tokens", 8, "--json", "-"]
-    apart, shared = (json.loads(run("bench", model_folder, *options, *more).out) for more in ([], ["--share-prefill"]))
-    assert list(shared["summary"]) == ["document, 150", "agent, 150", "document, 230", "agent, 230"]
-    for own in shared["runs"]:
-        assert 0.75 < own["prompt_tokens"] / int(own["group"].partition(",")[2]) <= 1
-        assert not own["differences"]
-    assert [own["tokens"] for own in shared["runs"]] == [own["tokens"] for own in apart["runs"]]
-    assert shared["summary"]["agent, 230"]["suffix+dlite"]["draft_milliseconds"] > 0
-    assert "needs a --drafter" in run("bench", model_folder, "--setups", "owl", code=1).err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,15 +23,20 @@ def command(
     ] = None,
     per_group: Annotated[int, typer.Option(min=1, help="Prompts to take from each group, evenly spread.")] = 3,
     max_new_tokens: Annotated[int, typer.Option(min=2)] = 128,
+    min_new_tokens: Annotated[int, typer.Option(min=0)] = 0,
     setups: Annotated[
-        str,
+        str | None,
         typer.Option(
-            help="Any of stock, stock-fp32, lookup, kernels, ours and wrong, and sums such as default+dlite of "
-            "default, suffix, recycling, ngram, dlite, owl, owl-spec, owl-nospec and howl."
+            help="Any of stock, stock-fp32, lookup, assistant, llama.cpp, llama.cpp-lookup, llama.cpp-lookup2, "
+            "kernels, ours, compressed and wrong, and sums such as default+dlite of default, suffix, recycling, ngram, "
+            "dlite, owl, owl-spec, owl-nospec and howl. By default, those up to compressed that can run."
         ),
-    ] = "stock,stock-fp32,lookup,kernels,ours",
+    ] = None,
+    assistant: Annotated[str | None, typer.Option(help="The small model of the set-up assistant.")] = None,
+    keep: Annotated[float | None, typer.Option(help="The share that the set-up compressed keeps.")] = None,
     batch_size: Annotated[int, typer.Option(min=1)] = 1,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float | None, typer.Option(min=0, max=1)] = None,
     tree_size: Annotated[int | None, typer.Option(min=1, max=1024, help="Fix the number of nodes.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Reset the drafters before every prompt.")] = False,
     json_file: Annotated[
@@ -48,41 +54,48 @@ def command(
     ] = False,
     dtype: Dtype = "auto",
     device: Device = None,
+    sweep: Annotated[
+        str | None, typer.Option(help="Instead, time a prefill and single passes at these lengths, such as 256,4096.")
+    ] = None,
+    memory: Annotated[bool, typer.Option("--memory", help="Instead, measure each set-up's peak memory.")] = False,
     pass_cost: Annotated[
         bool, typer.Option("--pass-cost", help="Instead, time passes of random weights shaped like Llama-3.1-8B.")
     ] = False,
     contexts: Annotated[str, typer.Option(help="For --pass-cost: cached tokens.")] = "4096,32768,131072",
-    nodes: Annotated[str, typer.Option(help="For --pass-cost: tree sizes.")] = "1,4,8,16,32,64",
+    nodes: Annotated[
+        str | None,
+        typer.Option(help="Tokens in a pass: by default 1,8 for --sweep and 1,4,8,16,32,64 for --pass-cost."),
+    ] = None,
     layers: Annotated[int, typer.Option(min=1, max=32, help="For --pass-cost: fewer need less memory.")] = 32,
     baselines: Annotated[str, typer.Option(help="For --pass-cost: stock attention to time.")] = "sdpa,flex_attention",
 ) -> None:
-    """Time stock generation against ours, interleaved prompt by prompt, and compare the tokens.
+    """Time stock generation and llama.cpp against ours, interleaved prompt by prompt, and compare the tokens.
 
     Example: hf-specprefill bench HuggingFaceTB/SmolLM2-135M-Instruct --max-new-tokens 64 --json results.json
     """
     if pass_cost == (model is not None):
         raise ValueError("give either a model or --pass-cost")
+    if pass_cost + (sweep is not None) + memory > 1:
+        raise ValueError("--pass-cost, --sweep and --memory exclude each other")
+    if min_new_tokens > max_new_tokens:
+        raise ValueError("--min-new-tokens may not exceed --max-new-tokens")
+    if top_p is not None and not temperature:
+        raise ValueError("--top-p needs a --temperature")
+    sizes = _numbers("--nodes", nodes or ("1,4,8,16,32,64" if pass_cost else "1,8"), 1024 if pass_cost else 512)
     if model is None:
-        sizes = _numbers("--contexts", contexts, 200_000), _numbers("--nodes", nodes, 1024)
-        results = _pass_costs(device, layers, [name for name in baselines.split(",") if name], *sizes)
+        cached = _numbers("--contexts", contexts, 200_000)
+        results = _pass_costs(device, layers, [name for name in baselines.split(",") if name], cached, sizes)
+    elif sweep is not None:
+        results = _sweep(model, dtype, device, setups, _numbers("--sweep", sweep, 200_000), sizes)
     else:
-        from ..compat.loading import load_tokenizer
-        from ..evaluation import long_context, speed, workloads
+        from ..evaluation import speed, workloads
         from ..evaluation.setups import parse_setups
 
-        names = parse_setups(setups)
-        given = [prompt for path in prompts for prompt in workloads.read_prompts(path)] if prompts else None
-        if lengths is not None:
-            text = None if document is None else read_text(document)
-            wanted = _numbers("--lengths", lengths, 200_000)
-            chosen = long_context.by_length(given, wanted, per_group, load_tokenizer(model), text)
-        elif document is not None:
-            raise ValueError("--document needs --lengths")
-        else:
-            chosen = workloads.spread(given or workloads.BUILT_IN, per_group)
-        batches = workloads.batched(chosen, batch_size)
-        settings = speed.Settings(max_new_tokens, temperature, tree_size, fresh, share_prefill)
-        results = _speeds(speed.Benchmark(*load_model(model, dtype, device), names, settings, drafter), batches)
+        names = None if setups is None else parse_setups(setups)
+        batches = workloads.batched(_choose(model, prompts, per_group, lengths, document), batch_size)
+        settings = speed.Settings(max_new_tokens, temperature, tree_size, fresh, share_prefill, top_p, min_new_tokens)
+        make = partial(_benchmark, model, dtype, device, settings, drafter, assistant, keep)
+        results = _peaks(make, names or ["stock", "ours"], batches) if memory else _speeds(make(names), batches)
 
     from .. import hub
 
@@ -100,16 +113,78 @@ def _numbers(option: str, text: str, most: int) -> list[int]:
     return sorted(set(numbers))
 
 
+def _choose(model: str, files: list[Path] | None, per_group: int, lengths: str | None, document: Path | None) -> Any:
+    from ..compat.loading import load_tokenizer
+    from ..evaluation import long_context, workloads
+
+    given = [prompt for path in files for prompt in workloads.read_prompts(path)] if files else None
+    if lengths is not None:
+        text = None if document is None else read_text(document)
+        wanted = _numbers("--lengths", lengths, 200_000)
+        return long_context.by_length(given, wanted, per_group, load_tokenizer(model), text)
+    if document is not None:
+        raise ValueError("--document needs --lengths")
+    return workloads.spread(given or workloads.BUILT_IN, per_group)
+
+
+def _benchmark(
+    name: str,
+    dtype: str,
+    device: str | None,
+    settings: Any,
+    drafters: list[str] | None,
+    assistant: str | None,
+    keep: float | None,
+    setups: list[str] | None,
+) -> Any:
+    from ..evaluation import peer, speed
+    from ..integration.api import load_compressor
+
+    model, tokenizer = load_model(name, dtype, device)
+    if setups is None:
+        setups = ["stock", "stock-fp32", "lookup", *["assistant"] * (assistant is not None)]
+        setups += [*peer.LOOKUPS] * peer.is_available(model)
+        setups += ["kernels", "ours", *["compressed"] * (keep is not None)]
+    extras = {}
+    if assistant is not None and "assistant" in setups:
+        extras["assistant"] = load_model(assistant, "float32" if model.device.type == "cpu" else dtype, device)[0]
+    if keep is not None and "compressed" in setups:
+        extras["compressor"] = load_compressor(model, tokenizer=tokenizer, keep=keep)
+    return speed.Benchmark(model, tokenizer, setups, settings, drafters, **extras)
+
+
 def _speeds(benchmark: Any, batches: list[Any]) -> Results:
     from tqdm import tqdm
 
-    from ..evaluation import speed_report
+    from ..evaluation import machine, speed_report
 
-    runs = []
+    benchmark.expect(batches)
+    runs, bandwidth = [], machine.Bandwidth(benchmark.model.device).measure()
     for batch in tqdm(batches, unit="prompt" if len(batches[0]) == 1 else "batch"):
         runs += benchmark.measure(batch)
-        report = speed_report.build(benchmark.model, benchmark.settings, runs)
+        report = speed_report.build(benchmark.model, benchmark.settings, runs, bandwidth)
         yield report, speed_report.render(report)
+
+
+def _peaks(make: Callable[[list[str]], Any], setups: list[str], batches: list[Any]) -> Results:
+    from ..evaluation import memory
+
+    for report in memory.peaks(make, setups, batches):
+        yield report, memory.render(report)
+
+
+def _sweep(
+    name: str, dtype: str, device: str | None, setups: str | None, contexts: list[int], sizes: list[int]
+) -> Results:
+    from tqdm import tqdm
+
+    from ..evaluation import peer, sweep
+
+    model, _ = load_model(name, dtype, device)
+    names = ["stock-fp32", *["llama.cpp", "llama.cpp-flash"] * peer.is_available(model)]
+    names = names if setups is None else [name.strip() for name in setups.split(",")]
+    for report in tqdm(sweep.sweep(model, names, contexts, sizes), total=len(contexts), unit="length"):
+        yield report, sweep.render(report)
 
 
 def _pass_costs(

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import functools
-import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,7 +16,8 @@ from ..compat.versions import CACHE
 from ..kernels.layout import Layout, Segment
 from ..kernels.packed import PackedModel
 from ..kernels.reference import AttentionRule, Scoring
-from .speed_report import hardware, markdown
+from .machine import Bandwidth, hardware, interleaved, weight_bytes
+from .speed_report import markdown
 
 FORMAT, VERSION = "hf_specprefill.pass_cost", 1
 SHAPE = {
@@ -33,7 +31,6 @@ SHAPE = {
 BASELINES = ("sdpa", "flex_attention")
 
 _REPEATS = 5
-_COPIED_BYTES = 1 << 28  # larger than any processor's cache
 
 Row = dict[str, float | None]
 
@@ -47,9 +44,7 @@ class PassCost:
             config = LlamaConfig(**SHAPE, num_hidden_layers=layers)
             self._model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         self.backend = PackedModel(self._model).backend
-        source = torch.ones(_COPIED_BYTES // 4, device=device)
-        seconds = self._time({"copy": functools.partial(torch.empty_like(source).copy_, source)})["copy"]
-        self.bandwidth = 2 * _COPIED_BYTES / seconds  # bytes read and written each second
+        self.bandwidth = Bandwidth(device).measure()
 
     @torch.no_grad()
     def measure(self, context: int, sizes: Sequence[int]) -> Iterator[Row]:
@@ -62,12 +57,11 @@ class PassCost:
             for buffer in buffers:
                 buffer.normal_()
         packed.cache.lengths[0] = context
-        weights = sum(p.nbytes for p in self._model.parameters()) - self._model.get_input_embeddings().weight.nbytes
-        read = weights + sum(x[:, :, :context].nbytes for buffers in packed.cache.layers.values() for x in buffers)
+        read = weight_bytes(self._model) + packed.cache.used_bytes()
         single = None
         for size in sizes:
             segment = Segment(0, context, size, [(node - 1) // 2 for node in range(size)])
-            seconds = self._time(self._contenders(packed, segment))
+            seconds = interleaved(self._contenders(packed, segment), self._device, _REPEATS)
             single = seconds["ours"] if size == 1 else single
             names = ["ours", *self._baselines, "attention_ours", "attention_sdpa"]
             yield {
@@ -133,23 +127,6 @@ class PassCost:
         self.backend.score(queries, keys, AttentionRule(0.1), Scoring(range(len(queries)), pooling=13, across="max"))
         return torch.cuda.max_memory_allocated(self._device) - before
 
-    def _time(self, contenders: dict[str, Callable[[], object]]) -> dict[str, float]:
-        """Median seconds of interleaved runs, after one that compiles."""
-        times: dict[str, list[float]] = {name: [] for name in contenders}
-        for _ in range(1 + _REPEATS):
-            for name, run in contenders.items():
-                with suppress(*([] if name == "ours" else [torch.OutOfMemoryError])):
-                    self._wait()
-                    start = time.perf_counter()
-                    run()
-                    self._wait()
-                    times[name].append(time.perf_counter() - start)
-        return {name: statistics.median(own[1:]) for name, own in times.items() if len(own) > 1}
-
-    def _wait(self) -> None:
-        if self._device.type != "cpu":
-            torch.accelerator.synchronize(self._device)
-
 
 def render(report: dict[str, Any]) -> str:
     def cell(value: float | None) -> str:
@@ -157,7 +134,7 @@ def render(report: dict[str, Any]) -> str:
 
     title = (
         f"Random bf16 weights shaped like Llama-3.1-8B, {report['layers']} layers, on {report['hardware']} "
-        f"({report['backend']}; a copy moves {report['bandwidth'] / 1e9:.0f} GB/s). Attention is one layer's."
+        f"({report['backend']}; memory reads at {report['bandwidth'] / 1e9:.0f} GB/s). Attention is one layer's."
     )
     header = [name.replace("_", " ") for name in report["rows"][0]]
     parts = [title, markdown([header, *([*map(cell, row.values())] for row in report["rows"])])]

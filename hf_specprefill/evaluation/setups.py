@@ -21,8 +21,10 @@ from ..drafters import (
 from ..drafters.default import default_drafters, general_ngrams
 from ..drafters.stored import StoredDrafter
 from ..integration.api import load_drafter
+from .peer import LOOKUPS
 
-STOCK = ("stock", "stock-fp32", "lookup")
+STOCK = ("stock", "stock-fp32", "lookup", "assistant")
+_WHOLE = (*STOCK, *LOOKUPS, "kernels", "ours", "compressed", "wrong")  # these are not parts of a sum
 
 _FREE: dict[str, Callable[[Target], list[Drafter]]] = {
     "default": default_drafters,
@@ -36,7 +38,7 @@ _HEADS = {"dlite": "dlite", "owl": "owl", "owl-spec": "owl", "owl-nospec": "owl"
 def parse_setups(text: str) -> list[str]:
     names = list(dict.fromkeys(name.strip() for name in text.split(",")))
     for name in names:
-        if name not in (*STOCK, "kernels", "ours", "wrong") and not set(name.split("+")) <= {*_FREE, *_HEADS}:
+        if name not in _WHOLE and not set(name.split("+")) <= {*_FREE, *_HEADS}:
             raise ValueError(f"the set-up {name!r} is unknown; --help lists them")
     return names
 
@@ -56,7 +58,7 @@ class WrongDrafter(Drafter, Source):
 
 def make_drafter(name: str, model: Any, tokenizer: Any, sources: Sequence[str]) -> Drafter:
     """The drafter of a set-up, which shares nothing with another's. `ours` takes the first of the saved `sources`."""
-    if name == "ours":
+    if name in ("ours", "compressed"):
         return load_drafter(model, sources[0] if sources else None, tokenizer=tokenizer)
     if name == "wrong":
         return WrongDrafter()

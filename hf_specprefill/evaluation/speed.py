@@ -16,8 +16,12 @@ from ..compat.versions import CACHE
 from ..drafters.suffix import common_prefix
 from ..integration.api import enable, last_stats
 from .parity import Difference, first_differences
+from .peer import LOOKUPS, LlamaCpp
 from .setups import STOCK, make_drafter
 from .workloads import Prompt, encode, sampling_options
+
+_STOCK_DRAFTING = ("lookup", "assistant")  # its loop reads the whole prompt again on top of a filled cache
+_UNBATCHED = (*_STOCK_DRAFTING, *LOOKUPS)
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Settings:
     tree_size: int | None = None
     fresh: bool = False
     share_prefill: bool = False
+    top_p: float | None = None
+    min_new_tokens: int = 0
 
 
 @dataclass
@@ -43,6 +49,7 @@ class Run:
     fallback: str | None = None
     compared_with: str | None = None
     differences: list[Difference] | None = None
+    prefilled_tokens: int | None = None
 
 
 class _Clock:
@@ -59,6 +66,8 @@ class _Clock:
 
 
 class Benchmark:
+    """`assistant` is the small model of the set-up of that name, and `compressor` that of `compressed`."""
+
     def __init__(
         self,
         model: Any,
@@ -66,48 +75,76 @@ class Benchmark:
         setups: Sequence[str],
         settings: Settings,
         drafter: str | Sequence[str] | None = None,
+        *,
+        assistant: Any = None,
+        compressor: Any = None,
     ) -> None:
-        self.model, self._tokenizer, self.settings = model, tokenizer, settings
+        if "compressed" in setups and (compressor is None or settings.share_prefill):
+            raise ValueError("the set-up compressed needs --keep, and cannot share a prefill")
+        if "assistant" in setups and (assistant is None or assistant.config.vocab_size != model.config.vocab_size):
+            raise ValueError("the set-up assistant needs an --assistant with the model's vocabulary")
+        self.model, self._tokenizer, self.settings, self._compressor = model, tokenizer, settings, compressor
         narrow = model.dtype != torch.float32
         self._setups = [name for name in setups if narrow or name != "stock-fp32" or "stock" not in setups]
-        # A CPU runs several tokens at once faster in fp32, so prompt lookup gets that.
-        self._in_fp32 = {"stock-fp32", "lookup"} if model.device.type == "cpu" else {"stock-fp32"}
+        # A CPU runs several tokens at once faster in fp32, so stock's own drafting gets that.
+        self._in_fp32 = {"stock-fp32", *_STOCK_DRAFTING} if model.device.type == "cpu" else {"stock-fp32"}
         self._wide = copy.deepcopy(model).float() if narrow and self._in_fp32 & set(setups) else model
-        enable(model, None)
+        self._assistant = assistant
+        if not set(setups) <= set(STOCK) or settings.share_prefill:
+            enable(model, None)
         sources = [drafter] if isinstance(drafter, str) else drafter or []
-        drafting = [name for name in setups if name not in (*STOCK, "kernels")]
+        drafting = [name for name in setups if name not in (*STOCK, *LOOKUPS, "kernels")]
         self._drafters = {name: make_drafter(name, model, tokenizer, sources) for name in drafting}
-        if settings.share_prefill and set(setups) & set(STOCK):
-            raise ValueError("--share-prefill is for our own set-ups only")
+        self._peer: LlamaCpp | None = None
+        self._peer_window = 0
         self._prefix: list[int] = []
         self._cache = DynamicCache()
+        self._ends = torch.tensor(model.generation_config.eos_token_id or []).flatten().tolist()
         # Reads the weights from disk, with no drafter watching.
         inputs = encode([[{"role": "user", "content": "Hello"}]], tokenizer, model)
-        for used in {model, self._wide}:
+        for used in {model, self._wide, assistant or model}:
             used.generate(**inputs, max_new_tokens=2, do_sample=False)
         self._measured = 0
 
+    def expect(self, batches: Sequence[Sequence[Prompt]]) -> None:
+        """Check that every prompt fits, and give llama.cpp a cache that is large enough for all."""
+        needed = max(self._encode(batch)["input_ids"].shape[1] for batch in batches) + self.settings.max_new_tokens
+        if len(batches[0]) == 1 and set(self._setups) & set(LOOKUPS) and needed > self._peer_window:
+            self._peer, self._peer_window = LlamaCpp(self.model, needed), needed
+
+    def _encode(self, batch: Sequence[Prompt]) -> dict[str, Tensor]:
+        return encode([prompt.messages for prompt in batch], self._tokenizer, self.model)
+
     def measure(self, batch: Sequence[Prompt]) -> list[Run]:
         """One run of each set-up on a batch of prompts. The order rotates from one batch to the next."""
-        inputs = encode([prompt.messages for prompt in batch], self._tokenizer, self.model)
+        self.expect([batch])
+        inputs = self._encode(batch)
         group = batch[0].group if len(batch) == 1 else f"batch of {len(batch)}"
-        setups = [name for name in self._setups if name != "lookup" or len(batch) == 1]  # it takes no batches
+        setups = [name for name in self._setups if name not in _UNBATCHED or len(batch) == 1]
         if self.settings.share_prefill:
             self._prefill(inputs["input_ids"])
         shift = self._measured % max(1, len(setups))
         self._measured += 1
-        results = {name: self._run(name, group, inputs) for name in setups[shift:] + setups[:shift]}
+        results = {
+            name: (self._run_peer(name, group, inputs), None) if name in LOOKUPS else self._run(name, group, inputs)
+            for name in setups[shift:] + setups[:shift]
+        }
         for name, (run, _) in results.items():
-            references = (
-                ["stock-fp32"] if name in self._in_fp32 and self._wide is not self.model else ["stock", "kernels"]
-            )
-            run.compared_with = next((other for other in references if other in results), None)
+            run.compared_with = next((other for other in self._references(name) if other in results), None)
             if run.compared_with == name:
                 run.compared_with = None
             if run.compared_with is not None:
                 reference, logits = results[run.compared_with]
                 run.differences = first_differences(reference.tokens, run.tokens, logits)
         return [results[name][0] for name in setups]
+
+    def _references(self, name: str) -> list[str]:
+        """The set-ups whose tokens this one should give."""
+        if name == "compressed":
+            return []
+        if name in LOOKUPS:
+            return ["llama.cpp"]
+        return ["stock-fp32"] if name in self._in_fp32 and self._wide is not self.model else ["stock", "kernels"]
 
     def _prefill(self, input_ids: Tensor) -> None:
         """Cache all of a prompt but its last token, keeping what it shares with the prompt before."""
@@ -124,20 +161,47 @@ class Benchmark:
             self.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, **{CACHE: self._cache})
         self._prefix = prefix
 
-    def _run(self, name: str, group: str, inputs: dict[str, Tensor]) -> tuple[Run, Sequence[Tensor] | None]:
-        settings, clock = self.settings, _Clock()
-        model = self._wide if name in self._in_fp32 else self.model
+    def _options(self) -> dict[str, Any]:
+        settings = self.settings
         options = {**sampling_options(settings.temperature), "max_new_tokens": settings.max_new_tokens}
+        if settings.temperature and settings.top_p is not None:
+            options["top_p"] = settings.top_p
+        if settings.min_new_tokens:
+            options["min_new_tokens"] = settings.min_new_tokens
+        return options
+
+    def _run_peer(self, name: str, group: str, inputs: dict[str, Tensor]) -> Run:
+        assert self._peer is not None
+        prompt, config = inputs["input_ids"][0].tolist(), self.model.generation_config
+        self._peer.hold(prompt[:-1] if self.settings.share_prefill else [])
+        options = {"top_k": 50 if config.top_k is None else config.top_k, "top_p": config.top_p or 1, **self._options()}
+        times, tokens = [time.perf_counter()], []
+        for new in self._peer.generate(prompt, LOOKUPS[name], self._ends, options, self._measured):
+            times.append(time.perf_counter())
+            tokens += new
+        seconds = times[1] - times[0], time.perf_counter() - times[1]
+        return Run(name, group, len(prompt), [tokens], *seconds, len(times) - 1, backend="llama.cpp")
+
+    def _run(self, name: str, group: str, inputs: dict[str, Tensor]) -> tuple[Run, Sequence[Tensor] | None]:
+        settings, clock, options = self.settings, _Clock(), self._options()
+        model = self._wide if name in self._in_fp32 else self.model
         if name == "lookup":
             options["prompt_lookup_num_tokens"] = 10
+        elif name == "assistant":
+            options["assistant_model"] = self._assistant
         elif name in STOCK:
             options.update(return_dict_in_generate=True, output_logits=not settings.temperature)
         elif name in self._drafters:
             options.update(assistant_model=self._drafters[name], tree_size=settings.tree_size)
             if settings.fresh:
                 self._drafters[name].reset()
-        if settings.share_prefill:
-            options[CACHE] = copy.deepcopy(self._cache)
+        if name == "compressed":
+            self._compressor.reset()
+            options["prompt_compressor"] = self._compressor
+        if settings.share_prefill and name not in _STOCK_DRAFTING:
+            options[CACHE] = cache = DynamicCache()
+            for index, layer in enumerate(self._cache.layers):
+                cache.update(layer.keys.to(model.dtype), layer.values.to(model.dtype), index)
         torch.manual_seed(self._measured)
         start = time.perf_counter()
         if name in STOCK:
@@ -146,9 +210,8 @@ class Benchmark:
             output = model.generate(**inputs, **options, streamer=clock)
         end = time.perf_counter()
 
-        ends = torch.tensor(model.generation_config.eos_token_id or []).flatten().tolist()
         rows = getattr(output, "sequences", output)[:, inputs["input_ids"].shape[1] :].tolist()
-        tokens = [row[: next((i + 1 for i, token in enumerate(row) if token in ends), None)] for row in rows]
+        tokens = [row[: next((i + 1 for i, token in enumerate(row) if token in self._ends), None)] for row in rows]
         run = Run(
             name,
             group,
@@ -162,4 +225,5 @@ class Benchmark:
             run.backend, run.fallback = stats.backend, stats.fallback
             if stats.fallback is None:
                 run.passes, run.draft_seconds = stats.target_passes, stats.seconds.get("draft")
+                run.prefilled_tokens = stats.prefilled_tokens
         return run, getattr(output, "logits", None)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import platform
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from operator import itemgetter
-from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Any
 
 import torch
 import transformers
 
+from .machine import hardware, weight_bytes
+from .peer import LOOKUPS
 from .speed import Run, Settings
 
 FORMAT, VERSION = "hf_specprefill.bench", 1
@@ -20,26 +20,38 @@ FORMAT, VERSION = "hf_specprefill.bench", 1
 Summary = dict[str, dict[str, dict[str, Any]]]  # group -> set-up -> figure
 
 
-def build(model: Any, settings: Settings, runs: Sequence[Run]) -> dict[str, Any]:
+def header(name: str, version: int, model: Any) -> dict[str, Any]:
+    """What every report on a model starts with."""
+    return {
+        "format": name,
+        "format_version": version,
+        "model": model.name_or_path,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "hardware": hardware(model.device),
+        "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
+    }
+
+
+def title(report: dict[str, Any]) -> str:
+    return f"{report['model']}, {report['dtype']}, on {report['hardware']}"
+
+
+def build(model: Any, settings: Settings, runs: Sequence[Run], bandwidth: float | None = None) -> dict[str, Any]:
     grouped: dict[str, dict[str, list[Run]]] = {}
     for run in runs:
         grouped.setdefault(run.group, {}).setdefault(run.setup, []).append(run)
     summary = {group: {name: _figures(own) for name, own in setups.items()} for group, setups in grouped.items()}
     for setups in summary.values():
-        stock = max(
-            (setups[name]["tokens_per_second"] or 0 for name in ("stock", "stock-fp32") if name in setups), default=0
-        )
-        for figures in setups.values():
-            rate = figures["tokens_per_second"]
-            figures["speedup"] = rate / stock if rate and stock else None
+        for ratio, rivals in {"speedup": ("stock", "stock-fp32"), "against_llama_cpp": LOOKUPS}.items():
+            best = max((setups[name]["tokens_per_second"] or 0 for name in rivals if name in setups), default=0)
+            for figures in setups.values():
+                rate = figures["tokens_per_second"]
+                figures[ratio] = rate / best if rate and best else None
     return {
-        "format": FORMAT,
-        "format_version": VERSION,
-        "model": model.name_or_path,
-        "dtype": str(model.dtype).removeprefix("torch."),
-        "hardware": hardware(model.device),
-        "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
+        **header(FORMAT, VERSION, model),
         "settings": asdict(settings),
+        "bandwidth": bandwidth,
+        "weight_bytes": weight_bytes(model),
         "summary": summary,
         "runs": [asdict(run) for run in runs],
     }
@@ -51,6 +63,7 @@ def _figures(runs: Sequence[Run]) -> dict[str, Any]:
     compared = runs[0].differences is not None
     return {
         "first_token_seconds": fmean(run.first_token_seconds for run in runs),
+        "request_seconds": fmean(run.first_token_seconds + run.decode_seconds for run in runs),
         # Each row's first token comes from the prefill.
         "tokens_per_second": (tokens - rows) / sum(run.decode_seconds for run in runs) or None,
         "tokens_per_pass": tokens / sum(run.passes for run in runs),
@@ -60,23 +73,17 @@ def _figures(runs: Sequence[Run]) -> dict[str, Any]:
     }
 
 
-def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
-    return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)
-
-
 def render(report: dict[str, Any]) -> str:
     summary, runs = report["summary"], report["runs"]
     backends = ", ".join(sorted({run["backend"] for run in runs}))
     parts = [
-        f"{report['model']}, {report['dtype']}, on {report['hardware']} ({backends})",
+        f"{title(report)} ({backends})",
+        _limit(report),
         _table("Time to first token, s", summary, "first_token_seconds", "{:.2f}"),
+        _table("Whole request, s", summary, "request_seconds", "{:.2f}"),
         _table("Decode, tokens/s", summary, "tokens_per_second", "{:.1f}"),
         _table("Against the faster stock", summary, "speedup", "{:.2f}x"),
+        _table("Against the fastest llama.cpp", summary, "against_llama_cpp", "{:.2f}x"),
         _table("Tokens per pass", summary, "tokens_per_pass", "{:.2f}"),
         _table("Drafting, ms per pass", summary, "draft_milliseconds", "{:.2f}"),
         *_parity(runs),
@@ -85,18 +92,27 @@ def render(report: dict[str, Any]) -> str:
     return "\n\n".join(part for part in parts if part)
 
 
-def _table(title: str, summary: Summary, figure: str, form: str) -> str:
+def _limit(report: dict[str, Any]) -> str:
+    if not (rate := report.get("bandwidth")):
+        return ""
+    size = report["weight_bytes"]
+    return (
+        f"Memory reads at {rate / 1e9:.1f} GB/s: at most {rate / size:.1f} passes a second over {size / 1e6:,.0f} MB."
+    )
+
+
+def _table(heading: str, summary: Summary, figure: str, form: str) -> str:
     columns: dict[str, list[float | None]] = {}
     for setups in summary.values():
         for name, figures in setups.items():
-            columns.setdefault(name, []).append(figures[figure])
+            columns.setdefault(name, []).append(figures.get(figure))
     if not any(value for column in columns.values() for value in column):
         return ""
 
     def line(label: str, cell: Callable[[list[float | None]], float | None]) -> list[str]:
         return [label, *("" if (value := cell(column)) is None else form.format(value) for column in columns.values())]
 
-    lines = [[title, *columns]]
+    lines = [[heading, *columns]]
     lines += [line(group, itemgetter(index)) for index, group in enumerate(summary)]
     if len(summary) > 1:
         lines.append(

@@ -1,0 +1,77 @@
+"""What a benchmark runs on: its name, its memory bandwidth, and timing that shares its noise."""
+
+from __future__ import annotations
+
+import functools
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..kernels.dispatch import native_backend, runnable_variants
+
+_READ_BYTES = 1 << 30  # far larger than any processor's cache
+_STREAMS = (1, 2, 4, 8)
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)
+
+
+def weight_bytes(model: Any) -> int:
+    """What a pass has to read: every parameter but the embedding, unless that is also the output layer."""
+    embedding, output = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    return sum(p.nbytes for p in model.parameters()) - (0 if embedding is output else embedding.nbytes)
+
+
+def timed(function: Callable[[], object], device: torch.device) -> float:
+    wait = (lambda: None) if device.type == "cpu" else functools.partial(torch.accelerator.synchronize, device)
+    wait()
+    start = time.perf_counter()
+    function()
+    wait()
+    return time.perf_counter() - start
+
+
+def interleaved(contenders: Mapping[str, Callable[[], object]], device: torch.device, repeats: int) -> dict[str, float]:
+    """Median seconds of runs that take turns, after one that warms up. What runs out of GPU memory is left out."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(1 + repeats):
+        for name, run in contenders.items():
+            with suppress(*([] if name == "ours" else [torch.OutOfMemoryError])):
+                times[name].append(timed(run, device))
+    return {name: statistics.median(own[1:]) for name, own in times.items() if len(own) > 1}
+
+
+class Bandwidth:
+    """Reads a large buffer and does nothing else, in whichever of several ways is the fastest here."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._buffer = device, torch.ones(_READ_BYTES // 4, device=device)
+        ways: dict[str, Callable[[], object]] = {"torch": self._buffer.sum}
+        if device.type == "cpu" and (variants := runnable_variants()):
+            scan = native_backend(variants[0]).module.scan
+            arguments = torch.get_num_threads(), self._buffer.data_ptr(), self._buffer.nbytes
+            ways |= {f"{streams} streams": functools.partial(scan, *arguments, streams) for streams in _STREAMS}
+        seconds = interleaved(ways, device, 3)
+        self._read = ways[min(seconds, key=seconds.__getitem__)]
+
+    def read(self) -> None:
+        self._read()
+
+    def rate(self, seconds: float) -> float:
+        """Bytes a second, if `read` takes this long."""
+        return self._buffer.nbytes / seconds
+
+    def measure(self) -> float:
+        return self.rate(interleaved({"read": self.read}, self._device, 5)["read"])

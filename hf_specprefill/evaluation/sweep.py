@@ -1,0 +1,127 @@
+"""The cost of a prefill and of one pass, by context length, for each engine and against the memory's limit."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from transformers import DynamicCache
+
+from ..compat.families import window_of
+from ..compat.versions import CACHE
+from ..kernels.layout import Segment
+from ..kernels.packed import PackedModel
+from .machine import Bandwidth, interleaved, timed, weight_bytes
+from .peer import LlamaCpp
+from .speed_report import header, markdown, title
+
+FORMAT, VERSION = "hf_specprefill.sweep", 1
+ENGINES = ("stock", "stock-fp32", "llama.cpp", "llama.cpp-flash", "ours")
+
+_REPEATS = 11  # of a pass
+_PREFILLED = 1536  # a shorter prompt is read several times, up to this many tokens and five times
+
+
+class Engine(Protocol):
+    def prefill(self, tokens: Sequence[int]) -> None:
+        """Forget everything, read a prompt, and compute its last logits."""
+
+    def step(self, tokens: Sequence[int]) -> None:
+        """Compute the logits of a chain of tokens after the prompt, and forget them."""
+
+
+class _Stock:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def prefill(self, tokens: Sequence[int]) -> None:
+        self._cache = DynamicCache()
+        self._run(tokens, 1)
+
+    def step(self, tokens: Sequence[int]) -> None:
+        self._run(tokens, 0)
+        self._cache.crop(-len(tokens))
+
+    @torch.no_grad()
+    def _run(self, tokens: Sequence[int], logits: int) -> None:
+        self._model(torch.tensor([tokens], device=self._model.device), logits_to_keep=logits, **{CACHE: self._cache})
+
+
+class _Peer:
+    def __init__(self, peer: LlamaCpp) -> None:
+        self._peer = peer
+
+    def prefill(self, tokens: Sequence[int]) -> None:
+        self._peer.rewind(0)
+        self._peer.feed(tokens)
+
+    def step(self, tokens: Sequence[int]) -> None:
+        self._peer.feed(tokens, every_logit=True)
+        self._peer.rewind(len(self._peer.tokens) - len(tokens))
+
+
+class _Ours:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def prefill(self, tokens: Sequence[int]) -> None:
+        self.packed = PackedModel(self._model)
+        self.packed.extend(tokens)
+
+    def step(self, tokens: Sequence[int]) -> None:
+        (past,), count = self.packed.cache.lengths, len(tokens)
+        self.packed.run(tokens, range(past, past + count), [Segment(0, past, count)], None)
+
+
+def sweep(model: Any, names: Sequence[str], contexts: Sequence[int], sizes: Sequence[int]) -> Iterator[dict[str, Any]]:
+    """The report, again after each context length. The tokens are random, since no time depends on them."""
+    if unknown := set(names) - set(ENGINES):
+        raise ValueError(f"--sweep times {', '.join(ENGINES)}, not {unknown.pop()}")
+    longest = max(contexts) + max(sizes)
+    if longest > (window_of(model) or longest):
+        raise ValueError(f"the sweep needs {longest:,} tokens, but the model's window is {window_of(model):,}")
+    makers: dict[str, Callable[[], Engine]] = {
+        "stock": lambda: _Stock(model),
+        "stock-fp32": lambda: _Stock(copy.deepcopy(model).float()),
+        "llama.cpp": lambda: _Peer(LlamaCpp(model, longest)),
+        "llama.cpp-flash": lambda: _Peer(LlamaCpp(model, longest, flash=True)),
+    }
+    ours, device = _Ours(model), model.device
+    engines = {**{name: makers[name]() for name in names if name in makers}, "ours": ours}
+    tokens = torch.randint(model.config.vocab_size, (longest,), generator=torch.Generator().manual_seed(0)).tolist()
+    for engine in engines.values():
+        engine.prefill(tokens[:8])
+    bandwidth, report = Bandwidth(device), {**header(FORMAT, VERSION, model), "prefills": [], "passes": []}
+    for context in contexts:
+        prefills: dict[str, list[float]] = {name: [] for name in engines}
+        for _ in range(min(max(_PREFILLED // context, 1), 5)):
+            for name, engine in engines.items():
+                prefills[name].append(timed(functools.partial(engine.prefill, tokens[:context]), device))
+        rates = {name: context / statistics.median(own) for name, own in prefills.items()}
+        report["prefills"].append({"context": context, "tokens_per_second": rates})
+        for size in sizes:
+            steps = {name: functools.partial(engine.step, tokens[-size:]) for name, engine in engines.items()}
+            seconds = interleaved({**steps, "read": bandwidth.read}, device, _REPEATS)
+            rate = bandwidth.rate(seconds.pop("read"))
+            limit = (weight_bytes(model) + ours.packed.cache.used_bytes()) / rate
+            row = {"context": context, "tokens": size, "seconds": seconds, "bandwidth": rate, "least_seconds": limit}
+            report["passes"].append(row)
+        yield report
+
+
+def render(report: dict[str, Any]) -> str:
+    names = list(report["prefills"][0]["tokens_per_second"])
+    prefills = [["Prefill, tokens/s", *names]]
+    for row in report["prefills"]:
+        prefills.append([f"{row['context']:,} tokens", *(f"{x:.1f}" for x in row["tokens_per_second"].values())])
+    passes = [["Pass, ms", *names, "memory, GB/s", "ours, share of that"]]
+    for row in report["passes"]:
+        seconds = row["seconds"]
+        cells = [f"{1e3 * seconds[name]:.1f}" if name in seconds else "" for name in names]
+        limit = [f"{row['bandwidth'] / 1e9:.1f}", f"{row['least_seconds'] / seconds['ours']:.0%}"]
+        passes.append([f"{row['tokens']} after {row['context']:,}", *cells, *limit])
+    return "\n\n".join([title(report), markdown(prefills), markdown(passes)])

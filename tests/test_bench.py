@@ -1,0 +1,253 @@
+"""`hf-specprefill bench` in each of its modes. The tests of llama.cpp itself run where it is installed."""
+
+import json
+import math
+import sys
+
+import pytest
+import torch
+from tiny import TEXT, tiny_model
+from trained import dlite, owl
+
+from hf_specprefill.evaluation import gguf_file, machine, pass_cost, peer, speed_report, sweep, workloads
+from hf_specprefill.evaluation.speed import Run, Settings
+from hf_specprefill.kernels.layout import Segment
+from hf_specprefill.kernels.packed import PackedModel
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 16}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.fixture(autouse=True)
+def small_buffer(monkeypatch):
+    monkeypatch.setattr(machine, "_READ_BYTES", 1 << 20)
+
+
+@pytest.fixture
+def llama_cpp():
+    pytest.importorskip("llama_cpp")
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    (path := tmp_path / "prompts.txt").write_text(f"{TEXT} {TEXT}\nthe lazy dog {TEXT}\n")
+    return ["--prompts", path, "--max-new-tokens", 20, "--min-new-tokens", 20, "--json", "-"]
+
+
+def test_bench(run, model_folder, tmp_path):
+    prompts = [{"category": group, "prompt": f"{group} {n} {TEXT}"} for n in range(2) for group in ("first", "second")]
+    (path := tmp_path / "prompts.jsonl").write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts * 2))
+    setups = "stock,lookup,kernels,ours,wrong,suffix+ngram"
+    options = ["--prompts", path, "--max-new-tokens", 12, "--setups", setups, "--json", tmp_path / "out.json"]
+    table = run("bench", model_folder, *options).out
+    assert "geometric mean" in table
+    assert "ours: the same tokens as stock in 4 of 4 rows" in table
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert [own["setup"] for own in report["runs"]] == setups.split(",") * 4
+    figures = report["summary"]["first"]
+    assert figures["ours"]["speedup"] == figures["ours"]["tokens_per_second"] / figures["stock"]["tokens_per_second"]
+    assert figures["kernels"]["tokens_per_pass"] == 1
+    assert report["bandwidth"] > 0
+    assert "passes a second" in table
+
+
+def test_bench_in_batches_and_16_bits(run, model_folder, tmp_path):
+    (path := tmp_path / "prompts.txt").write_text("one\n\ntwo two\nthree\n")
+    options = ["--prompts", path, "--batch-size", 3, "--max-new-tokens", 6, "--dtype", "bfloat16", "--json", "-"]
+    summary = json.loads(run("bench", model_folder, *options).out)["summary"]
+    assert list(summary["batch of 3"]) == ["stock", "stock-fp32", "kernels", "ours"]
+
+
+def test_prompt_forms(tmp_path):
+    chat = [{"role": role, "content": str(n)} for n, role in enumerate(["user", "assistant"] * 3)]
+    records = [
+        {"category": "writing", "turns": ["first", "second"]},
+        {"before": "x = 1", "instruction_descriptive": "Double it."},
+        {"messages": chat},
+        {"messages": chat[:5]},
+        "bare",
+    ]
+    (path := tmp_path / "mine.json").write_text(json.dumps(records))
+    prompts = workloads.read_prompts(path)
+    assert [prompt.group for prompt in prompts] == ["mt_bench", "mine", "mine", "mine", "mine"]
+    assert "x = 1\n```\n\nDouble it." in prompts[1].messages[0]["content"]
+    assert [prompt.messages[-1]["content"] for prompt in prompts[:1] + prompts[2:]] == ["first", "2", "4", "bare"]
+
+
+def test_bench_pass_cost(run, monkeypatch):
+    small = {
+        "vocab_size": 99,
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    }
+    monkeypatch.setattr(pass_cost, "SHAPE", small)
+    options = ["bench", "--pass-cost", "--contexts", "40,300", "--nodes", "1,7", "--layers", 2, "--baselines", "sdpa"]
+    rows = json.loads(run(*options, "--json", "-").out)["rows"]
+    assert [(row["context"], row["nodes"]) for row in rows] == [(40, 1), (40, 7), (300, 1), (300, 7)]
+    assert all(value > 0 for row in rows for value in row.values())
+    assert "| share of bandwidth |" in run(*options).out
+
+    # The contenders are timed on the same job.
+    meter = pass_cost.PassCost(torch.device("cpu"), 2, ["sdpa"])
+    packed = PackedModel(meter._model)
+    packed.extend(list(range(20)))
+    with torch.no_grad():
+        runs = meter._contenders(packed, Segment(0, 20, 4, [-1, 0, 0, 1]))
+        torch.testing.assert_close(runs["ours"](), runs["sdpa"]()[0], atol=0.02, rtol=0.02)
+        torch.testing.assert_close(runs["attention_ours"](), runs["attention_sdpa"]()[0][0], atol=0.02, rtol=0.02)
+
+
+def test_bench_of_heads_by_context_length(run, model_folder, tmp_path):
+    for name, drafter in {"owl": owl(), "dlite": dlite()}.items():
+        drafter.save_pretrained(tmp_path / name)
+    turns = [{"role": role, "content": TEXT[n : n + 20]} for n in range(20) for role in ("user", "assistant")]
+    (tmp_path / "agent.jsonl").write_text(json.dumps({"messages": turns}))
+    (tmp_path / "book.txt").write_text(f"{TEXT} " * 30)
+    options = ["--prompts", tmp_path / "agent.jsonl", "--document", tmp_path / "book.txt", "--lengths", "150,230"]
+    options += ["--drafter", tmp_path / "owl", "--drafter", tmp_path / "dlite", "--per-group", 2, "--tree-size", 8]
+    options += ["--setups", "kernels,owl-spec,howl,suffix+dlite", "--max-new-tokens", 8, "--json", "-"]
+    apart, shared = (json.loads(run("bench", model_folder, *options, *more).out) for more in ([], ["--share-prefill"]))
+    assert list(shared["summary"]) == ["document, 150", "agent, 150", "document, 230", "agent, 230"]
+    for own in shared["runs"]:
+        assert 0.75 < own["prompt_tokens"] / int(own["group"].partition(",")[2]) <= 1
+        assert not own["differences"]
+    assert [own["tokens"] for own in shared["runs"]] == [own["tokens"] for own in apart["runs"]]
+    assert shared["summary"]["agent, 230"]["suffix+dlite"]["draft_milliseconds"] > 0
+    assert "needs a --drafter" in run("bench", model_folder, "--setups", "owl", code=1).err
+
+
+@pytest.mark.parametrize("more", [[], ["--share-prefill"]], ids=["apart", "shared"])
+def test_stock_drafting_gives_stock_tokens(run, model_folder, prompts, more):
+    setups = ["--setups", "stock,lookup,assistant,ours", "--assistant", model_folder]
+    report = json.loads(run("bench", model_folder, *prompts, *setups, *more).out)
+    assert all(len(own["tokens"][0]) == 20 and not own["differences"] for own in report["runs"])
+    assert report["summary"]["prompts"]["assistant"]["tokens_per_pass"] > 1
+
+
+def test_a_shared_prefill_is_widened_for_fp32(run, model_folder, prompts):
+    options = ["--setups", "stock,stock-fp32,kernels,ours", "--dtype", "bfloat16", "--share-prefill"]
+    runs = json.loads(run("bench", model_folder, *prompts, *options).out)["runs"]
+    assert runs[2]["tokens"] == runs[3]["tokens"]
+    assert len(runs[1]["tokens"][0]) == 20
+
+
+def test_sampling_with_top_p(run, model_folder, prompts):
+    def tokens(*more):
+        runs = json.loads(run("bench", model_folder, *prompts, "--setups", "stock,ours", *more).out)["runs"]
+        assert runs[0]["tokens"] == runs[1]["tokens"]
+        return runs[0]["tokens"]
+
+    assert tokens("--temperature", 2, "--top-p", 0) == tokens() != tokens("--temperature", 2)
+
+
+@pytest.mark.download
+def test_a_compressed_request_reads_less(run, tokenizer, prompts, tmp_path):
+    for part in (tiny_model(max_position_embeddings=8192), tokenizer):
+        part.save_pretrained(tmp_path / "long")
+    prompts[1].write_text(json.dumps({"prompt": "".join(f"{n}: {TEXT}.\n\n" for n in range(50)) + "Who is lazy?"}))
+    output = run("bench", tmp_path / "long", *prompts, "--setups", "ours,compressed", "--keep", 0.2).out
+    whole, compressed = json.loads(output)["runs"]
+    assert compressed["prefilled_tokens"] < 0.4 * whole["prefilled_tokens"]
+
+
+def test_ratios_are_against_the_best_of_each_kind(model):
+    seconds = {"stock": 8, "stock-fp32": 6, "lookup": 1, "llama.cpp": 4, "llama.cpp-lookup2": 3, "ours": 2}
+    runs = [Run(name, "only", 5, [[1] * 13], 1.0, own, 13) for name, own in seconds.items()]
+    figures = speed_report.build(model, Settings(), runs)["summary"]["only"]["ours"]
+    assert (figures["speedup"], figures["against_llama_cpp"], figures["request_seconds"]) == (3, 1.5, 3)
+
+
+def test_sweep(run, model_folder):
+    options = ["bench", model_folder, "--sweep", "20,100", "--nodes", "1,5", "--setups", "stock,stock-fp32"]
+    report = json.loads(run(*options, "--json", "-").out)
+    assert [(row["context"], row["tokens"]) for row in report["passes"]] == [(20, 1), (20, 5), (100, 1), (100, 5)]
+    assert all(list(row["tokens_per_second"]) == ["stock", "stock-fp32", "ours"] for row in report["prefills"])
+    short, _, long, _ = (row["least_seconds"] * row["bandwidth"] for row in report["passes"])
+    assert long - short == pytest.approx(80 * 2 * 2 * 2 * 12 * 4)  # tokens, layers, keys and values, heads, size, bytes
+    assert "5 after 100" in sweep.render(report)
+
+
+def test_peak_memory_is_each_set_up_s_own(run, model_folder, prompts):
+    ballast = torch.ones(1 << 28)
+    report = json.loads(run("bench", model_folder, *prompts, "--memory", "--setups", "kernels").out)
+    assert 1e8 < report["peak_bytes"]["kernels"] < ballast.nbytes
+
+
+@pytest.mark.parametrize(
+    ("options", "word"),
+    [
+        ("--setups assistant", "--assistant"),
+        ("--setups compressed", "--keep"),
+        ("--sweep 300", "window"),
+        ("--sweep 0", "from 1"),
+        ("--sweep 30 --setups lookup", "not lookup"),
+        ("--sweep 30 --memory", "exclude"),
+        ("--memory --setups llama.cpp", "leaves out"),
+        ("--top-p 0.9", "--temperature"),
+        ("--min-new-tokens 500", "exceed"),
+    ],
+)
+def test_refusals(run, model_folder, options, word):
+    assert word in run("bench", model_folder, *options.split(), code=1).err
+
+
+def test_gguf_holds_the_weights_with_neighbours_paired(model, tmp_path):
+    gguf = pytest.importorskip("gguf")
+    gguf_file.write_gguf(model, tmp_path / "model.gguf")
+    tensors = {one.name: torch.tensor(one.data) for one in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+    assert sum(math.prod(one.shape) for one in tensors.values()) == model.num_parameters()
+    heads = model.model.layers[1].self_attn
+    assert torch.equal(tensors["blk.1.attn_v.weight"], heads.v_proj.weight.half())
+    assert torch.equal(tensors["blk.1.attn_k.weight"][12:16], heads.k_proj.weight[[12, 18, 13, 19]].half())
+    assert "model types" in gguf_file.obstacle(tiny_model("gpt2"))
+    assert "sliding" in gguf_file.obstacle(tiny_model("mistral", sliding_window=8))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("llama", {"rope_parameters": LLAMA3}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+    ],
+)
+def test_llama_cpp_computes_the_same_model(llama_cpp, family, settings):
+    model, tokens = tiny_model(family, **settings), list(range(1, 60))
+    engine = peer.LlamaCpp(model, 100)
+    engine.hold([*tokens[:30], 7, 7])
+    engine.hold(tokens)
+    expected = model(torch.tensor([tokens])).logits[0, -1]
+    assert (torch.from_numpy(engine.logits(-1)) - expected).norm() < 0.03 * expected.norm()
+
+
+def test_llama_cpp_with_other_logits_is_refused(llama_cpp, model, monkeypatch):
+    write = peer.write_gguf
+    monkeypatch.setattr(peer, "write_gguf", lambda _, path: write(tiny_model(seed=1), path))
+    with pytest.raises(ValueError, match="other logits"):
+        peer.LlamaCpp(model, 100)
+
+
+def test_llama_cpp_s_lookup_accepts_drafts_and_changes_no_token(llama_cpp):
+    engine = peer.LlamaCpp(tiny_model(initializer_range=0.02, tie_word_embeddings=True), 100)
+    passes = {}
+    for lookup in (0, 2, 10):
+        engine.rewind(0)
+        passes[lookup] = list(engine.generate([5, 6, 7], lookup, [], {"do_sample": False, "max_new_tokens": 40}, 0))
+    assert all([token for new in own for token in new] == [new[0] for new in passes[0]] for own in passes.values())
+    assert len(passes[10]) <= len(passes[2]) < len(passes[0]) == 40
+
+
+@pytest.mark.parametrize("more", [[], ["--share-prefill", "--temperature", 0.7]], ids=["greedy", "sampled"])
+def test_llama_cpp_is_timed_where_it_is_installed(llama_cpp, run, model_folder, prompts, more):
+    figures = json.loads(run("bench", model_folder, *prompts, *more).out)["summary"]["prompts"]
+    assert max(figures[name]["against_llama_cpp"] for name in peer.LOOKUPS) == 1
+    assert "| llama.cpp | llama.cpp-flash |" in run("bench", model_folder, "--sweep", 20).out
+
+
+def test_llama_cpp_s_absence_names_the_extra(run, model_folder, prompts, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    assert "[llama-cpp]" in run("bench", model_folder, *prompts, "--setups", "llama.cpp", code=1).err
