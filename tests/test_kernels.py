@@ -206,6 +206,20 @@ def test_layers_that_run_in_one_call_still_obey_hooks(kind):
         assert_drafts_like_stock(model, tiny_inputs(9))
 
 
+@pytest.mark.parametrize("length", [9, 300])
+def test_the_last_layer_skips_tokens_without_logits_unless_it_is_watched(length):
+    model, tokens = tiny_model(max_position_embeddings=512), tiny_inputs(length)["input_ids"][0].tolist()
+    arguments, skipping = (tokens, range(length), [Segment(0, 0, length)]), PackedModel(model)
+    assert skipping._view.model.layers[-1].forward.is_final
+    assert torch.equal(skipping.run(*arguments, [4, length - 1]), PackedModel(model).run(*arguments, None)[[4, -1]])
+    for watched in (model.model.norm, model.model.layers[-1], model.model):
+        seen = []
+        with watched.register_forward_hook(lambda _, inputs, out, seen=seen: seen.append(out[0])):
+            PackedModel(model).extend(tokens)
+            model(torch.tensor([tokens]))
+        torch.testing.assert_close(*seen, atol=1e-3, rtol=1e-3)
+
+
 @given(st.lists(st.integers(1, 20), min_size=2, max_size=4), st.sampled_from([torch.bfloat16, torch.float16]))
 def test_a_row_has_the_same_bits_in_any_batch(lengths, dtype):
     model = tiny_model(dtype=dtype, num_hidden_layers=3)

@@ -58,10 +58,13 @@ class Segment:
 
 
 class Layout:
-    """The segments of a pass, at most one for each row, in the order in which their tokens are packed."""
+    """The segments of a pass, at most one for each row, in the order in which their tokens are packed.
 
-    def __init__(self, segments: Sequence[Segment]) -> None:
-        self.segments = segments
+    Nobody reads the logits of the first `unread` tokens.
+    """
+
+    def __init__(self, segments: Sequence[Segment], unread: int = 0) -> None:
+        self.segments, self.unread = segments, unread
         self.count = sum(segment.count for segment in segments)
         self.derived: dict[object, Any] = {}  # masks and tables, built by the first layer for all the others
 

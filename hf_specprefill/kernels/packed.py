@@ -55,7 +55,7 @@ class PackedModel:
     ) -> Tensor:
         """The logits [wanted, vocabulary] of packed tokens (None: all). They count as cached only after `keep`."""
         self.cache.reserve(max(segment.past + segment.count for segment in segments))
-        self._attention.layout, self._attention.calls = Layout(segments), 0
+        self._attention.layout, self._attention.calls = Layout(segments, min(wanted or [0])), 0
         inputs = upload([tokens, positions], self._device)
         kept = None if wanted is None else torch.tensor(wanted, device="cpu")
         if self.taps is not None:

@@ -43,16 +43,18 @@ void rotate(T* x, Index heads, Index size, const T* cos, const T* sin, const T* 
 }
 
 // `x` and `out` are [tokens, hidden]; `cos` and `sin` are [tokens, head size].
+// The first `unread` tokens only leave their keys and values, and their output is their input.
 template <class T>
 void decode(const Member& member, const Decoder<T>& d, const Attention<T>& a, const T* x, const T* cos, const T* sin,
-            Index tokens, T* workspace, T* out) {
+            Index tokens, Index unread, T* workspace, T* out) {
     const Index hidden = d.query.inner, most = std::min(tokens, CHUNK);
     T *normed = workspace, *queries = normed + most * hidden, *attended = queries + most * d.query.outputs;
     T *keys = attended + most * d.query.outputs, *values = keys + most * d.key.outputs;
     T* gated = values + most * d.key.outputs;
 
-    for (Index first = 0; first < tokens; first += CHUNK, x += CHUNK * hidden, out += CHUNK * hidden) {
-        const Index count = std::min(CHUNK, tokens - first);
+    for (Index first = 0, count; first < tokens; first += count, x += count * hidden, out += count * hidden) {
+        const bool whole = first >= unread;
+        count = std::min(CHUNK, (whole ? tokens : unread) - first);
         auto normalise = [&](const T* from, const T* weight) {
             for (Index t = member.begin(count); t < member.end(count); t++)
                 rms_norm(normed + t * hidden, from + t * hidden, weight, hidden, d.epsilon);
@@ -67,17 +69,19 @@ void decode(const Member& member, const Decoder<T>& d, const Attention<T>& a, co
         };
 
         normalise(x, d.attention_norm);
-        linear(member, d.query, normed, count, queries);
+        if (whole) linear(member, d.query, normed, count, queries);
         linear(member, d.key, normed, count, keys);
         linear(member, d.value, normed, count, values);
         member.wait();
         for (Index t = member.begin(count); t < member.end(count); t++) {
             const T *c = cos + (first + t) * a.size, *s = sin + (first + t) * a.size;
-            rotate(queries + t * d.query.outputs, a.heads, a.size, c, s, d.query_norm, d.epsilon);
+            if (whole) rotate(queries + t * d.query.outputs, a.heads, a.size, c, s, d.query_norm, d.epsilon);
+            else std::copy_n(x + t * hidden, hidden, out + t * hidden);
             rotate(keys + t * d.key.outputs, a.kv_heads, a.size, c, s, d.key_norm, d.epsilon);
             append(a, a.tokens[first + t], keys + t * d.key.outputs, values + t * d.key.outputs);
         }
         member.wait();
+        if (!whole) continue;
         attend(member, a, first, count, queries, attended);
         member.wait();
         add_to(x, d.output, attended);

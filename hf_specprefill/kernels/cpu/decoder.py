@@ -47,6 +47,8 @@ class FusedLayer:
         self.addresses = array("Q", map(address, self.tensors))
         self.wide = len(mlp[0])
         self.constants = (layer.input_layernorm.variance_epsilon, getattr(layer, "residual_multiplier", 1.0))
+        self.is_final = False
+        """Whether this layer's output goes nowhere but to the logits, so that tokens without logits need none."""
         self.followers: list[FusedLayer] = []
         self.ready: tuple[Tensor, object, Tensor] | None = None
 
@@ -93,7 +95,7 @@ class FusedLayer:
             table.buffer_info()[0],
             len(layers),
             *(x.data_ptr() for x in (hidden_states, *rotary, outputs)),
-            *(count, self.hidden, self.wide, *self.constants),
+            *(count, layout.unread if layers[-1].is_final else 0, self.hidden, self.wide, *self.constants),
         )
         results = outputs.unbind()
         for layer, given, result in zip(layers[1:], results, results[1:], strict=False):
@@ -169,4 +171,6 @@ def fuse_decoder_layers(
             leader = previous if previous is not None and previous.is_like(fused) else fused
             if leader is not fused:
                 leader.followers.append(fused)
+            base = view.base_model
+            fused.is_final = layer is base.layers[-1] and not any(map(has_hooks, (base, *base.children())))
     return count

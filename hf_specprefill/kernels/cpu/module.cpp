@@ -84,15 +84,15 @@ struct LayerArguments {
     Size window;
 };
 
-// Run `count` layers one after the other. `out` is [count, tokens, hidden].
+// Run `count` layers one after the other. `out` is [count, tokens, hidden], and `unread` applies to the last.
 PyObject* py_decode(PyObject*, PyObject* args) {
     int dtype, threads;
     AttentionArguments shared;
     Address layers, x, cos, sin, out;
-    Size count, tokens, hidden, wide;
+    Size count, tokens, unread, hidden, wide;
     float epsilon, residual_scale;
-    if (!PyArg_ParseTuple(args, "iiO&KLKKKKLLLff", &dtype, &threads, AttentionArguments::parse, &shared, &layers, &count,
-                          &x, &cos, &sin, &out, &tokens, &hidden, &wide, &epsilon, &residual_scale))
+    if (!PyArg_ParseTuple(args, "iiO&KLKKKKLLLLff", &dtype, &threads, AttentionArguments::parse, &shared, &layers, &count,
+                          &x, &cos, &sin, &out, &tokens, &unread, &hidden, &wide, &epsilon, &residual_scale))
         return nullptr;
     return with_dtype(dtype, [&](auto element) {
         using T = decltype(element);
@@ -114,7 +114,8 @@ PyObject* py_decode(PyObject*, PyObject* args) {
                 T* to = (T*)out + i * tokens * hidden;
                 a.keys = (T*)own[i].keys, a.values = (T*)own[i].values, a.window = own[i].window;
                 const T* from = i ? to - tokens * hidden : (const T*)x;
-                decode(m, decoder(i), a, from, (const T*)cos, (const T*)sin, tokens, workspace.get(), to);
+                decode(m, decoder(i), a, from, (const T*)cos, (const T*)sin, tokens, i + 1 < count ? 0 : unread,
+                       workspace.get(), to);
             }
         });
     });
