@@ -17,10 +17,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_specprefill as sp
 from hf_specprefill.evaluation.accuracy import generated
-from hf_specprefill.evaluation.accuracy.examples import read_examples
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-SMALL, LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SMALL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def chat(tokenizer, text):
@@ -32,32 +31,6 @@ def timed(function, *arguments, **options):
     start = time.perf_counter()
     function(*arguments, **options)
     return time.perf_counter() - start
-
-
-@app.command()
-def first_token(rows: Path, model: str = LARGE, tokens: int = 4096, keep: float = 0.1, rounds: int = 1):
-    """Seconds to the first token, on the first LongBench-format row of about that length, with a cold scorer cache."""
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    prompts = (chat(tokenizer, row.prompt(row.context)) for row in read_examples(rows))
-    inputs = next(prompt for prompt in prompts if abs(prompt.input_ids.shape[1] - tokens) < tokens / 50)
-    ours, stock = (AutoModelForCausalLM.from_pretrained(model, dtype=dtype) for dtype in ("auto", "float32"))
-    compressor = sp.load_compressor(ours, keep=keep)
-    stock.generate(**chat(tokenizer, "Hello."), max_new_tokens=1)
-    ours.generate(**chat(tokenizer, "Hello."), max_new_tokens=1, prompt_compressor=compressor)
-
-    def compressed():
-        compressor.reset()
-        seconds = timed(ours.generate, **inputs, max_new_tokens=1, prompt_compressor=compressor)
-        stats = sp.last_stats(ours)
-        print(f"compressed: {seconds:.1f} s, {stats.prefilled_tokens} of {stats.prompt_tokens} tokens, {stats.seconds}")
-        return seconds
-
-    fast, slow = [compressed()], []
-    for _ in range(rounds):
-        slow.append(timed(stock.generate, **inputs, max_new_tokens=1))
-        print(f"stock fp32: {slow[-1]:.1f} s")
-        fast.append(compressed())
-    print(f"{statistics.median(slow) / statistics.median(fast):.1f} times sooner")
 
 
 @app.command()

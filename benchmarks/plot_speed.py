@@ -1,6 +1,6 @@
-"""Draw the README's picture from a run of `hf-specprefill bench --json`. It needs matplotlib.
+"""Draw the README's picture, with a panel for each run of `hf-specprefill bench --json`. It needs matplotlib.
 
-python benchmarks/plot_speed.py results.json docs/speed.svg
+python benchmarks/plot_speed.py small.json large.json docs/speed.svg
 """
 
 import sys
@@ -9,33 +9,43 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from hf_specprefill import hub
+from hf_specprefill.evaluation.peer import LOOKUPS
 from hf_specprefill.textfiles import read_json
 
 BARS = {
-    "stock generate, the faster of bf16 and fp32": (("stock", "stock-fp32"), "#9aa5b1"),
+    "stock, the faster of bf16 and fp32": (("stock", "stock-fp32"), "#b8c0c9"),
+    "llama.cpp f16, plain or with lookup": (tuple(LOOKUPS), "#e0a458"),
     "our kernels": (("kernels",), "#7fb2e5"),
     "our kernels and drafting": (("ours",), "#1660a8"),
 }
-LABELS = {"mt_bench": "MT-Bench", "qa": "QA", "rag": "RAG", "math_reasoning": "Maths"}
+LABELS = {"mt_bench": "MT-Bench", "qa": "QA", "rag": "RAG", "math_reasoning": "Maths", "summarization": "Summaries"}
+LABELS |= {"canitedit": "Code edits", "taubench": "tau-bench"}
 
 
-def main(source: str, destination: str) -> None:
-    report = read_json(source)
+def draw(axes, report):
     summary = report["summary"]
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed", "font.size": 9})
-    figure, axes = plt.subplots(figsize=(8, 3), layout="constrained")
     places = np.arange(len(summary))
-    for offset, (label, (setups, colour)) in enumerate(BARS.items(), -1):
-        rates = [max(group[name]["tokens_per_second"] for name in setups) for group in summary.values()]
-        axes.bar_label(axes.bar(places + 0.28 * offset, rates, 0.27, label=label, color=colour), fmt="%.0f")
-    names = ["Code edits" if "edit" in group else LABELS.get(group, group.capitalize()) for group in summary]
-    axes.set_xticks(places, names)
+    for offset, (label, (setups, colour)) in enumerate(BARS.items()):
+        rates = [
+            [own["tokens_per_second"] for name, own in group.items() if name in setups] for group in summary.values()
+        ]
+        if all(rates):
+            bars = axes.bar(places + 0.22 * (offset - 1.5), [*map(max, rates)], 0.21, label=label, color=colour)
+            axes.bar_label(bars, fmt="%.0f", fontsize=7)
+    axes.set_xticks(places, [LABELS.get(group, group.capitalize()) for group in summary])
     axes.set(ylabel="tokens a second", title=f"{report['model'].rpartition('/')[2]} on {report['hardware']}")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper left")
+
+
+def main(sources, destination):
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed", "font.size": 9})
+    figure, panels = plt.subplots(len(sources), figsize=(8, 2.6 * len(sources)), layout="constrained", squeeze=False)
+    for axes, source in zip(panels[:, 0], sources, strict=True):
+        draw(axes, read_json(source))
+    panels[0, 0].legend(frameon=False, loc="upper left", ncols=2, fontsize=8)
     with hub.replacing(destination) as temporary:
         figure.savefig(temporary, format=destination.rpartition(".")[2], metadata={"Date": None})
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1:-1], sys.argv[-1])

@@ -57,6 +57,7 @@ def command(
     sweep: Annotated[
         str | None, typer.Option(help="Instead, time a prefill and single passes at these lengths, such as 256,4096.")
     ] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="For --sweep: timings of each prefill.")] = 3,
     memory: Annotated[bool, typer.Option("--memory", help="Instead, measure each set-up's peak memory.")] = False,
     pass_cost: Annotated[
         bool, typer.Option("--pass-cost", help="Instead, time passes of random weights shaped like Llama-3.1-8B.")
@@ -86,7 +87,7 @@ def command(
         cached = _numbers("--contexts", contexts, 200_000)
         results = _pass_costs(device, layers, [name for name in baselines.split(",") if name], cached, sizes)
     elif sweep is not None:
-        results = _sweep(model, dtype, device, setups, _numbers("--sweep", sweep, 200_000), sizes)
+        results = _sweep(model, dtype, device, setups, _numbers("--sweep", sweep, 200_000), sizes, repeats)
     else:
         from ..evaluation import speed, workloads
         from ..evaluation.setups import parse_setups
@@ -174,7 +175,7 @@ def _peaks(make: Callable[[list[str]], Any], setups: list[str], batches: list[An
 
 
 def _sweep(
-    name: str, dtype: str, device: str | None, setups: str | None, contexts: list[int], sizes: list[int]
+    name: str, dtype: str, device: str | None, setups: str | None, contexts: list[int], sizes: list[int], repeats: int
 ) -> Results:
     from tqdm import tqdm
 
@@ -183,7 +184,7 @@ def _sweep(
     model, _ = load_model(name, dtype, device)
     names = ["stock-fp32", *["llama.cpp", "llama.cpp-flash"] * peer.is_available(model)]
     names = names if setups is None else [name.strip() for name in setups.split(",")]
-    for report in tqdm(sweep.sweep(model, names, contexts, sizes), total=len(contexts), unit="length"):
+    for report in tqdm(sweep.sweep(model, names, contexts, sizes, repeats), total=len(contexts), unit="length"):
         yield report, sweep.render(report)
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from .peer import LOOKUPS
+from .setups import STOCK
 from .speed import Benchmark
 from .speed_report import header, markdown, title
 from .workloads import Prompt
@@ -26,8 +27,8 @@ def peaks(
     make: Callable[[list[str]], Benchmark], setups: Sequence[str], batches: Sequence[Sequence[Prompt]]
 ) -> Iterator[dict[str, Any]]:
     """The report, again after each set-up. `make` builds a benchmark of some set-ups in the new process."""
-    if set(setups) & set(LOOKUPS):
-        raise ValueError("--memory leaves out llama.cpp, whose process here would also hold the torch model")
+    if copying := [name for name in setups if name in (*LOOKUPS, *STOCK) and name != "stock"]:
+        raise ValueError(f"--memory leaves out {copying[0]}, whose process would hold the model twice")
     measured = {}
     for name in setups:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -189,7 +189,7 @@ class Benchmark:
             options["prompt_lookup_num_tokens"] = 10
         elif name == "assistant":
             options["assistant_model"] = self._assistant
-        elif name in STOCK:
+        elif name in STOCK and len(self._setups) > 1:  # its logits explain where another set-up parts from it
             options.update(return_dict_in_generate=True, output_logits=not settings.temperature)
         elif name in self._drafters:
             options.update(assistant_model=self._drafters[name], tree_size=settings.tree_size)

@@ -11,8 +11,9 @@ from typing import Any, Protocol
 import torch
 from transformers import DynamicCache
 
-from ..compat.families import window_of
+from ..compat.families import check_model, window_of
 from ..compat.versions import CACHE
+from ..compat.view import Unsupported
 from ..kernels.layout import Segment
 from ..kernels.packed import PackedModel
 from .machine import Bandwidth, interleaved, timed, weight_bytes
@@ -22,8 +23,7 @@ from .speed_report import header, markdown, title
 FORMAT, VERSION = "hf_specprefill.sweep", 1
 ENGINES = ("stock", "stock-fp32", "llama.cpp", "llama.cpp-flash", "ours")
 
-_REPEATS = 11  # of a pass
-_PREFILLED = 1536  # a shorter prompt is read several times, up to this many tokens and five times
+_PASSES = 11  # timings of each pass
 
 
 class Engine(Protocol):
@@ -77,10 +77,16 @@ class _Ours:
         self.packed.run(tokens, range(past, past + count), [Segment(0, past, count)], None)
 
 
-def sweep(model: Any, names: Sequence[str], contexts: Sequence[int], sizes: Sequence[int]) -> Iterator[dict[str, Any]]:
-    """The report, again after each context length. The tokens are random, since no time depends on them."""
+def sweep(
+    model: Any, names: Sequence[str], contexts: Sequence[int], sizes: Sequence[int], repeats: int
+) -> Iterator[dict[str, Any]]:
+    """The report, again after each context length. Each prefill is timed `repeats` times, on random tokens."""
     if unknown := set(names) - set(ENGINES):
         raise ValueError(f"--sweep times {', '.join(ENGINES)}, not {unknown.pop()}")
+    try:
+        check_model(model)
+    except Unsupported as reason:
+        raise ValueError(f"this model runs stock generate, so there is nothing to sweep: {reason}") from None
     longest = max(contexts) + max(sizes)
     if longest > (window_of(model) or longest):
         raise ValueError(f"the sweep needs {longest:,} tokens, but the model's window is {window_of(model):,}")
@@ -95,17 +101,20 @@ def sweep(model: Any, names: Sequence[str], contexts: Sequence[int], sizes: Sequ
     tokens = torch.randint(model.config.vocab_size, (longest,), generator=torch.Generator().manual_seed(0)).tolist()
     for engine in engines.values():
         engine.prefill(tokens[:8])
-    bandwidth, report = Bandwidth(device), {**header(FORMAT, VERSION, model), "prefills": [], "passes": []}
+    bandwidth, report = (
+        Bandwidth(device),
+        {**header(FORMAT, VERSION, model), "repeats": repeats, "prefills": [], "passes": []},
+    )
     for context in contexts:
         prefills: dict[str, list[float]] = {name: [] for name in engines}
-        for _ in range(min(max(_PREFILLED // context, 1), 5)):
+        for _ in range(repeats):
             for name, engine in engines.items():
                 prefills[name].append(timed(functools.partial(engine.prefill, tokens[:context]), device))
         rates = {name: context / statistics.median(own) for name, own in prefills.items()}
         report["prefills"].append({"context": context, "tokens_per_second": rates})
         for size in sizes:
             steps = {name: functools.partial(engine.step, tokens[-size:]) for name, engine in engines.items()}
-            seconds = interleaved({**steps, "read": bandwidth.read}, device, _REPEATS)
+            seconds = interleaved({**steps, "read": bandwidth.read}, device, _PASSES)
             rate = bandwidth.rate(seconds.pop("read"))
             limit = (weight_bytes(model) + ours.packed.cache.used_bytes()) / rate
             row = {"context": context, "tokens": size, "seconds": seconds, "bandwidth": rate, "least_seconds": limit}
