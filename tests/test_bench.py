@@ -34,6 +34,14 @@ def prompts(tmp_path):
     return ["--prompts", path, "--max-new-tokens", 20, "--min-new-tokens", 20, "--json", "-"]
 
 
+def assert_drafted(runs):
+    """Equal tokens prove nothing if `ours` fell back to stock generate."""
+    ours = [own for own in runs if own["setup"] == "ours"]
+    assert ours
+    assert all(own["fallback"] is None and own["backend"].startswith("cpu-") for own in ours)
+    assert all(own["draft_seconds"] > 0 for own in ours)
+
+
 def test_bench(run, model_folder, tmp_path):
     prompts = [{"category": group, "prompt": f"{group} {n} {TEXT}"} for n in range(2) for group in ("first", "second")]
     (path := tmp_path / "prompts.jsonl").write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts * 2))
@@ -124,6 +132,7 @@ def test_stock_drafting_gives_stock_tokens(run, model_folder, prompts, more):
     report = json.loads(run("bench", model_folder, *prompts, *setups, *more).out)
     assert all(len(own["tokens"][0]) == 20 and not own["differences"] for own in report["runs"])
     assert report["summary"]["prompts"]["assistant"]["tokens_per_pass"] > 1
+    assert_drafted(report["runs"])
 
 
 def test_a_shared_prefill_is_widened_for_fp32(run, model_folder, prompts):
@@ -131,12 +140,14 @@ def test_a_shared_prefill_is_widened_for_fp32(run, model_folder, prompts):
     runs = json.loads(run("bench", model_folder, *prompts, *options).out)["runs"]
     assert runs[2]["tokens"] == runs[3]["tokens"]
     assert len(runs[1]["tokens"][0]) == 20
+    assert_drafted(runs)
 
 
 def test_sampling_with_top_p(run, model_folder, prompts):
     def tokens(*more):
         runs = json.loads(run("bench", model_folder, *prompts, "--setups", "stock,ours", *more).out)["runs"]
         assert runs[0]["tokens"] == runs[1]["tokens"]
+        assert_drafted(runs)
         return runs[0]["tokens"]
 
     assert tokens("--temperature", 2, "--top-p", 0) == tokens() != tokens("--temperature", 2)
