@@ -7,7 +7,7 @@ from tiny import VOCAB, tiny_inputs, tiny_model
 from transformers import LlamaForCausalLM, T5Config, T5ForConditionalGeneration
 
 import hf_specprefill as sp
-from hf_specprefill.compat.families import MODEL_TYPES
+from hf_specprefill.models.families import MODEL_TYPES
 from hf_specprefill.kernels.packed import PackedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore:hf_specprefill is using stock")

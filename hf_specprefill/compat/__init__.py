@@ -1,1 +1,1 @@
-"""What depends on transformers' internals: versions, model families, and the per-call view of a model."""
+"""What depends on the release of transformers or on wrappers around a model: options, loading and versions."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .versions import CACHE
-from .view import Unsupported
+from ..errors import Unsupported
 
 # Transformers turns most of these into the processors and criteria that the loop runs. The rest are the loop's own
 # job, or only have an effect together with one of the fallbacks below.

@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from ..checks import check_count
-from ..compat.families import check_model, window_of
+from ..models.families import check_model, max_positions
 from ..compat.loading import from_pretrained, load_tokenizer
-from ..compat.view import Unsupported
+from ..errors import Unsupported
 from ..compat.wrappers import innermost
 from ..defaults import DEFAULT_SCORER
 from ..hub import StrPath
@@ -57,7 +57,7 @@ def load_compressor(
     target, scorer = innermost(target), innermost(scorer)
     model = target if isinstance(target, torch.nn.Module) else None
     counter = _counter_for(target, tokenizer)
-    window = window_of(model) if model is not None else None
+    window = max_positions(model) if model is not None else None
     head_set = heads if heads is None or isinstance(heads, HeadSet) else HeadSet.load(heads)
     if isinstance(scorer, Scorer) and not isinstance(scorer, torch.nn.Module):
         if counter is None:

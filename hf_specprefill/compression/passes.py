@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.view import Unsupported, make_view
+from ..errors import Unsupported
+from ..engine.view import make_view
 from ..kernels.attention import Observer
 from ..kernels.layout import Layout, Segment
 from ..kernels.packed import PackedModel, StopPass

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ..compat.families import window_of
+from ..models.families import max_positions
 from .lru import BoundedCache
 from .passes import Reading
 from .tokens import Vocabulary
@@ -32,7 +32,7 @@ class Reader:
     def __init__(self, model: Any, vocabulary: Vocabulary, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
         self.model = model
         self.vocabulary = vocabulary
-        self.window = window_of(model) or _UNSTATED_WINDOW
+        self.window = max_positions(model) or _UNSTATED_WINDOW
         self.cache: BoundedCache[Reading] = BoundedCache(cache_bytes)
         self.tokens_read = 0
         tokenizer = vocabulary.tokenizer

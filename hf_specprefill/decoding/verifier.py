@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.families import window_of
+from ..models.families import max_positions
 from ..drafters.base import LOCK, States
 from ..drafters.costs import CostCurve
 from ..drafters.weights import Weights
@@ -43,7 +43,7 @@ class Verifier:
         self._weights = None if packed.taps is None else Weights(model, packed.backend)
         self._slot = None if speculation is None else speculation.drafter.needs.slot
         config = model.config
-        self._window = window_of(model) or sys.maxsize
+        self._window = max_positions(model) or sys.maxsize
         self._on_cpu = model.device.type == "cpu"
         shape = f"{config.model_type} {config.num_hidden_layers}x{config.hidden_size} {model.dtype}"
         self._setup = f"{shape} on {model.device.type}, {packed.backend.name}, {torch.get_num_threads()} threads"

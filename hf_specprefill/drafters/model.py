@@ -12,8 +12,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..checks import check_count
-from ..compat.families import window_of
-from ..compat.view import Unsupported
+from ..models.families import max_positions
+from ..errors import Unsupported
 from ..kernels.packed import PackedModel
 from .base import Context, Drafter, Guess, Source
 from .suffix import common_prefix
@@ -38,7 +38,7 @@ class ModelDrafter(Drafter):
             raise ValueError(f"ModelDrafter takes a loaded causal language model, not {type(model).__name__}")
         self.model = model
         self.own = Target(model.config, tokenizer)
-        longest = window_of(model) or 2048
+        longest = max_positions(model) or 2048
         self.window = longest if window is None else check_count("window", window, 4, longest)
         self.depth = min(check_count("depth", depth, 1, 64), self.window // 4)
 

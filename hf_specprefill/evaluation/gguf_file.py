@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..checks import require
-from ..compat.families import layer_windows
+from ..models.families import layer_windows
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.families import check_model
-from ..compat.view import Unsupported
+from ..models.families import check_model
+from ..errors import Unsupported
 from ..drafters import SuffixDrafter
 from ..integration.api import enable, last_stats
 from ..kernels.packed import PackedModel

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 import torch
 from transformers import DynamicCache
 
-from ..compat.families import check_model, window_of
+from ..models.families import check_model, max_positions
 from ..compat.versions import CACHE
-from ..compat.view import Unsupported
+from ..errors import Unsupported
 from ..kernels.layout import Segment
 from ..kernels.packed import PackedModel
 from .machine import Bandwidth, interleaved, timed, weight_bytes
@@ -88,8 +88,8 @@ def sweep(
     except Unsupported as reason:
         raise ValueError(f"this model runs stock generate, so there is nothing to sweep: {reason}") from None
     longest = max(contexts) + max(sizes)
-    if longest > (window_of(model) or longest):
-        raise ValueError(f"the sweep needs {longest:,} tokens, but the model's window is {window_of(model):,}")
+    if longest > (max_positions(model) or longest):
+        raise ValueError(f"the sweep needs {longest:,} tokens, but the model's window is {max_positions(model):,}")
     makers: dict[str, Callable[[], Engine]] = {
         "stock": lambda: _Stock(model),
         "stock-fp32": lambda: _Stock(copy.deepcopy(model).float()),

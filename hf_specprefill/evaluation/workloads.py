@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..chats import Messages, read_messages, token_ids
-from ..compat.families import window_of
+from ..models.families import max_positions
 from ..textfiles import holds_json, read_lines, read_records
 
 MAX_PROMPT_CHARACTERS = 200_000_000  # in one file
@@ -138,7 +138,7 @@ def encode(chats: Sequence[Messages], tokenizer: Any, model: Any) -> dict[str, A
     """Left-padded inputs for `generate`, through the chat template if there is one."""
     rows = [token_ids(chat, tokenizer) for chat in chats]
     width, pad = max(map(len, rows)), tokenizer.pad_token_id or 0
-    window = window_of(model)
+    window = max_positions(model)
     if window and width >= window:
         raise ValueError(f"a prompt has {width:,} tokens, but the model's window is {window:,}")
     return {

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from ..compat.families import check_positions
+from ..models.families import check_positions
 from ..compat.versions import CACHE
-from ..compat.view import Unsupported
+from ..errors import Unsupported
 from ..decoding.loop import decode
 from ..decoding.row import Row
 from ..decoding.transcript import Transcript

@@ -19,8 +19,8 @@ from torch import Tensor
 from transformers import StopStringCriteria
 from transformers.generation import CandidateGenerator
 
-from ..compat.families import check_model, check_positions, window_of
-from ..compat.view import Unsupported
+from ..models.families import check_model, check_positions, max_positions
+from ..errors import Unsupported
 from ..decoding.known import are_predictable, are_stateless
 from ..decoding.planner import plan
 from ..decoding.speculation import Speculation
@@ -55,7 +55,7 @@ class ChainGenerator(CandidateGenerator):
     ) -> None:
         self._stats, self._stops = stats, stops
         self._length = stats.prompt_tokens = stats.prefilled_tokens = input_ids.shape[1]
-        self._max_length = min(config.max_length, window_of(model) or sys.maxsize)
+        self._max_length = min(config.max_length, max_positions(model) or sys.maxsize)
         self._drafting = None
         if speculation is not None:
             self._drafting = speculation.start(input_ids[0].tolist(), False, stats)

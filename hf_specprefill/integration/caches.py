@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from transformers import cache_utils
 
-from ..compat.view import Unsupported
+from ..errors import Unsupported
 from ..kernels.cache import KVCache
 
 _CACHES = (cache_utils.DynamicCache, cache_utils.StaticCache)

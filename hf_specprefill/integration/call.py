@@ -15,7 +15,7 @@ from transformers import GenerationMixin
 
 from ..checks import check_count
 from ..compat.options import check_options
-from ..compat.view import Unsupported
+from ..errors import Unsupported
 from ..decoding.speculation import NoDrafter, Speculation
 from ..decoding.stats import Stats
 from ..drafters import Drafter, Target

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..compat.families import layer_windows
-from ..compat.view import Unsupported
+from ..models.families import layer_windows
+from ..errors import Unsupported
 from .cache import KVCache
 from .layout import Layout
 from .reference import AttentionRule, TorchBackend

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.families import check_model
-from ..compat.taps import Taps
-from ..compat.view import Unsupported, make_view
+from ..models.families import check_model
+from ..engine.taps import Taps
+from ..errors import Unsupported
+from ..engine.view import make_view
 from .attention import Observer, PackedAttention
 from .dispatch import choose_backend
 from .layout import Layout, Segment, upload

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from ..compat.view import Unsupported
+from ..errors import Unsupported
 from ..compat.wrappers import unwrap
 from ..configs import DLiteConfig, HeadConfig, OwlConfig
 from ..drafters.heads.drafters import DLiteDrafter, HeadDrafter, OwlDrafter

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from .. import hub
 from ..chats import token_ids
-from ..compat.families import window_of
+from ..models.families import max_positions
 from ..drafters.target import Target
 from .answers import Answer, answer
 from .prompts import Chat, digest
@@ -53,7 +53,7 @@ def collect(
     processes.wait_for_everyone()  # so that all have seen the same shards
     missing = [index for index in range(len(chats)) if index not in done]
     own = missing[processes.process_index :: processes.num_processes]
-    window = window_of(model) or math.inf
+    window = max_positions(model) or math.inf
     longest = min(recipe.max_prompt_tokens, window - recipe.max_new_tokens)
     skipped: list[int] = []
 

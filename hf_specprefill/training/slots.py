@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat.taps import Taps
-from ..compat.view import make_view
+from ..engine.taps import Taps
+from ..engine.view import make_view
 from ..kernels.attention import PackedAttention
 from ..kernels.layout import Layout, Segment
 from ..kernels.packed import PackedModel

@@ -10,7 +10,7 @@ import torch
 from tqdm.auto import tqdm
 
 from ...chats import token_ids
-from ...compat.families import window_of
+from ...models.families import max_positions
 from ...compression import Compressed, Compressor, load_compressor
 from ...compression.options import METHODS, Options
 from .baselines import BASELINES
@@ -39,7 +39,7 @@ class Runner:
 
     def __init__(self, tokenizer: Any, scorer: Any, model: Any = None) -> None:
         self._tokenizer, self._scorer, self._model = tokenizer, scorer, model
-        self._window = None if model is None else window_of(model)
+        self._window = None if model is None else max_positions(model)
         self._compressors: dict[str, Compressor] = {}
 
     def run(self, examples: Sequence[Example], steps: Sequence[tuple[str, float]], journal: Journal) -> list[Result]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...compat.view import has_global_hooks, has_hooks, shallow_copy
+from ...engine.view import has_global_hooks, has_hooks, shallow_copy
 from ..attention import PackedAttention
 from ..cache import KVCache
 from ..layout import Layout, Segment

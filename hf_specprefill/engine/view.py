@@ -14,14 +14,12 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, PreTrainedConfig
 
+from ..errors import Unsupported
+
 T = TypeVar("T")
 Attend = Callable[..., tuple[torch.Tensor, None]]
 
 _ATTENTION = "hf_specprefill"
-
-
-class Unsupported(Exception):
-    """This model or call cannot be sped up exactly. The message says why."""
 
 
 def _dispatch(module: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, None]:

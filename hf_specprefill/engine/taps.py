@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .view import Unsupported, shallow_copy
+from ..errors import Unsupported
+from .view import shallow_copy
 
 
 class Taps:

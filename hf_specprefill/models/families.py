@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from transformers import DynamicCache
 
-from .view import Unsupported
+from ..errors import Unsupported
 
 # Each of these is compared with stock generation in tests/test_families.py.
 MODEL_TYPES = frozenset(
@@ -98,7 +98,7 @@ def _rotary_parameters(config: Any) -> Iterator[dict[str, Any]]:
             yield candidate
 
 
-def window_of(model: Any) -> int | None:
+def max_positions(model: Any) -> int | None:
     """The number of positions that a model's config states."""
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
