@@ -60,6 +60,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply({}, 200 if path == "/api/validate-yaml" else 404)
 
     def do_GET(self):
+        if "/additional_chat_templates" in self.path:  # every tokenizer asks for this folder
+            return self.reply(status=404, X_Error_Code="EntryNotFound")
         found = re.fullmatch("/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", unquote(urlsplit(self.path).path))
         if not found or found[1] not in self.server.repos:
             return self.reply(status=404, X_Error_Code="RepoNotFound")

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from huggingface_hub import constants
+from transformers import AutoConfig, AutoTokenizer
+
+logger = logging.getLogger(__name__)
 
 
 def from_pretrained(kind: Any, name: str | os.PathLike[str], **options: Any) -> Any:
@@ -22,3 +28,60 @@ def load_tokenizer(name: str | os.PathLike[str], advice: str = "", **options: An
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise ValueError(f"{name} holds no tokenizer{advice}")
     return tokenizer
+
+
+def tokenizer_of(model_or_config: Any, advice: str = "") -> Any:
+    """The tokenizer that is stored with a model, at the model's revision. A cached one needs no network.
+
+    It cannot know of tokens that were added in memory, so a model whose embedding has been resized to hold more tokens
+    gets a warning. If there is no tokenizer, this raises `OSError` or `ValueError`; `advice` ends the latter's message.
+    """
+    config = getattr(model_or_config, "config", model_or_config)
+    if not (name := config.name_or_path):
+        raise ValueError(f"this {config.model_type} model was not loaded by name, so it has no tokenizer{advice}")
+    revision = _revision_of(config)
+    try:
+        tokenizer = load_tokenizer(name, advice, revision=revision, local_files_only=True)
+    except (OSError, ValueError):
+        tokenizer = load_tokenizer(name, advice, revision=revision)
+    # Many checkpoints pad their embedding beyond the tokenizer. That padding is in the stored config too.
+    vocab_size = config.get_text_config().vocab_size
+    if vocab_size > len(tokenizer) and _stored_vocab_size(name, revision) not in (None, vocab_size):
+        logger.warning(
+            "The embedding of %s has been resized to %d tokens, and its stored tokenizer has %d. "
+            "If you have added tokens, pass your tokenizer as tokenizer=.",
+            name,
+            vocab_size,
+            len(tokenizer),
+        )
+    return tokenizer
+
+
+def _revision_of(config: Any) -> str | None:
+    """The commit that a model was loaded from. None stands for a folder, or the default branch.
+
+    Later releases of transformers do not record it. It is then looked for among the commits whose weights are in the
+    Hub's cache: those with the model's vocabulary size come first, then the default branch, then the newest download.
+    """
+    if os.path.isdir(config.name_or_path):
+        return None
+    if commit := getattr(config, "_commit_hash", None):
+        return commit
+    repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *config.name_or_path.split("/")]))
+    weights = ("*.safetensors", "pytorch_model*.bin")
+    snapshots = {path.parent for pattern in weights for path in repository.glob(f"snapshots/*/{pattern}")}
+    if len(snapshots) < 2:
+        return snapshots.pop().name if snapshots else None
+    default = [path.read_text() for path in repository.glob("refs/main")]
+
+    def likelihood(snapshot: Path) -> tuple[bool, bool, float]:
+        same_size = _stored_vocab_size(snapshot) == config.get_text_config().vocab_size
+        return same_size, snapshot.name in default, snapshot.stat().st_mtime
+
+    return max(snapshots, key=likelihood).name
+
+
+def _stored_vocab_size(name: str | os.PathLike[str], revision: str | None = None) -> int | None:
+    with suppress(OSError, ValueError):
+        return from_pretrained(AutoConfig, name, revision=revision, local_files_only=True).get_text_config().vocab_size
+    return None

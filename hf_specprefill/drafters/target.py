@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from ..compat.loading import load_tokenizer
+from ..compat.loading import tokenizer_of
 
 
 class Target:
@@ -42,11 +42,8 @@ class Target:
     @cached_property
     def tokenizer(self) -> Any:
         """The tokenizer that was given, or the one stored with the model, or None."""
-        if not self.config.name_or_path:
-            return None
-        for local in (True, False):  # a cached tokenizer needs no network
-            with suppress(OSError, ValueError):
-                return load_tokenizer(self.config.name_or_path, local_files_only=local)
+        with suppress(OSError, ValueError):
+            return tokenizer_of(self.config)
         return None
 
     def require_tokenizer(self, purpose: str) -> Any:
