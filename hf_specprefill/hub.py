@@ -5,12 +5,14 @@ from __future__ import annotations
 import errno
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from filelock import BaseFileLock, FileLock
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
@@ -20,27 +22,62 @@ if TYPE_CHECKING:
 
 StrPath = str | os.PathLike[str]
 
+_SCRATCH = ".hf_specprefill-{}.tmp"
+
 
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path` only if the block ends without an error."""
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
+    _remove_abandoned_saves(target.parent)
     try:
-        temporary.touch()
-        usual = temporary.stat().st_mode
-        yield temporary
-        temporary.chmod(usual)  # safetensors leaves a file that only its owner can read
-        with temporary.open("rb+") as written:
-            os.fsync(written.fileno())
-        temporary.replace(target)
+        with _scratch_folder(target.parent) as scratch:
+            temporary = scratch / target.name
+            temporary.touch()
+            usual = temporary.stat().st_mode
+            yield temporary
+            temporary.chmod(usual)  # safetensors leaves a file that only its owner can read
+            with temporary.open("rb+") as written:
+                os.fsync(written.fileno())
+            temporary.replace(target)
     except (OSError, SafetensorError) as error:
         if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise OSError(f"could not write {target}, which is as it was: {error}") from None
+
+
+@contextmanager
+def _scratch_folder(parent: Path) -> Iterator[Path]:
+    """A folder for one save, since safetensors puts a temporary file of its own beside the file that it writes.
+
+    A lock is held for as long as the folder exists. The system releases the locks of a process that is killed, so a
+    folder whose lock is free has been abandoned.
+    """
+    scratch = parent / _SCRATCH.format(uuid.uuid4().hex)
+    lock = FileLock(scratch.with_suffix(".lock"))
+    try:
+        with suppress(OSError, NotImplementedError):  # on a file system without locks, no other save gets it either
+            lock.acquire()
+        scratch.mkdir()
+        yield scratch
     finally:
-        temporary.unlink(missing_ok=True)
+        _remove_scratch(scratch, lock)
+
+
+def _remove_abandoned_saves(parent: Path) -> None:
+    for scratch in parent.glob(_SCRATCH.format("*")):
+        lock = FileLock(scratch.with_suffix(".lock"))
+        with suppress(OSError, NotImplementedError):  # the timeout of a lock that is held is an OSError
+            lock.acquire(timeout=0)
+            _remove_scratch(scratch, lock)
+
+
+def _remove_scratch(scratch: Path, lock: BaseFileLock) -> None:
+    shutil.rmtree(scratch, ignore_errors=True)
+    lock.release()
+    with suppress(OSError):
+        os.unlink(lock.lock_file)
 
 
 def write_text(path: StrPath, text: str) -> None:
@@ -57,12 +94,15 @@ def write_tensors(path: StrPath, header: Mapping[str, Any], tensors: dict[str, T
         save_file(tensors, temporary, metadata={"hf_specprefill": json.dumps(header)})
 
 
-def read_tensors(path: StrPath) -> tuple[Any, dict[str, Tensor]]:
-    """The header that `write_tensors` stored (empty for others' files), and the tensors, mapped into memory."""
+def read_tensors(path: StrPath, *, skip: Collection[str] = ()) -> tuple[Any, dict[str, Tensor]]:
+    """The header that `write_tensors` stored (empty for others' files), and the tensors but for those in `skip`.
+
+    The tensors are read, not mapped: touching a mapped file that has since been overwritten kills the process.
+    """
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "pt", backend="pread") as file:
             header = json.loads((file.metadata() or {}).get("hf_specprefill", "{}"))
-            return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return header, {name: file.get_tensor(name) for name in file.offset_keys() if name not in skip}
     except (SafetensorError, ValueError, TypeError) as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from None
 

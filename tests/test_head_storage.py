@@ -1,5 +1,6 @@
 """Heads on disk and on the Hub, and the released ones."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -116,6 +117,19 @@ def test_the_released_heads_open_and_their_cards_are_current(kind, tmp_path):
     assert drafter.drafter_type == kind
     drafter.save_pretrained(tmp_path)
     assert (tmp_path / "README.md").read_text() == (folder / "README.md").read_text()
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_states_are_read_by_row_and_an_overwritten_shard_is_an_error(tmp_path, kept):
+    (path := tmp_path / "states-0.safetensors").write_bytes(next(ROOT.glob("tests/formats/work-1/st*")).read_bytes())
+    os.utime(path, (0, 0))
+    examples, whole = Examples(StateStore(tmp_path, {}, [1]), 0), hub.read_tensors(path)[1]["states"]
+    places = torch.tensor([11, 3, 4, 3, 0, 7, 5])
+    assert examples.states(places, [1]).equal(whole[places])
+    path.write_bytes(bytes(kept * path.stat().st_size))
+    with pytest.raises(ValueError, match=r"states-0\.safetensors has changed during training"):
+        examples.states(places, [1])
+    assert whole.any() and examples.tokens.any()
 
 
 def test_a_work_folder_of_format_1_opens(model):

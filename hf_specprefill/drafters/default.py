@@ -39,13 +39,17 @@ def general_ngrams(target: Target) -> NgramDrafter:
     folder = (
         hub.cache_folder() / "ngrams" / f"{target.fingerprint}-{hashlib.sha256(_CORPUS.read_bytes()).hexdigest()[:8]}"
     )
-    if folder.is_dir():
-        with suppress(OSError, ValueError):  # a damaged copy is built again
-            return NgramDrafter.from_pretrained(folder)
+    with suppress(OSError, ValueError):  # a copy that is damaged, unreadable or of another tokenizer is built again
+        if folder.is_dir():
+            cached = NgramDrafter.from_pretrained(folder)
+            cached.check_tokenizer(target.fingerprint, target.name)
+            if cached.about["vocab_size"] == target.tokenizer.vocab_size:
+                return cached
     drafter = NgramDrafter.build(corpus_texts(), target.tokenizer)
     try:
+        # Saving refuses a place that does not look like a drafter's, and a damaged entry of the cache may not.
+        (folder if folder.is_file() else folder / "config.json").unlink(missing_ok=True)
         drafter.save_pretrained(folder)
     except (OSError, ValueError) as error:
         logger.warning("The n-gram table could not be cached, and will be built again next time: %s", error)
-        return drafter
-    return NgramDrafter.from_pretrained(folder)
+    return drafter

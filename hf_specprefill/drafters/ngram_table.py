@@ -32,13 +32,11 @@ class NgramTable:
 
     def __init__(self, arrays: Arrays) -> None:
         self.arrays = {name: np.ascontiguousarray(arrays[name]) for name in _LAYOUT}
-        contexts, starts, totals, tokens, counts = self.arrays.values()
-        typed = all(array.dtype == _LAYOUT[name] and array.ndim == 1 for name, array in self.arrays.items())
-        if not (typed and len(contexts) == len(totals) == len(starts) - 1 and starts[-1] == len(tokens) == len(counts)):
-            raise ValueError("the n-gram arrays do not fit together")
+        _check_arrays(self.arrays)
         # Indexing a memoryview costs a tenth of a numpy call.
         self._views = [array.data for array in self.arrays.values()]
-        self._addresses = (*(array.ctypes.data for array in self.arrays.values()), len(contexts), len(tokens))
+        lengths = len(self.arrays["contexts"]), len(self.arrays["tokens"])
+        self._addresses = (*(array.ctypes.data for array in self.arrays.values()), *lengths)
 
     def __reduce__(self) -> tuple[type, tuple[Arrays]]:
         return NgramTable, (self.arrays,)
@@ -77,6 +75,22 @@ class NgramTable:
                     break
                 seen = total
         return guesses
+
+
+def _check_arrays(arrays: Arrays) -> None:
+    """Refuse arrays in which a lookup could go out of bounds, or find a probability outside 0 to 1."""
+    contexts, starts, totals, tokens, counts = arrays.values()
+    typed = all(array.dtype == _LAYOUT[name] and array.ndim == 1 for name, array in arrays.items())
+    if not (typed and len(contexts) == len(totals) == len(starts) - 1 and starts[-1] == len(tokens) == len(counts)):
+        raise ValueError("the n-gram arrays do not fit together")
+    if not (
+        starts[0] == 0
+        and (starts[1:] > starts[:-1]).all()
+        and (contexts[1:] > contexts[:-1]).all()
+        and ((tokens >= 0) & (tokens < MAX_VOCABULARY) & (counts > 0)).all()
+        and (np.maximum.reduceat(counts, starts[:-1]) <= totals).all()
+    ):
+        raise ValueError("the n-gram arrays are damaged")
 
 
 class NgramCounter:

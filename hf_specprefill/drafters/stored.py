@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import tempfile
+import zlib
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -62,7 +63,7 @@ class StoredDrafter(Drafter):
             }
         config = {"format": FORMAT, "format_version": VERSION, "drafter_type": self.drafter_type, **settings}
         tensors = {name: torch.from_numpy(np.require(array, requirements=["C", "W"])) for name, array in arrays.items()}
-        hub.write_tensors(Path(folder, FILENAME), {"config": config, **learned}, tensors)
+        hub.write_tensors(Path(folder, FILENAME), {"config": config, **learned, "crc32": _checksum(arrays)}, tensors)
         hub.write_text(Path(folder, "config.json"), json.dumps(config, indent=2) + "\n")
 
     @classmethod
@@ -92,11 +93,14 @@ class StoredDrafter(Drafter):
         header, tensors = hub.read_tensors(path)
         hub.check_format(header.get("config") if isinstance(header, dict) else None, FORMAT, VERSION, path)
         try:
-            drafter = cls.from_typed_state(header["config"], {name: x.numpy() for name, x in tensors.items()})
+            arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+            drafter = cls.from_typed_state(header["config"], arrays)
             drafter.mixtures.update({mode: Mixture(state) for mode, state in header["mixtures"].items()})
             drafter.costs.update({key: CostCurve.from_state(state) for key, state in header["costs"].items()})
-        except (KeyError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ValueError(f"{path} cannot be loaded: {error!r}") from None
+        if "crc32" in header and header["crc32"] != _checksum(arrays):
+            raise ValueError(f"{path} is damaged: its arrays do not match their checksum")
         return drafter
 
     def push_to_hub(self, repo_id: str, *, private: bool | None = None, token: str | None = None) -> str:
@@ -104,6 +108,14 @@ class StoredDrafter(Drafter):
         with tempfile.TemporaryDirectory() as folder:
             self.save_pretrained(folder)
             return upload_drafter(folder, repo_id, private=private, token=token)
+
+
+def _checksum(arrays: Arrays) -> int:
+    """The CRC-32 of the arrays' bytes, in the order of their names."""
+    checksum = 0
+    for name in sorted(arrays):
+        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]).data, checksum)
+    return checksum
 
 
 def upload_drafter(folder: hub.StrPath, repo_id: str, *, private: bool | None = None, token: str | None = None) -> str:

@@ -91,10 +91,10 @@ class Examples:
         """[examples, layers, hidden size], read from the shards."""
         shards, columns = self._store.shards, torch.tensor([self._store.layers.index(layer) for layer in layers])
         owners = torch.bucketize(places := places.cpu(), self._shard_ends, right=True)
-        out = shards[0].states.new_empty(len(places), len(layers), shards[0].states.shape[2])
+        out = torch.empty(len(places), len(layers), shards[0].states.shape[2], dtype=torch.bfloat16)
         for owner in owners.unique().tolist():
-            own, states = owners == owner, shards[owner].states
-            out[own] = states[(places[own] - self._shard_ends[owner] + len(states))[:, None], columns]
+            in_shard, states = owners == owner, shards[owner].states
+            out[in_shard] = states.read(places[in_shard] - self._shard_ends[owner] + states.shape[0])[:, columns]
         return out
 
     def history(self, places: Tensor, layers: list[int], window: int) -> tuple[Tensor, Tensor]:

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from .. import hub
 from .answers import Answer
+from .states_file import StatesFile
 
 FORMAT, VERSION = "hf_specprefill.states", 1
 
 
 @dataclass(frozen=True)
 class Shard:
-    """The tensors of one file, mapped into memory. Those from `tokens` on have a row for each answer token."""
+    """The tensors of one file. Those from `tokens` on have a row for each answer token. `states` stays on disk."""
 
     indices: Tensor
     prompt_lengths: Tensor
@@ -27,7 +28,7 @@ class Shard:
     tokens: Tensor
     top_tokens: Tensor
     top_probabilities: Tensor
-    states: Tensor
+    states: StatesFile
 
 
 class StateStore:
@@ -44,7 +45,7 @@ class StateStore:
         """Read the folder again, to see what other processes have written."""
         self.shards, self.seconds = [], 0.0
         for path in sorted(self.folder.glob("states-*.safetensors")):
-            header, tensors = hub.read_tensors(path)
+            header, tensors = hub.read_tensors(path, skip=["states"])
             hub.check_format(header, FORMAT, VERSION, path)
             changed = [name for name, value in self.settings.items() if header["settings"].get(name) != value]
             if changed or not set(self.layers) <= set(header["layers"]):
@@ -54,7 +55,10 @@ class StateStore:
                 )
             self.layers = header["layers"]
             self.seconds += header["seconds"]
-            self.shards.append(Shard(**tensors))
+            try:
+                self.shards.append(Shard(**tensors, states=StatesFile(path)))
+            except (KeyError, TypeError, ValueError) as error:
+                raise ValueError(f"{path} is damaged ({error}): delete it to have it made again") from None
 
     @property
     def indices(self) -> set[int]:

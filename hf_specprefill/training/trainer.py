@@ -106,7 +106,7 @@ class Trainer:
         state: dict[int, dict[str, Any]] = {}
         for name, tensor in self._moments.items():
             _, index, key = name.split(".")
-            state.setdefault(int(index), {})[key] = tensor.clone()
+            state.setdefault(int(index), {})[key] = tensor
         optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
         return optimizer
 

@@ -122,6 +122,6 @@ def _read_file(path: Path) -> dict[str, Tensor]:
     if path.suffix == ".safetensors":
         return hub.read_tensors(path)[1]
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=False)
     except (pickle.UnpicklingError, EOFError, RuntimeError, OSError):
         raise ValueError(f"{path.name} is damaged, or holds more than tensors") from None
