@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tiny import TEXT, tiny_model, tiny_tokenizer
 
 import hf_specprefill as sp
-from hf_specprefill.drafters import ngram_table
+from hf_specprefill.drafters import native, ngram_table
 from hf_specprefill.drafters.corpus import corpus_files, read_texts
 from hf_specprefill.drafters.ngram_table import NgramCounter
 
@@ -47,6 +47,28 @@ def test_the_longest_context_comes_first_with_its_counted_shares(texts, context,
 def test_a_rare_context_backs_off():
     guesses = table_of([[1, 2, 3], [9, 2, 4], [8, 2, 4]]).guess((1, 2))
     assert [tokens for _, tokens, _ in guesses] == [(3,), (4, 3)]
+
+
+@pytest.mark.parametrize("index", range(5))
+def test_the_native_lookup_checks_its_buffers(index):
+    table = table_of([[1, 2], [1, 3]])
+
+    def guess(replacement):
+        buffers = list(table._buffers)
+        buffers[index] = replacement
+        return native.compiled.ngram_guess(buffers, (1,))
+
+    whole = table._buffers[index]
+    assert guess(whole) == [(12, (2, 3), (0.5, 0.5))]
+    with pytest.raises(TypeError):
+        guess(id(whole))
+    with pytest.raises(ValueError, match="middle of a number"):
+        guess(whole[:-1])
+    if index == 0:
+        assert guess(b"") == []
+    else:
+        with pytest.raises(IndexError, match="do not fit together"):
+            guess(whole[:-4])
 
 
 @given(CORPORA)

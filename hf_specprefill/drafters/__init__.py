@@ -1,6 +1,7 @@
 """Drafters: the protocol, and one file for each method."""
 
 from .base import Context, Drafter, Guess, Needs, Source, States, Verified
+from .heads import published  # noqa: F401 (importing it registers its converters)
 from .heads.drafters import DLiteDrafter, OwlDrafter
 from .howl import HowlDrafter
 from .hybrid import HybridDrafter

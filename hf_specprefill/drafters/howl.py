@@ -13,7 +13,7 @@ from .stored import Arrays
 from .suffix import DEFAULT_MEMORY, SuffixDrafter, matched_length
 from .target import Target
 
-_LEAST = 0.1  # a chain ends where its probability falls below this
+_MIN_PROBABILITY = 0.1  # a chain ends where its probability falls below this
 
 
 class HowlDrafter(HybridDrafter):
@@ -33,8 +33,8 @@ class HowlDrafter(HybridDrafter):
 
     def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
         suffix, owl = super().start(prompt, target)
-        chain = _Chain(suffix, prompt, self.threshold)
-        return [chain, _Otherwise(owl, chain)]
+        chain = _SuffixChain(suffix, prompt, self.threshold)
+        return [chain, _OwlWithoutChain(owl, chain)]
 
     def state(self) -> tuple[dict[str, Any], Arrays]:
         config, arrays = super().state()
@@ -52,7 +52,7 @@ class HowlDrafter(HybridDrafter):
         return cls(drafter) if isinstance(drafter, OwlDrafter) else drafter
 
 
-class _Chain(Source):
+class _SuffixChain(Source):
     name = "suffix"
     exclusive = True
 
@@ -61,15 +61,15 @@ class _Chain(Source):
         self.guesses: list[Guess] = []
 
     def prepare(self, most: int) -> None:
-        context, reach, score, budget = self._tail, 1.0, 0.0, None
+        context, chain_probability, score, max_length = self._tail, 1.0, 0.0, None
         with LOCK:
-            while found := self._suffix.guess(context, len(self.guesses)):
-                kind, tokens, probabilities = max(found, key=lambda guess: matched_length(guess[0]))
-                budget, reach = budget or matched_length(kind), reach * probabilities[0]
-                if len(self.guesses) >= budget or reach < _LEAST:
+            while matches := self._suffix.guess(context, len(self.guesses)):
+                kind, tokens, probabilities = max(matches, key=lambda guess: matched_length(guess[0]))
+                max_length, chain_probability = max_length or matched_length(kind), chain_probability * probabilities[0]
+                if len(self.guesses) >= max_length or chain_probability < _MIN_PROBABILITY:
                     break
                 self.guesses.append((kind, tokens[:1], probabilities[:1]))
-                context, score = (*context, tokens[0]), score + reach
+                context, score = (*context, tokens[0]), score + chain_probability
         if score < self._threshold:
             self.guesses = []
 
@@ -84,12 +84,12 @@ class _Chain(Source):
         self._suffix.close()
 
 
-class _Otherwise(Source):
+class _OwlWithoutChain(Source):
     """OWL, in the passes that have no chain."""
 
     exclusive = True
 
-    def __init__(self, owl: Source, chain: _Chain) -> None:
+    def __init__(self, owl: Source, chain: _SuffixChain) -> None:
         self.name, self._owl, self._chain = owl.name, owl, chain
 
     def prepare(self, most: int) -> None:

@@ -25,6 +25,7 @@ HEADS = ("owl", "dlite")
 
 _UNKNOWN = (-2.0, 3.0, 0.0)  # a new kind of guess is believed at about three quarters of its word
 _RATE, _RATE_UNKNOWN, _RATE_DOUBT = 0.02, 0.3, 0.03
+_RATE_DECAY = 0.99  # native.cpp has a copy
 _LIMIT = 12.0
 
 
@@ -98,34 +99,32 @@ class Mixture:
         return winner
 
 
-def _rank(evidence: Evidence, weights: _Weights, none: float) -> Ranked:
+def _rank(evidence: Evidence, weights: _Weights, none_score: float) -> Ranked:
     scores: dict[int, float] = {}
     for name, guesses in evidence:
         for kind, tokens, probabilities in guesses:
             presence, slope, doubt, _ = weights[name][kind]
-            none += doubt
+            none_score += doubt
             for token, probability in zip(tokens, probabilities, strict=False):
                 if not 0 <= probability <= 1.001:
                     raise ValueError("a guess has a probability outside 0 to 1")
                 scores[token] = scores.get(token, 0.0) + (presence + slope * sqrt(probability))
-    peak = max(none, max(scores.values(), default=none))
+    peak = max(none_score, max(scores.values(), default=none_score))
     odds = [exp(score - peak) for score in scores.values()]
-    total = sum(odds) + exp(none - peak)
+    total = sum(odds) + exp(none_score - peak)
     return sorted(zip([odd / total for odd in odds], scores, strict=True), reverse=True)
 
 
-def _learn(
-    evidence: Evidence, weights: _Weights, ranked: Ranked, actual: int, least_rate: float, limit: float
-) -> float:
+def _learn(evidence: Evidence, weights: _Weights, ranked: Ranked, actual: int, min_rate: float, limit: float) -> float:
     """Step the weights along the gradient, and return how far "none of these" was underrated."""
     errors = {token: (token == actual) - probability for probability, token in ranked}
-    none = -sum(errors.values())
+    none_error = -sum(errors.values())
     for name, guesses in evidence:
         for kind, tokens, probabilities in guesses:
-            presence, slope, doubt, rate = own = weights[name][kind]
+            presence, slope, doubt, rate = kind_weights = weights[name][kind]
             for token, probability in zip(tokens, probabilities, strict=False):
                 presence += rate * errors[token]
                 slope += rate * errors[token] * sqrt(probability)
-            stepped = (presence, slope, doubt + rate * none, max(least_rate, rate * 0.99))
-            own[:] = [min(max(weight, -limit), limit) for weight in stepped]
-    return none
+            stepped = (presence, slope, doubt + rate * none_error, max(min_rate, rate * _RATE_DECAY))
+            kind_weights[:] = [min(max(weight, -limit), limit) for weight in stepped]
+    return none_error

@@ -73,9 +73,9 @@ class NgramDrafter(StoredDrafter):
 
     def check_tokenizer(self, other_fingerprint: str | None, other_name: str) -> None:
         if other_fingerprint != self.about["tokenizer_fingerprint"]:
-            own = self.about["tokenizer"] or "an unnamed model"
+            built_for = self.about["tokenizer"] or "an unnamed model"
             raise ValueError(
-                f"this n-gram table was built with the tokenizer of {own}, which is not that of {other_name}"
+                f"this n-gram table was built with the tokenizer of {built_for}, which is not that of {other_name}"
             )
 
     def bind(self, target: Target) -> None:
@@ -112,16 +112,16 @@ def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
 
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
     batch: list[str] = []
-    size = 0
+    characters = 0
     for text in texts:
         if not isinstance(text, str):
             raise ValueError(f"texts must be strings, not {type(text).__name__}")
         for start in range(0, len(text), _PIECE):
             # JSON can spell half of a surrogate pair, which tokenizers refuse.
             batch.append(text[start : start + _PIECE].encode(errors="replace").decode())
-            size += len(batch[-1]) + 16
-            if size >= _BATCH:
+            characters += len(batch[-1]) + 16
+            if characters >= _BATCH:
                 yield batch
-                batch, size = [], 0
+                batch, characters = [], 0
     if batch:
         yield batch

@@ -31,12 +31,15 @@ class NgramTable:
     """Sorted `contexts` with their `totals`; `starts` points at each one's `tokens` and `counts`, commonest first."""
 
     def __init__(self, arrays: Arrays) -> None:
-        self.arrays = {name: np.ascontiguousarray(arrays[name]) for name in _LAYOUT}
-        _check_arrays(self.arrays)
+        _check_arrays(arrays)
+        # The native lookup is given bytes objects, which know their size and cannot change. The buffer protocol would
+        # spare this copy, but the stable ABI of Python 3.10 lacks it.
+        self._buffers = tuple(arrays[name].tobytes() for name in _LAYOUT)
+        self.arrays = {
+            name: np.frombuffer(buffer, _LAYOUT[name]) for name, buffer in zip(_LAYOUT, self._buffers, strict=True)
+        }
         # Indexing a memoryview costs a tenth of a numpy call.
         self._views = [array.data for array in self.arrays.values()]
-        lengths = len(self.arrays["contexts"]), len(self.arrays["tokens"])
-        self._addresses = (*(array.ctypes.data for array in self.arrays.values()), *lengths)
 
     def __reduce__(self) -> tuple[type, tuple[Arrays]]:
         return NgramTable, (self.arrays,)
@@ -50,37 +53,45 @@ class NgramTable:
 
     def guess(self, context: Context) -> list[Guess]:
         """The followers of the longest context in the table, then those of the shorter ones that have seen more."""
-        return native.compiled.ngram_guess(self._addresses, context) if native.compiled else self._guess(context)
+        return native.compiled.ngram_guess(self._buffers, context) if native.compiled else self._guess(context)
 
     def _guess(self, context: Context) -> list[Guess]:
         contexts, starts, totals, tokens, counts = self._views
-        found, state = [], 0
+        matches, context_hash = [], 0
         for back in range(min(MAX_ORDER - 1, len(context))):
-            state = (state + context[-1 - back] + 1) * _MULTIPLIER & _WORD
-            key = back << _HASH_BITS | state >> (64 - _HASH_BITS)
-            at = bisect_left(contexts, key)
-            if at == len(contexts) or contexts[at] != key:
+            context_hash = (context_hash + context[-1 - back] + 1) * _MULTIPLIER & _WORD
+            key = back << _HASH_BITS | context_hash >> (64 - _HASH_BITS)
+            index = bisect_left(contexts, key)
+            if index == len(contexts) or contexts[index] != key:
                 break
-            found.append(at)
+            matches.append(index)
         guesses: list[Guess] = []
-        seen = 0
-        for length in range(len(found), 0, -1):
-            at = found[length - 1]
-            if (total := totals[at]) > seen:
-                own = slice(starts[at], starts[at + 1])
-                # The digits of a kind: how many longer contexts came before it, its length, how often it was seen.
-                kind = 100 * len(guesses) + 10 * length + min(5, (total.bit_length() + 2) // 2)
-                guesses.append((kind, tuple(tokens[own]), tuple(count / total for count in counts[own])))
+        longer_total = 0
+        for length in range(len(matches), 0, -1):
+            index = matches[length - 1]
+            if (total := totals[index]) > longer_total:
+                followers = slice(starts[index], starts[index + 1])
+                kind = _kind(len(guesses), length, total)
+                guesses.append((kind, tuple(tokens[followers]), tuple(count / total for count in counts[followers])))
                 if total >= _ENOUGH or len(guesses) == 2:
                     break
-                seen = total
+                longer_total = total
         return guesses
+
+
+def _kind(backoffs: int, length: int, occurrences: int) -> int:
+    """The kind of a guess. Saved mixtures name their weights by it, and native.cpp computes the same number.
+
+    Its decimal digits are the number of longer contexts that have guessed already, the length of the context, and
+    how often the context occurred: 1 for once, 2 for up to 7 times, 3 for up to 31, 4 for up to 127, and 5 for more.
+    """
+    return 100 * backoffs + 10 * length + min(5, (occurrences.bit_length() + 2) // 2)
 
 
 def _check_arrays(arrays: Arrays) -> None:
     """Refuse arrays in which a lookup could go out of bounds, or find a probability outside 0 to 1."""
-    contexts, starts, totals, tokens, counts = arrays.values()
-    typed = all(array.dtype == _LAYOUT[name] and array.ndim == 1 for name, array in arrays.items())
+    contexts, starts, totals, tokens, counts = (arrays[name] for name in _LAYOUT)
+    typed = all(arrays[name].dtype == dtype and arrays[name].ndim == 1 for name, dtype in _LAYOUT.items())
     if not (typed and len(contexts) == len(totals) == len(starts) - 1 and starts[-1] == len(tokens) == len(counts)):
         raise ValueError("the n-gram arrays do not fit together")
     if not (
@@ -125,13 +136,13 @@ class NgramCounter:
             return
         text = np.concatenate(self._pending).astype(np.uint64)
         self._pending, self._pending_tokens = [], 0
-        state, whole, keys = np.zeros_like(text), text != _OTHER, []
+        hashes, within_text, keys = np.zeros_like(text), text != _OTHER, []
         for back in range(self.order - 1):
             before = np.roll(text, back + 1)  # what rolls in at the front is the last text's end mark
-            state = (state + before + np.uint64(1)) * np.uint64(_MULTIPLIER)
-            whole &= before != _OTHER
-            context = np.uint64(back << _HASH_BITS) | state >> np.uint64(64 - _HASH_BITS)
-            keys.append((context << np.uint64(_TOKEN_BITS) | text)[whole].view(np.int64))
+            hashes = (hashes + before + np.uint64(1)) * np.uint64(_MULTIPLIER)
+            within_text &= before != _OTHER
+            context = np.uint64(back << _HASH_BITS) | hashes >> np.uint64(64 - _HASH_BITS)
+            keys.append((context << np.uint64(_TOKEN_BITS) | text)[within_text].view(np.int64))
         self._merge(*np.unique(np.concatenate(keys), return_counts=True))
 
     def _merge(self, keys: np.ndarray, counts: np.ndarray) -> None:
@@ -177,7 +188,7 @@ class NgramCounter:
         used = owners[starts]
         arrays: list[np.ndarray] = [contexts[used], np.append(starts, len(owners)), np.minimum(totals[used], limit)]
         arrays += [tokens, counts]
-        return NgramTable({name: x.astype(kind) for (name, kind), x in zip(_LAYOUT.items(), arrays, strict=True)})
+        return NgramTable({name: x.astype(dtype) for (name, dtype), x in zip(_LAYOUT.items(), arrays, strict=True)})
 
 
 def _run_starts(values: np.ndarray) -> np.ndarray:
@@ -192,7 +203,7 @@ def _worth(keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 def _best(worth: np.ndarray, count: int) -> np.ndarray:
     """A mask of the `count` largest values; equal ones go by position."""
-    bar = np.partition(worth, -count)[-count]
-    kept = worth > bar
-    kept[np.flatnonzero(worth == bar)[: count - kept.sum()]] = True
+    threshold = np.partition(worth, -count)[-count]
+    kept = worth > threshold
+    kept[np.flatnonzero(worth == threshold)[: count - kept.sum()]] = True
     return kept

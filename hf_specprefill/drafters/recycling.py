@@ -19,7 +19,7 @@ from .target import Target
 
 DEFAULT_MEMORY = 65_536
 
-_TOP = 6
+_TOP_K = 6
 _LENGTHS = (1, 2, 4)
 
 Table = dict[int, tuple[Sequence[int], Sequence[float], object]]  # the object marks the row that made an entry
@@ -62,11 +62,11 @@ class RecyclingDrafter(StoredDrafter):
 
 class _RecyclingSource(Source):
     name = "recycling"
-    top_k = _TOP
+    top_k = _TOP_K
 
     def __init__(self, table: Table, capacity: int) -> None:
         self._table, self._capacity = table, capacity
-        self._mark = object()
+        self._row_mark = object()
 
     def guess(self, context: Context, depth: int) -> Sequence[Guess]:
         guesses: list[Guess] = []
@@ -74,14 +74,16 @@ class _RecyclingSource(Source):
             entry = self._table.get(hash(context[-length:]))
             if entry is None:
                 break
-            guesses.append((length if entry[2] is self._mark else -length, entry[0], entry[1]))
+            tokens, probabilities, row_mark = entry
+            # The kind is the length of the context, and negative for what another row has left.
+            guesses.append((length if row_mark is self._row_mark else -length, tokens, probabilities))
         return guesses[-2:]
 
     def observe(self, verified: Verified) -> None:
         table = self._table
         for node in reversed(range(len(verified.contexts))):
             context = verified.contexts[node]
-            entry = verified.top_tokens[node], verified.top_probabilities[node], self._mark
+            entry = verified.top_tokens[node], verified.top_probabilities[node], self._row_mark
             for length in _LENGTHS:
                 key = hash(context[-length:])
                 table.pop(key, None)

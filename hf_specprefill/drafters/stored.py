@@ -18,6 +18,7 @@ import torch
 from huggingface_hub import HfApi
 
 from .. import hub
+from . import converters
 from .base import LOCK, Drafter
 from .costs import CostCurve
 from .mixture import Mixture
@@ -69,13 +70,11 @@ class StoredDrafter(Drafter):
     @classmethod
     def from_pretrained(cls: type[D], source: hub.StrPath, **hub_options: Any) -> D:
         """Load from a folder or a Hub repository (`revision`, `subfolder`, `token`, `local_files_only`)."""
-        from .heads import published
-
         try:
             path = hub.find_file(source, FILENAME, **hub_options)
         except FileNotFoundError:  # offline, where others' formats may still be cached
             path = None
-        drafter = published.load(source, **hub_options) if path is None else cls._load(path)
+        drafter = converters.load(source, **hub_options) if path is None else cls._load(path)
         if drafter is None:
             raise FileNotFoundError(f"{source} holds no {FILENAME}")
         drafter = cls.adopt(drafter)

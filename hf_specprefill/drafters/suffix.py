@@ -23,6 +23,11 @@ _LENGTHS = (1, 2, 3, 4, 6, 10, 16, CONTEXT)
 _BRANCHES = 4
 _FOLLOWERS = 12  # counted for one suffix; the least recent makes way
 _KEPT_INDEXES, _KEPT_TOKENS = 4, 262_144  # finished rows whose index a next turn can take over
+_BACKOFF_LENGTH = 6  # a longer match is trusted without a shorter one beside it
+
+# The terms of a kind: see `_kind`.
+_THIS_TEXT, _EARLIER_OUTPUTS = 0, 10_000
+_BACKOFF, _PER_MATCHED_TOKEN = 1000, 10
 
 # By the hash of a suffix. Most suffixes occur once, and hold their one follower as a plain int to save memory.
 Followers = dict[int, int | dict[int, int]]
@@ -67,13 +72,13 @@ class SuffixIndex:
             if counts in (token, {}):
                 del table[key]
 
-    def guess(self, context: Context, label: int = 0) -> list[Guess]:
+    def guess(self, context: Context, origin: int = _THIS_TEXT) -> list[Guess]:
         """The followers of the longest matching suffix, and of the next shorter one that has more to say."""
         guess = native.compiled.suffix_guess if native.compiled else _guess
-        return guess(self._followers, _LENGTHS, _BRANCHES, context, label)
+        return guess(self._followers, _LENGTHS, _BRANCHES, context, origin)
 
 
-def _guess(followers: Followers, lengths: Sequence[int], branches: int, context: Context, label: int) -> list[Guess]:
+def _guess(followers: Followers, lengths: Sequence[int], branches: int, context: Context, origin: int) -> list[Guess]:
     matches = []
     for length in lengths:
         counts = followers.get(hash(context[-length:])) if length <= len(context) else None
@@ -81,28 +86,37 @@ def _guess(followers: Followers, lengths: Sequence[int], branches: int, context:
             break
         matches.append((length, counts))
     guesses: list[Guess] = []
-    seen = 0
+    longer_total = 0
     for length, counts in reversed(matches):
         total = 1 if isinstance(counts, int) else sum(counts.values())
-        if total <= seen:
+        if total <= longer_total:
             continue
-        # The digits of a kind: where it matched, whether it is the shorter match, its length, how often.
-        kind = label + (1000 + 10 * min(length, 4) if seen else 10 * length) + min(total.bit_length(), 3)
+        kind = _kind(origin, length, total, is_backoff=longer_total > 0)
         if isinstance(counts, int):
             guesses.append((kind, (counts,), (1.0,)))
         else:
             latest = next(reversed(counts))  # counts half an occurrence more
             tokens = tuple(sorted(counts, key=counts.__getitem__)[::-1][:branches])
             guesses.append((kind, tokens, tuple((counts[t] + (t == latest) / 2) / (total + 0.5) for t in tokens)))
-        if seen or length > 6:
+        if longer_total or length > _BACKOFF_LENGTH:
             break
-        seen = total
+        longer_total = total
     return guesses
+
+
+def _kind(origin: int, length: int, occurrences: int, *, is_backoff: bool) -> int:
+    """The kind of a guess. Saved mixtures name their weights by it, and native.cpp computes the same number.
+
+    Its decimal digits are where the match was found, whether a longer match has guessed already, two for the length
+    of the match (at most 4 for a back-off), and how often it occurred: 1 for once, 2 for up to 3 times, and 3 for more.
+    """
+    match = _BACKOFF + _PER_MATCHED_TOKEN * min(length, 4) if is_backoff else _PER_MATCHED_TOKEN * length
+    return origin + match + min(occurrences.bit_length(), 3)
 
 
 def matched_length(kind: Any) -> int:
     """The length of the match behind a guess of a `SuffixIndex`."""
-    return kind % 1000 // 10
+    return kind % _BACKOFF // _PER_MATCHED_TOKEN
 
 
 class SuffixDrafter(StoredDrafter):
@@ -131,11 +145,11 @@ class SuffixDrafter(StoredDrafter):
     def _take_over(self, text: list[int]) -> tuple[SuffixIndex, int]:
         """The index of an earlier row that `text` mostly continues, and how much of `text` it covers."""
         with LOCK:
-            for place in reversed(range(len(self._finished))):
-                earlier, index = self._finished[place]
+            for position in reversed(range(len(self._finished))):
+                earlier, index = self._finished[position]
                 shared = common_prefix(earlier, text)
                 if 2 * shared > len(earlier):
-                    del self._finished[place]
+                    del self._finished[position]
                     index.remove(earlier, shared)
                     return index, shared
         return SuffixIndex(), 0
@@ -179,7 +193,7 @@ class _SuffixSource(Source):
         self._earlier = drafter._earlier
 
     def guess(self, context: Context, depth: int) -> Sequence[Guess]:
-        return self._index.guess(context) + self._drafter._earlier.guess(context, 10_000)
+        return self._index.guess(context) + self._drafter._earlier.guess(context, _EARLIER_OUTPUTS)
 
     def extend(self, tokens: Sequence[int]) -> None:
         self._text += tokens
@@ -205,4 +219,4 @@ class TextSource(Source):
 def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
     """The number of leading tokens that two texts share."""
     pairs = enumerate(zip(first, second, strict=False))
-    return next((place for place, (a, b) in pairs if a != b), min(len(first), len(second)))
+    return next((position for position, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -44,7 +44,7 @@ class Head(nn.Module):
 
     @property
     def slot(self) -> Tensor | None:
-        """The embedding of a trained slot token, if the head has one."""
+        """The embedding of a trained [SPEC] token, if the head has one."""
         return None
 
     def first(self, states: Tensor, tokens: Tensor, weights: Weights, extra: Any = None) -> Step:

@@ -18,13 +18,13 @@ from .base import Head, Step
 from .tables import BorrowedOutput, Output, make_output
 
 History = tuple[Tensor, Tensor]
-"""A teacher's view of earlier positions, the nearest first: states [rows, window, layers, size], and which exist."""
+"""A teacher's view of earlier positions, the nearest first: states [rows, history, layers, size], and which exist."""
 
 
 @lru_cache(maxsize=16)
-def _rotation(positions: tuple[int, ...], size: int, base: float, device: torch.device) -> tuple[Tensor, Tensor]:
+def _rotation(positions: tuple[int, ...], head_dim: int, base: float, device: torch.device) -> tuple[Tensor, Tensor]:
     with torch.inference_mode(False):  # a later training run may use what a call has cached
-        rates = base ** (-torch.arange(0, size, 2, dtype=torch.float32, device=device) / size)
+        rates = base ** (-torch.arange(0, head_dim, 2, dtype=torch.float32, device=device) / head_dim)
         angles = torch.tensor(positions, device=device)[:, None, None] * rates
         return angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
 
@@ -34,33 +34,34 @@ class Attention(nn.Module):
 
     def __init__(self, config: DLiteConfig) -> None:
         super().__init__()
-        self.size, width, bias = config.head_dim, config.width, config.attention_bias
-        queries, keys = config.num_attention_heads * self.size, config.num_key_value_heads * self.size
+        self.head_dim, width, bias = config.head_dim, config.width, config.attention_bias
+        queries, keys = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
         self.q_proj, self.o_proj = nn.Linear(width, queries, bias), nn.Linear(queries, width, bias)
         self.k_proj, self.v_proj = nn.Linear(width, keys, bias), nn.Linear(width, keys, bias)
-        self.q_norm, self.k_norm = (nn.RMSNorm(self.size, config.rms_norm_eps) for _ in range(2))
+        self.q_norm, self.k_norm = (nn.RMSNorm(self.head_dim, config.rms_norm_eps) for _ in range(2))
 
-    def forward(self, inputs: Tensor, count: int, rotation: tuple[Tensor, Tensor], mask: Tensor | None) -> Tensor:
-        """What the last `count` of `inputs` [rows, tokens, width] gather from all of them."""
+    def forward(self, inputs: Tensor, n_queries: int, rotation: tuple[Tensor, Tensor], mask: Tensor | None) -> Tensor:
+        """What the last `n_queries` of `inputs` [rows, tokens, width] gather from all of them."""
 
-        def heads(x: Tensor) -> Tensor:
-            return x.unflatten(-1, (-1, self.size))
+        def split_heads(x: Tensor) -> Tensor:
+            return x.unflatten(-1, (-1, self.head_dim))
 
         def rotate(x: Tensor) -> Tensor:
             cos, sin = (part[-x.shape[1] :] for part in rotation)
-            return torch.addcmul(x * cos, x.roll(self.size // 2, -1), sin).transpose(1, 2)
+            return torch.addcmul(x * cos, x.roll(self.head_dim // 2, -1), sin).transpose(1, 2)
 
-        query = rotate(self.q_norm(heads(self.q_proj(inputs[:, -count:]))))
-        key, value = rotate(self.k_norm(heads(self.k_proj(inputs)))), heads(self.v_proj(inputs)).transpose(1, 2)
+        query = rotate(self.q_norm(split_heads(self.q_proj(inputs[:, -n_queries:]))))
+        key = rotate(self.k_norm(split_heads(self.k_proj(inputs))))
+        value = split_heads(self.v_proj(inputs)).transpose(1, 2)
         mixed = scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 
 class MLP(nn.Module):
-    def __init__(self, width: int, inner: int) -> None:
+    def __init__(self, width: int, ffn_dim: int) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj = nn.Linear(width, inner, bias=False), nn.Linear(width, inner, bias=False)
-        self.down_proj = nn.Linear(inner, width, bias=False)
+        self.gate_proj, self.up_proj = nn.Linear(width, ffn_dim, bias=False), nn.Linear(width, ffn_dim, bias=False)
+        self.down_proj = nn.Linear(ffn_dim, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))
@@ -74,17 +75,17 @@ class Layer(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(config.width, config.rms_norm_eps)
 
     def forward(
-        self, context: Tensor, block: Tensor, count: int, rotation: tuple[Tensor, Tensor], mask: Tensor | None
+        self, context: Tensor, block: Tensor, n_queries: int, rotation: tuple[Tensor, Tensor], mask: Tensor | None
     ) -> Tensor:
         inputs = torch.cat([context, self.input_layernorm(block)], 1)
-        block = block[:, -count:] + self.self_attn(inputs, count, rotation, mask)
+        block = block[:, -n_queries:] + self.self_attn(inputs, n_queries, rotation, mask)
         return block + self.mlp(self.post_attention_layernorm(block))
 
 
 class SequentialHead(nn.Module):
     """A gated recurrence over the drafted tokens, which the block could not see."""
 
-    def __init__(self, config: DLiteConfig, layers: int) -> None:
+    def __init__(self, config: DLiteConfig, n_layers: int) -> None:
         super().__init__()
         rank = config.sequential_rank
         self.prev_token_embedding: nn.Module | None = None
@@ -96,7 +97,7 @@ class SequentialHead(nn.Module):
             )
             self.state_proj = nn.Linear(2 * rank, 2 * rank)
         self.state_hidden_mlp = nn.Linear(rank + config.width, rank)
-        self.output_proj = make_output(rank, config, layers)
+        self.output_proj = make_output(rank, config, n_layers)
 
     def forward(self, state: Tensor, hidden: Tensor, states: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
         if self.prev_token_embedding is None:
@@ -112,10 +113,10 @@ class DLiteHead(Head):
         if config.target_layer_ids is None or not config.num_target_layers:
             raise ValueError("the config does not say which layers of the target the head reads")
         super().__init__(config, config.target_layer_ids)
-        width, hidden, count = config.width, config.target_hidden_size, len(config.target_layer_ids)
+        width, hidden, n_layers = config.width, config.target_hidden_size, len(config.target_layer_ids)
         self.trained_depth = self.depth = config.block_size - 1
         if config.borrow:
-            self.context_projs = nn.ModuleList(nn.Linear(hidden, width, bias=False) for _ in range(count))
+            self.context_projs = nn.ModuleList(nn.Linear(hidden, width, bias=False) for _ in range(n_layers))
             self.anchor_proj = nn.Linear(hidden, width, bias=False)
         elif width != hidden:
             raise ValueError(f"without borrow, DLite's width must be the target's hidden size, {hidden}")
@@ -125,7 +126,7 @@ class DLiteHead(Head):
         nn.init.normal_(self.layer_depth_embedding.weight, std=0.02)
         self.context_norm, self.norm = (nn.RMSNorm(width, config.rms_norm_eps) for _ in range(2))
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
-        self.sequential_head = SequentialHead(config, count)
+        self.sequential_head = SequentialHead(config, n_layers)
 
     @property
     def output(self) -> Output | BorrowedOutput:
@@ -151,11 +152,11 @@ class DLiteHead(Head):
     def next(self, memory: Tensor, states: Tensor, tokens: Tensor, weights: Weights) -> Step:
         return self._step(memory, states, self.prepare_tokens(tokens, weights) if self.config.borrow else tokens)
 
-    def rotation(self, window: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The cosines and signed sines of a teacher's `window` of history, the context and the block."""
+    def rotation(self, history_length: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The cosines and signed sines of a teacher's history, the context and the block."""
         config = self.config
         block = range(config.first_position, config.first_position + config.block_size)
-        positions = (*range(-1, -1 - window, -1), *(0 for _ in self.target_layers), *block)
+        positions = (*range(-1, -1 - history_length, -1), *(0 for _ in self.target_layers), *block)
         return _rotation(positions, config.head_dim, config.rope_base, device)
 
     def _inputs(self, states: Tensor, tokens: Tensor, weights: Weights) -> tuple[Tensor, Tensor, Tensor]:

@@ -36,7 +36,7 @@ class Spec(nn.Module):
         self.down = nn.Linear(hidden, config.spec_rank, bias=False)
         self.up = nn.Linear(config.spec_rank, 4 * config.width, bias=False)
         nn.init.zeros_(self.up.weight)
-        if config.borrow:  # the target's own guess at the slot, and how much of the head's is kept beside it
+        if config.borrow:  # the target's own guess at the [SPEC] token, and how much of the head's is kept beside it
             self.share, self.kept = nn.Parameter(torch.full((hidden,), 0.5)), nn.Parameter(torch.tensor(0.9))
 
 
@@ -47,12 +47,12 @@ class OwlHead(Head):
         self.trained_depth, self.depth = config.n_predict, 2 * config.n_predict
         # The gates are stacked in the order forget, input, output, cell.
         self.projs = nn.ModuleList(nn.Linear(size, 4 * width, bias=False) for size in (hidden, width))
-        embedded = width if config.tie_lstm_embs else 4 * width
+        embedding_dim = width if config.tie_lstm_embs else 4 * width
         self.embedding: nn.Module
         if config.borrow:
-            self.embedding, self.alpha = nn.Linear(hidden, embedded, bias=False), 1.0
+            self.embedding, self.alpha = nn.Linear(hidden, embedding_dim, bias=False), 1.0
         else:
-            self.embedding = nn.Embedding(config.vocab_size, embedded)
+            self.embedding = nn.Embedding(config.vocab_size, embedding_dim)
             nn.init.normal_(self.embedding.weight, std=width**-0.5)
             decay = 0.5 ** (0.5 / config.n_predict)
             self.alpha = math.sqrt((1 - decay**2) * width / 2) / decay
@@ -69,16 +69,16 @@ class OwlHead(Head):
         return None if self.spec is None else self.spec.embedding
 
     def first(self, states: Tensor, tokens: Tensor, weights: Weights, extra: Tensor | None = None) -> Step:
-        """`extra` holds the states of the [SPEC] slots, shaped like `states`."""
+        """`extra` holds the states of the [SPEC] tokens, shaped like `states`."""
         states = self._prepare(states)
         gates = self.projs[0](self.dropout(states[:, 0]))
         if extra is None or self.spec is None:
             return self._cell(gates, None, states, tokens, weights)
-        slot = self._prepare(extra)[:, 0]
-        step = self._cell(gates + self.spec.up(self.spec.down(slot)), None, states, tokens, weights)
+        spec_state = self._prepare(extra)[:, 0]
+        step = self._cell(gates + self.spec.up(self.spec.down(spec_state)), None, states, tokens, weights)
         if not self.config.borrow:
             return step
-        return step._replace(query=self.spec.kept * step.query + pad(self.spec.share * slot, (0, 1)))
+        return step._replace(query=self.spec.kept * step.query + pad(self.spec.share * spec_state, (0, 1)))
 
     def next(self, memory: Tensor, states: Tensor, tokens: Tensor, weights: Weights) -> Step:
         state, cell = memory.chunk(2, -1)
@@ -92,8 +92,8 @@ class OwlHead(Head):
         token = self.prepare_tokens(tokens, weights) if self.config.borrow else tokens
         shape = (len(tokens), -1, self.config.width)
         summed = gates.view(shape).add(self.embedding(token).view(shape), alpha=self.alpha)
-        forget, admit, emit = summed[:, :3].sigmoid().unbind(1)
-        added = admit * gelu(self.cell_ln(summed[:, 3]))
-        cell = added if cell is None else torch.addcmul(added, forget, cell)
-        state = emit * gelu(self.state_ln(cell))
+        forget_gate, input_gate, output_gate = summed[:, :3].sigmoid().unbind(1)
+        added = input_gate * gelu(self.cell_ln(summed[:, 3]))
+        cell = added if cell is None else torch.addcmul(added, forget_gate, cell)
+        state = output_gate * gelu(self.state_ln(cell))
         return Step(self.head.query(state, states, token), torch.cat([state, cell], -1), states)

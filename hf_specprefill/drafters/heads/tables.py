@@ -14,7 +14,7 @@ _WHITENING = 0.35  # 0.5 would level the strongest directions fully
 
 
 class Standardiser(nn.Module):
-    """Centres and scales vectors [..., kinds, size], and shrinks their strongest directions. Fitted, not trained.
+    """Centres and scales vectors [..., layers, size], and shrinks their strongest directions. Fitted, not trained.
 
     A few directions hold most of the variance of a language model's vectors, and would slow the learning of the rest.
     """
@@ -23,11 +23,11 @@ class Standardiser(nn.Module):
     scale: Tensor
     basis: Tensor
 
-    def __init__(self, size: int, kinds: int = 1) -> None:
+    def __init__(self, size: int, n_layers: int = 1) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.zeros(kinds, size))
-        self.register_buffer("scale", torch.ones(kinds, size))
-        self.register_buffer("basis", torch.zeros(kinds, min(_DIRECTIONS, size // 4), size))
+        self.register_buffer("mean", torch.zeros(n_layers, size))
+        self.register_buffer("scale", torch.ones(n_layers, size))
+        self.register_buffer("basis", torch.zeros(n_layers, min(_DIRECTIONS, size // 4), size))
 
     def forward(self, vectors: Tensor) -> Tensor:
         x = ((vectors - self.mean) * self.scale).transpose(0, 1)
@@ -70,16 +70,16 @@ class BorrowedOutput(nn.Module):
 
     common: Tensor
 
-    def __init__(self, width: int, config: HeadConfig, layers: int) -> None:
+    def __init__(self, width: int, config: HeadConfig, n_layers: int) -> None:
         super().__init__()
         hidden = config.target_hidden_size
-        self.sizes = [hidden, layers, 1, 1]
+        self._output_dims = [hidden, n_layers, 1, 1]
         self.up, self.down = nn.Linear(width, 2 * width, bias=False), nn.Linear(width, width, bias=False)
         self.norm = nn.RMSNorm(width, eps=1e-6)
-        self.out = nn.Linear(width, sum(self.sizes))
+        self.out = nn.Linear(width, sum(self._output_dims))
         with torch.no_grad():
             self.out.weight[hidden:] = self.out.bias[:] = 0
-        self.state_shares = nn.Parameter(torch.zeros(layers, hidden))
+        self.state_shares = nn.Parameter(torch.zeros(n_layers, hidden))
         self.token_bias = nn.Parameter(torch.zeros(config.vocab_size))
         # For tokens that have occurred: how much of their rarity is forgiven, and how the bonus falls as they get many.
         self.forgiven, self.crowding = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.tensor(0.5))
@@ -90,9 +90,9 @@ class BorrowedOutput(nn.Module):
         """[rows, hidden size + 1]: a vector to multiply with `rows`, then the bonus of tokens that have occurred."""
         gate, value = self.up(rms_norm(latent, latent.shape[-1:], eps=1e-6)).chunk(2, -1)
         latent = self.norm(latent + self.down(silu(gate) * value))
-        vector, of_states, of_token, bonus = self.out(latent).split(self.sizes, -1)
-        mixed = (torch.add(of_states[..., None], self.state_shares, alpha=4) * states).sum(1)
-        return torch.cat([torch.addcmul(mixed, of_token, embedded).add(vector, alpha=2), bonus], -1)
+        vector, state_share, token_share, bonus = self.out(latent).split(self._output_dims, -1)
+        mixed = (torch.add(state_share[..., None], self.state_shares, alpha=4) * states).sum(1)
+        return torch.cat([torch.addcmul(mixed, token_share, embedded).add(vector, alpha=2), bonus], -1)
 
     def rows(self, tokens: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
         """The vectors [tokens, hidden size] and biases of some tokens."""
@@ -107,5 +107,5 @@ class BorrowedOutput(nn.Module):
         return torch.addcmul(products + bias, seen, bonus - self.forgiven * bias)
 
 
-def make_output(width: int, config: HeadConfig, layers: int) -> Output | BorrowedOutput:
-    return BorrowedOutput(width, config, layers) if config.borrow else Output(width, config)
+def make_output(width: int, config: HeadConfig, n_layers: int) -> Output | BorrowedOutput:
+    return BorrowedOutput(width, config, n_layers) if config.borrow else Output(width, config)
