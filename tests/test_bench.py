@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from released_files import RELEASED, missing_keys, released_report
 from tiny import TEXT, tiny_model
 from trained import dlite, owl
 
@@ -82,6 +83,12 @@ def test_prompt_forms(tmp_path):
     assert [prompt.messages[-1]["content"] for prompt in prompts[:1] + prompts[2:]] == ["first", "2", "4", "bare"]
 
 
+def test_bench_writes_every_released_key(run):
+    options = ["--prompts", RELEASED / "prompts.txt", "--per-group", 1, "--max-new-tokens", 6, "--setups", "stock,ours"]
+    report = json.loads(run("bench", RELEASED / "model", *options, "--json", "-").out)
+    assert not missing_keys(report, released_report("bench"))
+
+
 def test_bench_pass_cost(run, monkeypatch):
     small = {
         "vocab_size": 99,
@@ -92,7 +99,9 @@ def test_bench_pass_cost(run, monkeypatch):
     }
     monkeypatch.setattr(pass_cost, "SHAPE", small)
     options = ["bench", "--pass-cost", "--contexts", "40,300", "--nodes", "1,7", "--layers", 2, "--baselines", "sdpa"]
-    rows = json.loads(run(*options, "--json", "-").out)["rows"]
+    report = json.loads(run(*options, "--json", "-").out)
+    assert not missing_keys(report, released_report("pass_cost"))
+    rows = report["rows"]
     assert [(row["context"], row["nodes"]) for row in rows] == [(40, 1), (40, 7), (300, 1), (300, 7)]
     assert all(value > 0 for row in rows for value in row.values())
     assert "| share of bandwidth |" in run(*options).out
@@ -177,6 +186,7 @@ def test_sweep(run, model_folder):
     assert all(list(row["tokens_per_second"]) == ["stock", "stock-fp32", "ours"] for row in report["prefills"])
     short, _, long, _ = (row["least_seconds"] * row["bandwidth"] for row in report["passes"])
     assert long - short == pytest.approx(80 * 2 * 2 * 2 * 12 * 4)  # tokens, layers, keys and values, heads, size, bytes
+    assert not missing_keys(report, released_report("sweep"))
     assert "5 after 100" in sweep.render(report)
 
 
@@ -184,6 +194,7 @@ def test_peak_memory_is_each_set_up_s_own(run, model_folder, prompts):
     ballast = torch.ones(1 << 28)
     report = json.loads(run("bench", model_folder, *prompts, "--memory", "--setups", "kernels").out)
     assert 1e8 < report["peak_bytes"]["kernels"] < ballast.nbytes
+    assert missing_keys(report, released_report("memory")) == ["/peak_bytes/stock", "/peak_bytes/ours"]  # not asked for
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Every script in examples/ runs, on a real model."""
+"""Every script in examples/ runs, on a real model. So does each released one that has since changed or gone."""
 
 import re
 import runpy
@@ -6,9 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from released_files import RELEASED
 from tiny import SMALL_MODEL
 
 EXAMPLES = sorted(Path(__file__).parents[1].glob("examples/*.py"))
+CURRENT = {path.read_bytes() for path in EXAMPLES}
+CHANGED = [path for path in sorted(RELEASED.glob("examples/*.py")) if path.read_bytes() not in CURRENT]
 CASES = {
     "agent": ([], r"<tool_call>.*Oban.*accepted [1-9]"),
     "code_edit": ([SMALL_MODEL], r"def mean.*accepted [1-9]\d"),
@@ -19,7 +22,7 @@ CASES = {
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", EXAMPLES + CHANGED, ids=lambda path: path.stem + "-released" * (path in CHANGED))
 def test_example(path, tmp_path, monkeypatch, capsys, request):
     arguments, expected = CASES[path.stem]
     if "team/head" in arguments:  # the local server has no models, so this one is passed as a folder

@@ -1,0 +1,138 @@
+"""Programs written against the first release keep working, and its files open whole.
+
+Everything in tests/released was written by that release (commit 069d578), for the tiny model in that folder. It is
+never regenerated. test_examples.py runs its examples.
+"""
+
+import json
+import shutil
+
+import pytest
+import torch
+from interface import command_flags, python_names
+from parity import stock
+from released_files import RELEASED, missing_keys, released_report
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import hf_specprefill as sp
+from hf_specprefill import hub
+from hf_specprefill.compression import HeadSet
+from hf_specprefill.drafters.stored import FILENAME, StoredDrafter
+from hf_specprefill.evaluation import memory, pass_cost, speed_report, sweep
+from hf_specprefill.training.settings import read_settings
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """A copy to work in. The files name their model by its relative path."""
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "released"))
+    return tmp_path / "released"
+
+
+def accepts(today, released):
+    """Whether every call that fits the released parameters fits today's, with the same defaults."""
+
+    def split(parameters):
+        star = next((n for n, text in enumerate(parameters) if text.startswith("*")), len(parameters))
+        return parameters[:star], {text for text in parameters if text != "*"}
+
+    (positional, everything), (old_positional, old_everything) = split(today), split(released)
+    optional = all("=" in text or text.startswith("*") for text in everything - old_everything)
+    return positional[: len(old_positional)] == old_positional and old_everything <= everything and optional
+
+
+@pytest.mark.parametrize(
+    ("today", "expected"),
+    [
+        ("a b=1 new=0 * c=2 newer=0", True),
+        ("a b=1 c=2", True),
+        ("a new=0 b=1 * c=2", False),
+        ("a * b=1 c=2", False),
+        ("a b=2 * c=2", False),
+        ("a b=1", False),
+        ("a b=1 * c=2 required", False),
+    ],
+)
+def test_the_comparison_of_signatures(today, expected):
+    assert accepts(today.split(), ["a", "b=1", "*", "c=2"]) == expected
+
+
+def test_names_and_signatures():
+    today, released = python_names(), json.loads((RELEASED / "names.json").read_text())
+    assert not released.keys() - today.keys()
+    assert not {name: today[name] for name, old in released.items() if old and not accepts(today[name] or [], old)}
+
+
+def test_command_flags():
+    today, released = command_flags(), json.loads((RELEASED / "flags.json").read_text())
+    assert {flag: today.get(flag) for flag in released} == released
+    commands = {flag.split()[0] for flag in released}
+    assert not [flag for flag in today.keys() - released if flag.split()[0] in commands and today[flag]["required"]]
+
+
+@pytest.mark.parametrize("kind", ["ngram", "suffix", "recycling", "owl", "dlite", "hybrid", "howl"])
+def test_a_drafter_opens_whole_and_drafts(folder, kind):
+    drafter = StoredDrafter.from_pretrained(f"drafters/{kind}")
+    drafter.save_pretrained("again")
+    header, tensors = hub.read_tensors(f"drafters/{kind}/{FILENAME}")
+    again, tensors_again = hub.read_tensors(f"again/{FILENAME}")
+    assert drafter.drafter_type == kind
+    assert kind != "hybrid" or (header["costs"] and header["mixtures"].keys() == {"greedy", "sampled"})
+    assert not missing_keys(again, header, same_values=True)
+    torch.testing.assert_close(tensors_again, tensors, rtol=0, atol=0)
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained("model"), AutoTokenizer.from_pretrained("model")
+    options = {**tokenizer("the quick brown fox", return_tensors="pt"), "max_new_tokens": 12}
+    expected = stock(model, **options)
+    assert sp.enable(model, drafter).generate(**options, tree_size=16).equal(expected)
+    stats = sp.last_stats(model)
+    assert stats.fallback is None
+    # The tables have seen this very answer. The heads were trained for six steps, and only have to guess.
+    assert stats.drafted > 0 if kind in ("owl", "dlite") else stats.accepted >= 5
+
+
+@pytest.mark.parametrize("kind", ["owl", "dlite"])
+def test_an_interrupted_training_run_resumes_to_the_released_head(folder, kind, monkeypatch):
+    """The work folder holds all answers, and a checkpoint with the optimizer's moments after three of six steps."""
+    steps, write = [], hub.write_tensors
+
+    def record(path, header, tensors):
+        steps.append(header.get("position", {}).get("step"))
+        write(path, header, tensors)
+
+    monkeypatch.setattr(hub, "write_tensors", record)
+    config, recipe = read_settings(kind, f"recipe-{kind}.json", [])
+    model = AutoModelForCausalLM.from_pretrained("model")
+    sp.train(model, config, "prompts.txt", "head", recipe=recipe, work=f"work-{kind}")
+    assert steps[0] in (3, 4)  # neither a new shard nor an earlier step came first
+    resumed, released = (hub.read_tensors(f"{name}/{FILENAME}")[1] for name in ("head", f"drafters/{kind}"))
+    torch.testing.assert_close(resumed, released, rtol=2e-3, atol=2e-3)
+
+
+def test_evaluator_heads(folder):
+    heads = HeadSet.load(folder)
+    heads.check_fits(AutoModelForCausalLM.from_pretrained("model"))
+    stored = json.loads((folder / "evaluator_heads.json").read_text())
+    assert not missing_keys(json.loads(heads.to_json()), stored, same_values=True)
+
+
+def test_an_evaluation_resumes(folder, run):
+    options = ["eval", "needle", "--model", "model", "--scorer", "model", "--rows", 1, "--length", 100]
+    options += ["--out", path := folder / "reports/eval.jsonl"]
+    released = [*map(json.loads, path.read_text().splitlines())]
+    assert run(*options, "--methods", "full,random").out == (folder / "reports/eval.txt").read_text()
+    run(*options, "--methods", "full,random,truncate")
+    *kept, added = map(json.loads, path.read_text().splitlines())
+    assert kept == released
+    assert added.keys() >= released[-1].keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "module"), [("bench", speed_report), ("sweep", sweep), ("memory", memory), ("pass_cost", pass_cost)]
+)
+def test_a_report_renders_with_all_its_figures(name, module):
+    """test_bench.py checks that each mode still writes every key of these reports."""
+    words = (RELEASED / f"reports/{name}.txt").read_text().split()
+    figures = {word for word in words if word[0].isdigit()}
+    assert figures
+    assert figures <= set(module.render(released_report(name)).split())
