@@ -9,7 +9,7 @@ from setuptools.errors import CCompilerError
 
 KERNELS = Path("hf_specprefill/kernels/cpu/module.cpp")
 DRAFTING = Path("hf_specprefill/drafters/native.cpp")
-FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-w"]
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 VARIANTS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):

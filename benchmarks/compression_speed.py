@@ -85,7 +85,7 @@ def _compress_once(tokens, keep):
     (example,) = generated.generate("needle", 1, tokens, count)
     seconds = timed(compressor.compress, example.context, example.question)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    cached = compressor.scorer.cache.weight / 2**20
+    cached = compressor.scorer.cache.nbytes / 2**20
     read = compressor.scorer.tokens_read
     return f"{tokens} tokens: {seconds:.1f} s, read {read}, peak {peak:.0f} MiB, cache {cached:.0f} MiB"
 

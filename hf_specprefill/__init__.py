@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         SuffixDrafter,
     )
     from .ecosystem.llmlingua import PromptCompressor
-    from .integration.api import disable, enable, last_stats, load_compressor, load_drafter
+    from .integration.api import clear_cache, disable, enable, last_stats, load_compressor, load_drafter
     from .training import Recipe, train
 
 __version__ = "0.1.0"
@@ -52,6 +52,7 @@ __all__ = [
     "Span",
     "Stats",
     "SuffixDrafter",
+    "clear_cache",
     "disable",
     "enable",
     "last_stats",

@@ -8,9 +8,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from hf_specprefill.kernels.layout import Layout, Segment
+from hf_specprefill.kernels.operands import Buffers
 from hf_specprefill.kernels.reference import AttentionRule, Scoring
 from hf_specprefill.kernels.triton.attention import tree_attention
-from hf_specprefill.kernels.triton.compaction import move_slots
+from hf_specprefill.kernels.triton.compaction import move_tokens
 from hf_specprefill.kernels.triton.scoring import attention_scores
 
 SHARED_MEMORY = 99 * 1024  # the least that an sm_80 to sm_90 card gives a program
@@ -49,8 +50,8 @@ for dtype, size, nodes, extras in [
     (torch.bfloat16, 128, 32, {}),
     (torch.bfloat16, 256, 64, {"window": 100, "softcap": 30.0, "sinks": torch.zeros(8)}),
 ]:
-    query, cache = torch.zeros(nodes, 8, size, dtype=dtype), torch.zeros(1, 2, 4096, size, dtype=dtype)
+    query, cache = torch.zeros(nodes, 8, size, dtype=dtype), torch.zeros(2, 4096, size, dtype=dtype)
     rule = AttentionRule(0.1, **extras)
-    tree_attention(query, query[:, :2], query[:, :2], [cache, cache], Layout([Segment(0, 9, nodes)]), rule)
-    attention_scores(query.transpose(0, 1), cache[0], rule, Scoring([0, 1], across="max" if extras else "sum"))
-    move_slots([cache, cache], 0, [(2, 1)])
+    tree_attention(query, query[:, :2], query[:, :2], [Buffers(cache, cache)], Layout([Segment(9, nodes)]), rule)
+    attention_scores(query.transpose(0, 1), cache, rule, Scoring([0, 1], across="max" if extras else "sum"))
+    move_tokens([cache, cache], [(2, 1)])

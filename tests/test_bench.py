@@ -10,10 +10,10 @@ from released_files import RELEASED, missing_keys, released_report
 from tiny import TEXT, tiny_model
 from trained import dlite, owl
 
+from hf_specprefill.engine.state import SequenceState
 from hf_specprefill.evaluation import gguf_file, machine, pass_cost, peer, speed_report, sweep, workloads
 from hf_specprefill.evaluation.speed import Run, Settings
-from hf_specprefill.kernels.layout import Segment
-from hf_specprefill.kernels.packed import PackedModel
+from hf_specprefill.tree import DraftTree
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 16}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -108,10 +108,9 @@ def test_bench_pass_cost(run, monkeypatch):
 
     # The contenders are timed on the same job.
     meter = pass_cost.PassCost(torch.device("cpu"), 2, ["sdpa"])
-    packed = PackedModel(meter._model)
-    packed.extend(list(range(20)))
+    meter._engine.extend(state := SequenceState(), list(range(20)))
     with torch.no_grad():
-        runs = meter._contenders(packed, Segment(0, 20, 4, [-1, 0, 0, 1]))
+        runs = meter._contenders(state, DraftTree([0, 1, 2, 3], [-1, 0, 0, 1]))
         torch.testing.assert_close(runs["ours"](), runs["sdpa"]()[0], atol=0.02, rtol=0.02)
         torch.testing.assert_close(runs["attention_ours"](), runs["attention_sdpa"]()[0][0], atol=0.02, rtol=0.02)
 

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 from tiny import TEXT, tiny_model
@@ -9,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import hf_specprefill as sp
 from hf_specprefill.cli.main import app
-from hf_specprefill.kernels.packed import PackedModel
+from hf_specprefill.engine.engine import Engine
 
 
 @pytest.mark.parametrize("command", [command.name for command in app.registered_commands])
@@ -26,11 +27,11 @@ def test_generate(run, model_folder):
 
 def test_check(run, model_folder, monkeypatch):
     lines = run("check", model_folder).out.splitlines()
-    assert "2 of 2 decoder layers fused" in lines[1]
+    assert "all 2 decoder layers in one native call" in lines[1]
     assert all("the same" in line and " 0 drafts" not in line for line in lines[2:5])
-    run_pass = PackedModel.run
+    run_pass = Engine.run
     monkeypatch.setattr(
-        PackedModel, "run", lambda self, tokens, positions, *rest: run_pass(self, tokens, [0] * len(tokens), *rest)
+        Engine, "run", lambda self, batch: run_pass(self, replace(batch, positions=[0] * len(batch.tokens)))
     )
     assert "MISMATCH" in run("check", model_folder, code=1).out
 

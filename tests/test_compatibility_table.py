@@ -14,8 +14,8 @@ from tiny import tiny_inputs, tiny_model
 from transformers import DynamicCache
 
 import hf_specprefill as sp
-from hf_specprefill.models.families import MODEL_TYPES
 from hf_specprefill.compat.versions import CACHE
+from hf_specprefill.models.families import MODEL_TYPES
 
 pytestmark = pytest.mark.filterwarnings("ignore:hf_specprefill is using stock")
 

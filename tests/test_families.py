@@ -7,8 +7,8 @@ from tiny import VOCAB, tiny_inputs, tiny_model
 from transformers import LlamaForCausalLM, T5Config, T5ForConditionalGeneration
 
 import hf_specprefill as sp
+from hf_specprefill.engine.engine import Engine
 from hf_specprefill.models.families import MODEL_TYPES
-from hf_specprefill.kernels.packed import PackedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore:hf_specprefill is using stock")
 
@@ -76,14 +76,14 @@ def test_soft_capping_and_sinks_on_the_native_kernels(model_type):
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "granite", "granitemoehybrid"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_llama_style_layers_are_fused(model_type, dtype):
-    assert "2 of 2 decoder layers fused" in PackedModel(family(model_type, dtype=dtype)).description
+def test_llama_style_models_run_as_one_native_call(model_type, dtype):
+    assert "all 2 decoder layers in one native call" in Engine(family(model_type, dtype=dtype)).description
 
 
-def test_a_patched_layer_is_not_fused(model, monkeypatch):
+def test_a_patched_layer_runs_its_own_code(model, monkeypatch):
     mlp = type(model.model.layers[0].mlp)
     monkeypatch.setattr(mlp, "forward", lambda self, x: self.down_proj(self.up_proj(x)))
-    assert "0 of 2" in PackedModel(model).description
+    assert "native attention and linear layers" in Engine(model).description
     assert_drafts_like_stock(model, tiny_inputs(9), **LOGITS)
 
 

@@ -18,7 +18,7 @@ from hf_specprefill.decoding.planner import plan, plan_fixed
 from hf_specprefill.drafters import Needs, Target
 from hf_specprefill.drafters.base import States
 from hf_specprefill.drafters.heads.native import NativeRunner
-from hf_specprefill.drafters.heads.runner import Runner, Vocabulary
+from hf_specprefill.drafters.heads.runner import Candidates, Runner
 from hf_specprefill.drafters.mixture import Mixture
 from hf_specprefill.drafters.weights import Weights
 from hf_specprefill.kernels.dispatch import choose_backend
@@ -140,7 +140,7 @@ def test_the_native_steps_equal_torch(model, kind, shape, kernels, monkeypatch):
     states, slot = torch.randn(1, len(head.target_layers), 48), torch.randn(1, 1, 48) if kind == "owl" else None
     results = []
     for runner_class, weights in [(Runner, Weights(model)), (NativeRunner, Weights(model, choose_backend(model)))]:
-        vocabulary = Vocabulary(runner := runner_class(head, weights))
+        vocabulary = Candidates(runner := runner_class(head, weights))
         vocabulary.add(range(0, VOCAB, 7), weights)
         first = runner.first(states, torch.tensor([3]), weights, slot)
         second = runner.next(first.memory.repeat(2, 1), first.states, torch.tensor([8, 290]), weights)
@@ -156,7 +156,7 @@ def test_the_vocabulary_holds_the_latest_distinct_tokens_and_does_not_grow(model
         Weights(model),
         torch.randint(VOCAB + 20, (400,), generator=torch.Generator().manual_seed(0)).tolist(),
     )
-    vocabulary = Vocabulary(runner := Runner(trained_head("owl"), weights))
+    vocabulary = Candidates(runner := Runner(trained_head("owl"), weights))
     for end in range(5, 400, 5):
         vocabulary.add(text[end - 5 : end], weights)
         places = vocabulary.seen.nonzero()[:, 0].tolist()
@@ -269,7 +269,7 @@ def test_a_rows_memory_does_not_grow_with_its_context(model, make):
             source.read(States({0: torch.ones(48), 1: torch.ones(48)}, Weights(model)))
             source.extend([token % VOCAB])
             source.prepare(3)
-        held = {**vars(source), **vars(source._vocabulary)}
+        held = {**vars(source), **vars(source._candidates)}
         sizes.append(
             {name: len(value) for name, value in held.items() if isinstance(value, Sized) and name not in bounded}
         )

@@ -13,17 +13,25 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from parity import assert_drafts_like_stock
+from parity import Scripted, assert_drafts_like_stock
 from tiny import tiny_inputs, tiny_model
+from torch.nn import functional
 
 import hf_specprefill as sp
+from hf_specprefill.engine.engine import Engine
+from hf_specprefill.engine.passes import Pass, PassOptions
+from hf_specprefill.engine.state import SequenceState
 from hf_specprefill.kernels import dispatch
 from hf_specprefill.kernels.cpu.backend import NativeBackend
+from hf_specprefill.kernels.cpu.self_check import agrees_with_reference
 from hf_specprefill.kernels.layout import Layout, Segment
-from hf_specprefill.kernels.packed import PackedModel
+from hf_specprefill.kernels.matrix import Matrix
+from hf_specprefill.kernels.operands import Buffers, operand
 from hf_specprefill.kernels.reference import AttentionRule, TorchBackend
+from hf_specprefill.tree import DraftTree
 
 ROOT = Path(__file__).parents[1]
+KERNELS = ROOT / "hf_specprefill/kernels/cpu"
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 
@@ -35,19 +43,21 @@ def backend(request, tmp_path_factory):
         pytest.skip("this CPU cannot run the variant")
     # Where AVX-512 cannot run, its vector width and tile are tested through the portable code.
     library = tmp_path_factory.mktemp("wide") / "_wide.so"
-    flags = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-ffp-contract=off", "-DSP_LANES=16", "-DSP_MODULE=_wide"]
-    source = ROOT / "hf_specprefill/kernels/cpu/module.cpp"
+    flags = [
+        "-std=c++17",
+        "-O1",
+        "-Wno-psabi",
+        "-shared",
+        "-fPIC",
+        "-ffp-contract=off",
+        "-DSP_LANES=16",
+        "-DSP_MODULE=_wide",
+    ]
+    source = KERNELS / "module.cpp"
     subprocess.run(["g++", *flags, "-I", sysconfig.get_path("include"), source, "-o", library], check=True)
-    wide = NativeBackend(
+    return NativeBackend(
         "wide", importlib.util.module_from_spec(importlib.util.spec_from_file_location("_wide", library))
     )
-    wide._token_limit = lambda dtype: torch.inf
-    return wide
-
-
-@pytest.fixture(autouse=True)
-def never_hand_over_to_torch(monkeypatch):
-    monkeypatch.setattr(NativeBackend, "_loses_race", lambda *_: False)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -76,12 +86,87 @@ def path_to(parents, node):
     return [*path_to(parents, parents[node]), node] if node >= 0 else []
 
 
-def test_the_kernels_were_built():
-    assert "portable" in dispatch.runnable_variants()
+def logits_after(engine, state, tokens):
+    return engine.extend(state, tokens).logits[0]
+
+
+def test_every_variant_that_this_cpu_can_run_was_built_with_threads():
+    expected = importlib.import_module("hf_specprefill.kernels.cpu._portable").runnable()
+    assert dispatch.runnable_variants() == list(expected)
+    if sys.platform == "linux":
+        assert all(dispatch.native_backend(variant).module.threaded() for variant in expected)
 
 
 def test_self_check(backend):
-    assert backend.agrees_with_reference()
+    assert agrees_with_reference(backend)
+
+
+@pytest.mark.parametrize("kernel", ["linear", "prefill", "attend", "move", "top"])
+@pytest.mark.parametrize("forced", [False, True])
+def test_a_build_with_a_wrong_kernel_is_not_used(model, monkeypatch, kernel, forced):
+    linear = NativeBackend.linear
+    wrong = {
+        "linear": lambda self, *arguments: linear(self, *arguments) + 1,
+        "prefill": lambda self, x, *others: linear(self, x, *others) + (len(x) > 72),
+        "attend": lambda self, query, *_: query,
+        "move": lambda *_: None,
+        "top": lambda self, logits, k: TorchBackend().top(logits.roll(10, -1), k),
+    }
+    monkeypatch.setattr(NativeBackend, kernel.replace("prefill", "linear"), wrong[kernel])
+    for name in ("_verified", "_best_backend"):
+        monkeypatch.setattr(dispatch, name, getattr(dispatch, name).__wrapped__)
+    if forced:
+        monkeypatch.setenv("HF_SPECPREFILL_KERNELS", "portable")
+    with pytest.warns(UserWarning, match="disagree with torch"):
+        assert_drafts_like_stock(model, tiny_inputs(9))
+    assert sp.last_stats(model).backend == "torch"
+
+
+def test_only_plain_memory_crosses_the_boundary():
+    emptied = torch.ones(4, 4)
+    emptied.untyped_storage().resize_(0)
+    subclass = torch.ones(4).as_subclass(type("Quantised", (torch.Tensor,), {}))
+    for tensor in (torch.ones(4, 4).T, torch.ones(4).double(), torch.ones(4, device="meta"), emptied, subclass):
+        with pytest.raises(ValueError, match="cannot read"):
+            operand(tensor)
+
+
+def test_the_kernels_check_what_they_are_given(backend):
+    def ones(*shape, dtype=torch.float32):
+        return operand(torch.ones(shape, dtype=dtype))
+
+    linear = {"x": ones(2, 8), "matrix": Matrix.dense(torch.ones(3, 8)).operand(), "out": ones(2, 3)}
+    attend = {"query": ones(2, 4, 8), "out": ones(2, 4, 8), "key": ones(2, 2, 8), "value": ones(2, 2, 8), "scale": 1.0}
+    attend |= {"caches": [(ones(2, 5, 8), ones(2, 5, 8))], "segments": [(3, 2, [-1, 0])]}
+    move = {"buffers": [ones(2, 5, 8)], "pairs": [(4, 3)]}
+    cases = [
+        ("linear", linear, {"x": ones(2, 9)}, "x has the wrong shape"),
+        ("linear", linear, {"out": ones(1, 3)}, "out has the wrong shape"),
+        ("linear", linear, {"out": ones(2, 3, dtype=torch.bfloat16)}, "out has the wrong dtype"),
+        ("linear", linear, {"matrix": Matrix(torch.ones(2, 8), 0, 3, 8).operand()}, "matrix has the wrong shape"),
+        ("linear", linear, {"matrix": Matrix.dense(torch.ones(3, 8).half()).operand()}, "matrix has the wrong dtype"),
+        ("linear", linear, {"x": None}, "x is not a tuple"),
+        ("attend", attend, {"segments": [(4, 2, None)]}, "no room"),
+        ("attend", attend, {"segments": [(3, 2, [-1, 1])]}, "out of range"),
+        ("attend", attend, {"segments": [(0, 1, None)] * 2}, "too few"),
+        ("attend", attend, {"caches": [(ones(1, 5, 8), ones(1, 5, 8))]}, "caches has the wrong shape"),
+        ("attend", attend, {"caches": [(ones(2, 5, 8, dtype=torch.bfloat16),) * 2]}, "caches has the wrong dtype"),
+        ("attend", attend, {"sinks": ones(3)}, "sinks has the wrong shape"),
+        ("move", move, {"pairs": [(5, 3)]}, "out of range"),
+        ("top", {"logits": ones(2, 5), "k": 5}, {"k": 6}, "out of range"),
+    ]
+    for name, valid, change, message in cases:
+        getattr(backend.module, name)(**valid, n_threads=2)
+        with pytest.raises(ValueError, match=message):
+            getattr(backend.module, name)(**valid | change, n_threads=2)
+    with pytest.raises(ValueError, match="wrong kind of handle"):
+        backend.module.run_stack(stack=1)
+
+
+def test_the_kernels_return_none_with_a_reference_of_its_own(backend):
+    # Python 3.12's `Py_RETURN_*` macros would take none, and a wheel that is built there runs on 3.10 too.
+    assert not any("Py_RETURN_" in line.partition("//")[0] for path in KERNELS.glob("*.[hc]*") for line in path.open())
+    assert backend.module.move(buffers=[], pairs=[]) is None
 
 
 @given(
@@ -122,8 +207,7 @@ def test_every_16_bit_value_is_read_and_rounded_like_torch(backend, dtype):
 def test_attention(backend, dtype, head_counts, size, rows, window, softcap, sinks):
     heads, kv_heads = head_counts
     segments = [
-        Segment(row, past, shape) if isinstance(shape, int) else Segment(row, past, len(shape), shape)
-        for row, (past, shape) in enumerate(rows)
+        Segment(past, shape) if isinstance(shape, int) else Segment(past, len(shape), shape) for past, shape in rows
     ]
     count = sum(segment.count for segment in segments)
     rule = AttentionRule(size**-0.5, window, softcap, randn(heads, dtype=dtype) if sinks else None)
@@ -131,13 +215,17 @@ def test_attention(backend, dtype, head_counts, size, rows, window, softcap, sin
     cache = [randn(len(rows), kv_heads, 850, size, dtype=dtype, seed=seed) for seed in (3, 4)]
     ours, theirs = [x.clone() for x in cache], [x.double() for x in cache]
 
-    out = backend.attend(*inputs, ours, Layout(segments), rule)
-    assert_close(out, TorchBackend().attend(*(x.double() for x in inputs), theirs, Layout(segments), rule))
+    out = backend.attend(*inputs, [*map(Buffers, *ours)], Layout(segments), rule)
+    assert_close(
+        out, TorchBackend().attend(*(x.double() for x in inputs), [*map(Buffers, *theirs)], Layout(segments), rule)
+    )
     assert all(torch.equal(a.double(), b) for a, b in zip(ours, theirs, strict=True))
 
     first = segments[0]
     path = path_to(first.parents or range(-1, first.count), first.count - 1)
-    alone = backend.attend(*(x[path] for x in inputs), cache, Layout([Segment(0, first.past, len(path))]), rule)
+    alone = backend.attend(
+        *(x[path] for x in inputs), [*map(Buffers, *cache)][:1], Layout([Segment(first.past, len(path))]), rule
+    )
     assert torch.equal(alone, out[path])
 
 
@@ -154,20 +242,18 @@ def test_top(backend, dtype, rows, size, k):
 def test_a_tree_node_has_the_bits_of_plain_decoding(backend, dtype, parents, prompt_length):
     model = tiny_model("qwen3", dtype=dtype, max_position_embeddings=512, attention_bias=True)
     prompt = tiny_inputs(prompt_length)["input_ids"][0].tolist()
-    tokens, segment = list(range(5, 5 + len(parents))), Segment(0, prompt_length, len(parents), parents)
-    path = path_to(parents, len(parents) - 1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hf_specprefill.kernels.packed.choose_backend", lambda *_: backend)
-        drafted, plain = PackedModel(model), PackedModel(model)
-    assert "2 of 2" in drafted.description
-    drafted.extend(prompt)
-    plain.extend(prompt[:2])
-    plain.extend(prompt[2:])
-    logits = drafted.run(tokens, [prompt_length + depth for depth in segment.depths], [segment], None)
+    tree, path = DraftTree(list(range(5, 5 + len(parents))), parents), path_to(parents, len(parents) - 1)
+    engine, drafted, plain, batch = Engine(model, backend), SequenceState(), SequenceState(), Pass()
+    assert engine.is_exact
+    engine.extend(drafted, prompt)
+    engine.extend(plain, prompt[:2])
+    engine.extend(plain, prompt[2:])
+    batch.add_tree(drafted, tree, prompt_length)
+    logits = engine.run(batch).logits
     for node in path:
-        assert torch.equal(plain.extend([tokens[node]]), logits[node])
-    drafted.keep(0, path)
-    assert torch.equal(plain.extend([7]), drafted.extend([7]))
+        assert torch.equal(logits_after(engine, plain, [tree.tokens[node]]), logits[node])
+    drafted.commit(path)
+    assert torch.equal(logits_after(engine, plain, [7]), logits_after(engine, drafted, [7]))
 
 
 @pytest.mark.parametrize("variant", [*dispatch.runnable_variants(), "torch"])
@@ -183,18 +269,29 @@ def test_an_unknown_variant_is_refused(model, monkeypatch):
         sp.enable(model).generate(**tiny_inputs(3), max_new_tokens=1)
 
 
-def test_long_prefills_go_to_torch_where_it_is_faster(model, monkeypatch):
-    monkeypatch.setenv("HF_SPECPREFILL_KERNELS", "portable")
-    monkeypatch.setattr(NativeBackend, "_loses_race", lambda self, dtype, tokens: tokens > 100)
-    assert "torch is faster" in PackedModel(model).description
-    assert_drafts_like_stock(model, tiny_inputs(150))
+def test_matrix_hardware_takes_long_prefills_and_never_a_tree(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+    monkeypatch.setattr(dispatch, "_WIDE_MODEL", 0)
+    model, linear, on_torch = sp.enable(tiny_model(dtype=torch.bfloat16), None, prefix_cache=0), functional.linear, []
+    assert "run on torch" in Engine(model).description
+    monkeypatch.setattr(functional, "linear", lambda x, *others: on_torch.append(x.shape[1]) or linear(x, *others))
+    options = {**tiny_inputs(*[20] * 8), "max_new_tokens": 20, "return_dict_in_generate": True, "output_logits": True}
+    plain = model.generate(**options)
+    drafted = model.generate(**options, assistant_model=Scripted(plain.sequences, 20), tree_size=128)
+    assert sp.last_stats(model).accepted > 0
+    assert all(map(torch.equal, plain.logits, drafted.logits))
+    assert set(on_torch) == {160, 8}  # the prompts' tokens, and then their last ones in the output layer
+    monkeypatch.setenv("HF_SPECPREFILL_KERNELS", dispatch.runnable_variants()[0])
+    assert Engine(model).is_exact
 
 
-@pytest.mark.parametrize("kind", ["in place", "replacing", "before", "global"])
-def test_layers_that_run_in_one_call_still_obey_hooks(kind):
+@pytest.mark.parametrize("kind", ["in place", "replacing", "before", "global", "global on one MLP"])
+def test_a_model_that_ran_in_one_call_obeys_later_hooks(kind):
     model = tiny_model(num_hidden_layers=5)
     layer = model.model.layers[2]
-    assert len(PackedModel(model)._view.model.layers[0].forward.followers) == 4
+    layer.mlp.is_marked = True
+    assert Engine(model).is_exact
+    before = sp.enable(model).generate(**tiny_inputs(9), max_new_tokens=20)
     with {
         "in place": lambda: layer.register_forward_hook(lambda _, inputs, out: out.mul_(0.5)),
         "replacing": lambda: layer.register_forward_hook(lambda _, inputs, out: out * 0.5),
@@ -202,20 +299,30 @@ def test_layers_that_run_in_one_call_still_obey_hooks(kind):
         "global": lambda: torch.nn.modules.module.register_module_forward_hook(
             lambda module, inputs, out: out.mul_(0.5) if type(module) is type(layer) else None
         ),
+        "global on one MLP": lambda: torch.nn.modules.module.register_module_forward_hook(
+            lambda module, inputs, out: out * 0.5 if hasattr(module, "is_marked") else None
+        ),
     }[kind]():
-        assert_drafts_like_stock(model, tiny_inputs(9))
+        hooked = model.generate(**tiny_inputs(9), max_new_tokens=20)
+        assert hooked.equal(assert_drafts_like_stock(model, tiny_inputs(9)))
+        assert not hooked.equal(before)
 
 
 @pytest.mark.parametrize("length", [9, 300])
 def test_the_last_layer_skips_tokens_without_logits_unless_it_is_watched(length):
     model, tokens = tiny_model(max_position_embeddings=512), tiny_inputs(length)["input_ids"][0].tolist()
-    arguments, skipping = (tokens, range(length), [Segment(0, 0, length)]), PackedModel(model)
-    assert skipping._view.model.layers[-1].forward.is_final
-    assert torch.equal(skipping.run(*arguments, [4, length - 1]), PackedModel(model).run(*arguments, None)[[4, -1]])
+    engine, results = Engine(model), []
+    for n_wanted in (5, length):
+        batch = Pass(PassOptions(tapped=[0, 1]))
+        batch.add_chain(SequenceState(), tokens, n_wanted=n_wanted)
+        results.append(engine.run(batch).select(slice(-5, None)))
+    assert engine.is_exact
+    assert results[0].logits.equal(results[1].logits)
+    assert all(results[0].hidden_states[layer].equal(results[1].hidden_states[layer]) for layer in (0, 1))
     for watched in (model.model.norm, model.model.layers[-1], model.model):
         seen = []
         with watched.register_forward_hook(lambda _, inputs, out, seen=seen: seen.append(out[0])):
-            PackedModel(model).extend(tokens)
+            Engine(model).extend(SequenceState(), tokens)
             model(torch.tensor([tokens]))
         torch.testing.assert_close(*seen, atol=1e-3, rtol=1e-3)
 
@@ -223,19 +330,19 @@ def test_the_last_layer_skips_tokens_without_logits_unless_it_is_watched(length)
 @given(st.lists(st.integers(1, 20), min_size=2, max_size=4), st.sampled_from([torch.bfloat16, torch.float16]))
 def test_a_row_has_the_same_bits_in_any_batch(lengths, dtype):
     model = tiny_model(dtype=dtype, num_hidden_layers=3)
-    tokens, alone = tiny_inputs(sum(lengths))["input_ids"][0].tolist(), lengths[-1]
-    positions = [position for length in lengths for position in range(length)]
-    segments = [Segment(row, 0, length) for row, length in enumerate(lengths)]
-    together = PackedModel(model, rows=len(lengths)).run(tokens, positions, segments, None)
-    assert torch.equal(PackedModel(model).extend(tokens[-alone:]), together[-1])
+    engine, batch = Engine(model), Pass()
+    for seed, length in enumerate(lengths):
+        batch.add_chain(SequenceState(), tokens := tiny_inputs(length, seed=seed)["input_ids"][0].tolist())
+    assert torch.equal(logits_after(engine, SequenceState(), tokens), engine.run(batch).logits[-1])
 
 
 def test_kernels_read_the_models_own_weights(model):
-    packed = PackedModel(model)
-    packed.extend([1, 2])
-    own = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
-    held = [*packed._view.parameters(), *(x for layer in packed._view.model.layers for x in layer.forward.tensors)]
-    assert {x.untyped_storage().data_ptr() for x in held if x is not None} == own
+    engine = Engine(model)
+    assert engine.is_exact
+    for parameter in model.parameters():
+        parameter.data *= 0.8
+    expected = model(torch.tensor([[1, 2]])).logits[0, -1]
+    torch.testing.assert_close(logits_after(engine, SequenceState(), [1, 2]), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_without_native_modules_torch_runs_and_says_so_once(model, monkeypatch):

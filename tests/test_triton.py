@@ -13,14 +13,14 @@ from tiny import tiny_inputs, tiny_model
 
 import hf_specprefill as sp
 from hf_specprefill.kernels import dispatch
-from hf_specprefill.kernels.cache import KVCache
 from hf_specprefill.kernels.layout import Layout, Segment
+from hf_specprefill.kernels.operands import Buffers
 from hf_specprefill.kernels.reference import AttentionRule, Scoring, TorchBackend
 
 pytest.importorskip("triton")
 from hf_specprefill.kernels.triton import backend
 from hf_specprefill.kernels.triton.attention import Tables, tree_attention
-from hf_specprefill.kernels.triton.compaction import move_slots
+from hf_specprefill.kernels.triton.compaction import move_tokens
 from hf_specprefill.kernels.triton.scoring import attention_scores
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -31,24 +31,25 @@ def randn(*shape, dtype):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
 
 
-def tree(row, past, nodes):
-    return Segment(row, past, nodes, [(node - 1) // 3 for node in range(nodes)])
+def tree(past, nodes):
+    return Segment(past, nodes, [(node - 1) // 3 for node in range(nodes)])
 
 
 LAYOUTS = {
-    "one node": ([tree(0, 277, 1)], {}),
-    "empty cache": ([Segment(0, 0, 9)], {}),
-    "full tree": ([tree(0, 131, 70)], {}),
-    "batch": ([tree(2, 3, 5), tree(0, 263, 13), Segment(1, 64, 3)], {}),
-    "window": ([tree(0, 301, 11), tree(1, 7, 4)], {"window": 259}),
-    "window inside the tree": ([tree(0, 33, 20)], {"window": 2}),
-    "soft-capping and sinks": ([tree(0, 45, 6)], {"softcap": 1.5, "sinks": torch.arange(6.0, device=DEVICE)}),
+    "one node": ([tree(277, 1)], {}),
+    "empty cache": ([Segment(0, 9)], {}),
+    "full tree": ([tree(131, 70)], {}),
+    "batch": ([tree(3, 5), tree(263, 13), Segment(64, 3)], {}),
+    "window": ([tree(301, 11), tree(7, 4)], {"window": 259}),
+    "window inside the tree": ([tree(33, 20)], {"window": 2}),
+    "soft-capping and sinks": ([tree(45, 6)], {"softcap": 1.5, "sinks": torch.arange(6.0, device=DEVICE)}),
 }
 
 
 def attention_inputs(layout, dtype, size):
     query, new = randn(layout.count, 6, size, dtype=dtype), randn(2, layout.count, 2, size, dtype=dtype)
-    return [query, *new], list(randn(2, 3, 2, 400, size, dtype=dtype))
+    capacities = range(400, 400 + len(layout.segments))
+    return [query, *new], [Buffers(*randn(2, 2, capacity, size, dtype=dtype)) for capacity in capacities]
 
 
 @pytest.mark.parametrize(("dtype", "size"), FORMS)
@@ -56,21 +57,24 @@ def attention_inputs(layout, dtype, size):
 def test_tree_attention(name, dtype, size):
     layout, rule = Layout(LAYOUTS[name][0]), AttentionRule(size**-0.5, **LAYOUTS[name][1])
     inputs, cache = attention_inputs(layout, dtype, size)
-    exact_cache = [x.double() for x in cache]
+    exact_cache = [Buffers(x.keys.double(), x.values.double()) for x in cache]
     expected = TorchBackend().attend(*(x.double() for x in inputs), exact_cache, layout, rule)
     tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
     out = tree_attention(*inputs, cache, layout, rule)
     torch.testing.assert_close(out.double(), expected, atol=tolerance, rtol=tolerance)
-    assert all(torch.equal(a.double(), b) for a, b in zip(cache, exact_cache, strict=True))
+    assert all(
+        a.keys.double().equal(b.keys) and a.values.double().equal(b.values)
+        for a, b in zip(cache, exact_cache, strict=True)
+    )
 
 
 def test_lengths_are_read_from_the_device():
     """What a CUDA graph needs: the same launches serve another length once its table has been rewritten."""
-    layout, rule = Layout([tree(0, 10, 5)]), AttentionRule(0.2)
+    layout, rule = Layout([tree(10, 5)]), AttentionRule(0.2)
     inputs, cache = attention_inputs(layout, torch.float32, 16)
-    Tables.of(layout, inputs[0].device).segments[0, 1] = 333
+    Tables.of(layout, inputs[0].device).segments[0, 0] = 333
     out = tree_attention(*inputs, cache, layout, rule)
-    torch.testing.assert_close(out, TorchBackend().attend(*inputs, cache, Layout([tree(0, 333, 5)]), rule))
+    torch.testing.assert_close(out, TorchBackend().attend(*inputs, cache, Layout([tree(333, 5)]), rule))
 
 
 @pytest.mark.parametrize(("dtype", "size"), FORMS)
@@ -91,15 +95,12 @@ def test_attention_scores(dtype, size, rows, keys, options, scoring):
 
 @pytest.mark.parametrize(("dtype", "size"), FORMS)
 def test_compaction(dtype, size):
-    buffers, cache, pairs = (
-        list(randn(6, 2, 3, 21, size, dtype=dtype)),
-        KVCache(2),
-        [(9, 8), (10, 9), (17, 10), (20, 11)],
-    )
-    cache.layers = {layer: (buffers[2 * layer].clone(), buffers[2 * layer + 1].clone()) for layer in range(3)}
-    move_slots(buffers, 1, pairs)
-    TorchBackend().move(cache, 1, pairs)
-    assert all(map(torch.equal, buffers, (x for layer in cache.layers.values() for x in layer)))
+    buffers, pairs = randn(6, 3, 21, size, dtype=dtype), [(9, 8), (10, 9), (17, 10), (20, 11)]
+    expected = buffers.clone()
+    move_tokens(list(buffers), pairs)
+    TorchBackend().move([*map(Buffers, expected[:3], expected[3:])], pairs)
+    assert buffers.equal(expected)
+    assert buffers[:, :, 11].equal(buffers[:, :, 20])
 
 
 @pytest.fixture
@@ -121,7 +122,7 @@ def generate_like_stock(model, *lengths):
 
 def test_a_whole_call(fresh_backend, monkeypatch):
     calls = Counter()
-    for name in ("tree_attention", "move_slots"):
+    for name in ("tree_attention", "move_tokens"):
         kernel = getattr(backend, name)
         monkeypatch.setattr(
             backend, name, lambda *args, name=name, kernel=kernel: calls.update([name]) or kernel(*args)
@@ -130,7 +131,7 @@ def test_a_whole_call(fresh_backend, monkeypatch):
     generate_like_stock(model, 9, 4)
     assert not fresh_backend.failed
     assert calls["tree_attention"] > 2 * sp.last_stats(model).target_passes  # every layer of every pass, and the checks
-    assert calls["move_slots"] > 1
+    assert calls["move_tokens"] > 1
 
 
 def broken(*_):
@@ -139,7 +140,7 @@ def broken(*_):
 
 @pytest.mark.parametrize(
     ("kernel", "replacement"),
-    [("tree_attention", broken), ("tree_attention", lambda query, *_: query), ("move_slots", lambda *_: None)],
+    [("tree_attention", broken), ("tree_attention", lambda query, *_: query), ("move_tokens", lambda *_: None)],
     ids=["compile error", "wrong attention", "wrong compaction"],
 )
 def test_a_failing_kernel_warns_once_and_torch_takes_over(fresh_backend, monkeypatch, kernel, replacement):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .versions import CACHE
 from ..errors import Unsupported
+from .versions import CACHE
 
 # Transformers turns most of these into the processors and criteria that the loop runs. The rest are the loop's own
 # job, or only have an effect together with one of the fallbacks below.

@@ -1,4 +1,4 @@
-"""Finding the transformers model inside a compiled or PEFT wrapper."""
+"""Finding the transformers model inside a pipeline, or a compiled or PEFT wrapper."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from transformers import GenerationMixin
 def innermost(model: Any) -> Any:
     """What is left of `model` without its wrappers. Anything else comes back as it is."""
     while not isinstance(model, GenerationMixin):
-        if hasattr(model, "_orig_mod"):
+        if any(cls.__module__ == "transformers.pipelines.base" for cls in type(model).__mro__):
+            model = model.model
+        elif hasattr(model, "_orig_mod"):
             model = model._orig_mod
         elif hasattr(type(model), "get_base_model"):
             model = model.get_base_model()
@@ -24,6 +26,5 @@ def innermost(model: Any) -> Any:
 def unwrap(model: Any) -> Any:
     """The model in which `generate` ends up."""
     if not isinstance(inner := innermost(model), GenerationMixin):
-        hint = " (for a pipeline, pass its .model)" if hasattr(inner, "model") else ""
-        raise ValueError(f"expected a transformers model that can generate, not {type(inner).__name__}{hint}")
+        raise ValueError(f"expected a transformers model that can generate, not {type(inner).__name__}")
     return inner

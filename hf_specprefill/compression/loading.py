@@ -9,13 +9,13 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from ..checks import check_count
-from ..models.families import check_model, max_positions
 from ..compat.loading import from_pretrained, load_tokenizer
-from ..errors import Unsupported
 from ..compat.wrappers import innermost
 from ..defaults import DEFAULT_SCORER
+from ..errors import Unsupported
 from ..hub import StrPath
 from ..kernels.dispatch import choose_backend
+from ..models.families import check_model, max_positions
 from .compressor import Compressor
 from .heads import HeadSet, shape_of
 from .options import Options

@@ -2,79 +2,87 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..engine.engine import Engine
+from ..engine.passes import PassOptions
+from ..engine.prefill import Prefill, Prompt
+from ..engine.prefixes import PrefixCache
+from ..engine.view import View, in_eval_mode
 from ..errors import Unsupported
-from ..engine.view import make_view
-from ..kernels.attention import Observer
 from ..kernels.layout import Layout, Segment
-from ..kernels.packed import PackedModel, StopPass
+from ..kernels.operands import Buffers
 from ..kernels.reference import AttentionRule, Scoring, TorchBackend
+from ..models.families import check_positions
 
+Observer = Callable[[int, Tensor, Tensor, AttentionRule], None]
+"""Gets a layer's index, its rotated queries [heads, tokens, head_dim] and its keys [kv_heads, all tokens, head_dim]."""
 Heads = Mapping[int, Sequence[int]]
 
 
-class _Watcher:
-    """The observer of a reading: it passes each layer on to `see`, and stops after `last_layer`."""
-
-    def __init__(self, last_layer: int | None) -> None:
-        self.see: Observer | None = None
-        self.last_layer = last_layer
-        self.called = False
-
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, rule: AttentionRule) -> None:
-        self.called = True
-        if self.see is not None:
-            self.see(layer, queries, keys, rule)
-        if layer == self.last_layer:
-            raise StopPass
+class _PassEnded(Exception):
+    """The last layer that is needed has been seen."""
 
 
 class Reading:
     """A scorer that has read `prefix` as deep as the last of `layers` (None: all, with logits).
 
-    A family that the packed model cannot run is run through the attention interface with no cache,
-    so that every `extend` reads the prefix again.
+    Without an engine, the model is run through the attention interface with no cache, so that every `extend` reads the
+    prefix again. The same happens where the rotary frequencies of the prefix do not hold for what follows it.
     """
 
-    def __init__(self, model: Any, prefix: Sequence[int], layers: Collection[int] | None) -> None:
-        self.layers = None if layers is None else frozenset(layers)
-        self._model = model
-        self._tokens = list(prefix)
-        self._prefix = len(prefix)
-        self._observer = _Watcher(None if layers is None else max(layers))
-        observed = range(model.config.get_text_config().num_hidden_layers) if layers is None else layers
-        self._packed: PackedModel | None
-        try:
-            self._packed = PackedModel(model, observer=self._observer, observed=observed)
-            self._packed.extend(prefix)
-        except Unsupported:
-            self._packed = None
+    def __init__(
+        self,
+        model: Any,
+        engine: Engine | None,
+        prefixes: PrefixCache | None,
+        prefix: Sequence[int],
+        layers: Collection[int] | None,
+    ) -> None:
+        self._model, self._tokens, self._prefix_length = model, list(prefix), len(prefix)
+        self._layers = range(model.config.get_text_config().num_hidden_layers) if layers is None else layers
+        self._depth = None if layers is None else max(layers) + 1
+        self._prompt = Prompt(list(prefix), range(len(prefix)))
+        self._prefill: Prefill | None = None
+        self.engine = None
+        if engine is not None:
+            with suppress(Unsupported):
+                check_positions(model.config, len(prefix), len(prefix))
+                prefill = Prefill(engine, prefixes, [self._prompt], PassOptions(depth=max(self._layers) + 1))
+                prefill.run()
+                self.engine, self._prefill = engine, prefill
 
     def __len__(self) -> int:
         return len(self._tokens)
 
     @property
-    def size(self) -> int:
-        """The bytes that keeping this reading costs."""
-        layers = self._packed.cache.layers.values() if self._packed else ()
-        return sum(buffer.nbytes for layer in layers for buffer in layer) + 40 * len(self._tokens)
-
-    def covers(self, layers: Collection[int] | None) -> bool:
-        return self.layers is None or (layers is not None and self.layers.issuperset(layers))
+    def n_read(self) -> int:
+        """The tokens of the prefix that no kept state held, not counting the one that is read again as a check."""
+        reused = self._prompt.n_reused
+        return self._prefix_length - (reused + 1 if reused else 0)
 
     def extend(self, tokens: Sequence[int], see: Observer, last_layer: int | None = None) -> Tensor | None:
         """Read more tokens and show each observed layer to `see`. Only a pass through all layers has logits."""
         self._tokens += tokens
-        self._observer.see, self._observer.last_layer = see, last_layer
-        try:
-            return self._packed.extend(tokens) if self._packed else self._run_uncached()
-        finally:
-            self._observer.see = None
+        depth = self._depth if last_layer is None else last_layer + 1
+        if self.engine is None or not self._keeps_its_frequencies():
+            return self._run_uncached(see, depth)
+        state, observed = self._prompt.state, [layer for layer in self._layers if depth is None or layer < depth]
+        result = self.engine.extend(state, tokens, PassOptions(observed=observed, depth=depth))
+        for layer, (queries, rule) in sorted(result.queries.items()):
+            see(layer, queries, state.layers[layer].tensors[0][:, : state.length], rule)
+        return None if result.logits is None else result.logits[0]
+
+    def _keeps_its_frequencies(self) -> bool:
+        with suppress(Unsupported):
+            check_positions(self._model.config, self._prefix_length, len(self._tokens))
+            return True
+        return False
 
     def score(
         self, tokens: Sequence[int], rows: int, heads: Heads | None, **scoring: Any
@@ -83,53 +91,63 @@ class Reading:
 
         `heads` maps layers to heads (None: all), and the pass stops after the last of those layers.
         """
-        backend = self._packed.backend if self._packed else TorchBackend()
+        backend = self.engine.backend if self.engine else TorchBackend()
         rows = min(rows, len(tokens))
-        found = []
+        by_layer = []
 
         def see(layer: int, queries: Tensor, keys: Tensor, rule: AttentionRule) -> None:
             if chosen := range(len(queries)) if heads is None else heads.get(layer):
-                found.append(backend.score(queries[:, -rows:], keys, rule, Scoring(chosen, **scoring)))
+                by_layer.append(backend.score(queries[:, -rows:], keys, rule, Scoring(chosen, **scoring)))
 
         logits = self.extend(tokens, see, None if heads is None else max(heads))
-        return torch.stack([scores.cpu() for scores in found]), logits
+        return torch.stack([scores.cpu() for scores in by_layer]), logits
 
     def rewind(self) -> None:
         """Forget all but the prefix."""
-        del self._tokens[self._prefix :]
-        if self._packed:
-            self._packed.cache.lengths[0] = self._prefix
+        del self._tokens[self._prefix_length :]
+        if self.engine is not None:
+            self._prompt.state.truncate(self._prefix_length)
+
+    def close(self) -> None:
+        """Leave the state after the prefix to later readings."""
+        self.rewind()
+        if self._prefill is not None:
+            self._prefill.close()
 
     @torch.no_grad()
-    def _run_uncached(self) -> Tensor | None:
-        refusal = f"{type(self._model).__name__} cannot be a scorer"
+    def _run_uncached(self, see: Observer, depth: int | None) -> Tensor | None:
+        refusal, attention = f"{type(self._model).__name__} cannot be a scorer", _UncachedAttention(see, depth)
         try:
-            view = make_view(self._model, _UncachedAttention(self._observer))
-            for module in set(view.modules()) - set(self._model.modules()):
-                module.training = False
+            view = View(in_eval_mode(self._model), attention).root
             inputs = torch.tensor([self._tokens], device=self._model.get_input_embeddings().weight.device)
             logits = view(input_ids=inputs, use_cache=False, logits_to_keep=1).logits[0, -1]
-        except StopPass:
+        except _PassEnded:
             return None
         except Unsupported as error:
             raise ValueError(f"{refusal}: {error}") from None
         except (KeyError, TypeError):
-            if self._observer.called:
+            if attention.was_called:
                 raise
-        if not self._observer.called:
+        if not attention.was_called:
             raise ValueError(f"{refusal}: it does not use transformers' attention interface")
         return logits
 
 
 class _UncachedAttention:
-    def __init__(self, observer: Observer) -> None:
-        self._observer = observer
+    def __init__(self, see: Observer, depth: int | None) -> None:
+        self._see, self._depth = see, depth
+        self.was_called = False
 
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **given: Any) -> Any:
+        self.was_called = True
         scale = given.get("scaling") or query.shape[-1] ** -0.5
         rule = AttentionRule(scale, given.get("sliding_window"), given.get("softcap"), given.get("s_aux"))
-        self._observer(module.layer_idx, query[0], key[0], rule)
+        self._see(module.layer_idx, query[0], key[0], rule)
+        if module.layer_idx + 1 == self._depth:
+            raise _PassEnded
         queries, keys, values = (x[0].transpose(0, 1) for x in (query, key, value))
-        buffers = torch.empty_like(key), torch.empty_like(value)
-        layout = Layout([Segment(0, 0, len(queries))])
-        return TorchBackend().attend(queries, keys, values, buffers, layout, rule)[None], None
+        buffers, layout = (
+            Buffers(torch.empty_like(key[0]), torch.empty_like(value[0])),
+            Layout([Segment(0, len(queries))]),
+        )
+        return TorchBackend().attend(queries, keys, values, [buffers], layout, rule)[None], None

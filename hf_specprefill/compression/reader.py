@@ -7,15 +7,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from ..engine.engine import EngineHolder
+from ..engine.prefixes import PrefixCache
+from ..errors import Unsupported
 from ..models.families import max_positions
-from .lru import BoundedCache
 from .passes import Reading
 from .tokens import Vocabulary
 
 DEFAULT_CACHE_BYTES = 256 << 20
 _LONGEST_QUESTION = 128
-_UNSTATED_WINDOW = 8192
-_SLOT = "QUESTION-GOES-HERE"
+_UNSTATED_POSITIONS = 8192
+_PLACEHOLDER = "QUESTION-GOES-HERE"
 
 
 @dataclass(frozen=True)
@@ -32,18 +34,18 @@ class Reader:
     def __init__(self, model: Any, vocabulary: Vocabulary, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
         self.model = model
         self.vocabulary = vocabulary
-        self.window = max_positions(model) or _UNSTATED_WINDOW
-        self.cache: BoundedCache[Reading] = BoundedCache(cache_bytes)
+        self.window = max_positions(model) or _UNSTATED_POSITIONS
+        self._engine, self.cache = EngineHolder(), PrefixCache(cache_bytes)
         self.tokens_read = 0
         tokenizer = vocabulary.tokenizer
         ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         self.end_tokens = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
         if tokenizer.chat_template:
-            turn = [{"role": "user", "content": _SLOT}]
+            turn = [{"role": "user", "content": _PLACEHOLDER}]
             prompt = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
         else:
-            prompt = f"{tokenizer.bos_token or 'Text:'}{_SLOT}\nAnswer:"
-        before, _, after = prompt.partition(_SLOT)
+            prompt = f"{tokenizer.bos_token or 'Text:'}{_PLACEHOLDER}\nAnswer:"
+        before, _, after = prompt.partition(_PLACEHOLDER)
         self.opening, self._closing = vocabulary.encode(before), vocabulary.encode(after)
         self._cue = vocabulary.encode_plain("\n\nQuestion:")
 
@@ -70,11 +72,13 @@ class Reader:
     @contextmanager
     def read(self, text: Sequence[int], layers: Collection[int] | None) -> Iterator[Reading]:
         """The model after `text`. The block has the reading to itself."""
-        prefix = (*self.opening, *text, *self._cue)
-        reading = self.cache.take(prefix)
-        if reading is None or not reading.covers(layers):
-            reading = Reading(self.model, prefix, layers)
-            self.tokens_read += len(prefix)
-        yield reading
-        reading.rewind()
-        self.cache.put(prefix, reading, reading.size)
+        try:
+            engine = self._engine.get(self.model)
+        except Unsupported:
+            engine = None
+        reading = Reading(self.model, engine, self.cache, [*self.opening, *text, *self._cue], layers)
+        self.tokens_read += reading.n_read
+        try:
+            yield reading
+        finally:
+            reading.close()

@@ -63,21 +63,21 @@ class Drafting:
         self.proposers: list[str | None] = []
         self.begin(0)
 
-    def begin(self, most: int) -> None:
-        """Start a tree that may be `most` drafts deep."""
+    def begin(self, max_depth: int) -> None:
+        """Start a tree that may be `max_depth` drafts deep."""
         self.tree = DraftTree([*self._tail[-1:]])
         self.slots: list[int] = []
         """The nodes that get a slot after them."""
         self.chances = [1.0]
         """The probability that each node is accepted."""
-        self._most = most
+        self._max_depth = max_depth
         self._contexts = [self._tail]
         self._expansions: dict[int, tuple[Evidence, list[tuple[float, int]]]] = {}
         self._credits = [""]
-        self._asked = [ledger for ledger in self._ledgers.values() if most > 0 and not ledger.resting]
+        self._asked = [ledger for ledger in self._ledgers.values() if max_depth > 0 and not ledger.resting]
         for ledger in self._asked:
             start = perf_counter()
-            ledger.source.prepare(most)
+            ledger.source.prepare(max_depth)
             ledger.own_seconds += perf_counter() - start
 
     @property
@@ -88,7 +88,7 @@ class Drafting:
         """(probability, token) of the possible children of a node, most likely first."""
         context = self._contexts[node]
         depth = len(context) - len(self._tail)
-        if depth >= self._most:
+        if depth >= self._max_depth:
             return []
         evidence, start = [], perf_counter()
         for ledger in self._asked:

@@ -1,45 +1,66 @@
-"""The decoding loop: choose tokens while verified logits last, then make another pass."""
+"""The decoding loop: plan a tree for each row, check the trees in one pass, accept, commit and learn."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from .drafts import NoDrafts
 from .row import Row
 from .run_ahead import RunAhead
 from .stats import Stats
 from .transcript import Transcript
 from .verifier import Verifier
 
+Accept = Callable[[], list[Row]]
+"""Chooses tokens as plain decoding would while checked logits last. Returns the rows that then need a pass."""
 
-def decode(rows: Sequence[Row], transcript: Transcript, verifier: Verifier, stats: Stats, *, exposed: bool) -> None:
+
+def step(rows: Sequence[Row], drafts: NoDrafts, verifier: Verifier, accept: Accept, stats: Stats) -> list[Row]:
+    """One pass for the rows that need it. Returns the rows that need the next."""
+    with stats.timing("draft"):
+        proposals = drafts.plan(rows)
+    with stats.timing("verify"):
+        verifier.verify(rows, proposals)
+    with stats.timing("draft"):
+        drafts.record_cost(rows)
+    with stats.timing("choose"):
+        waiting = accept()
+    with stats.timing("verify"):
+        for row in waiting:
+            row.commit()
+    with stats.timing("draft"):
+        drafts.learn(waiting)
+    return waiting
+
+
+def decode(
+    rows: Sequence[Row], transcript: Transcript, drafts: NoDrafts, verifier: Verifier, stats: Stats, *, exposed: bool
+) -> None:
     """Fill the transcript from prefilled rows.
 
     `exposed` says that the caller gets scores or the cache, which in stock generation cover finished rows too.
     """
-    advance: Callable[[], list[Row]] = partial(_advance_together, rows, transcript, exposed)
+    accept: Accept = partial(_accept_together, rows, transcript, exposed)
     if len(rows) > 1 and not exposed and RunAhead.is_possible(transcript):
-        ahead = RunAhead(transcript, verifier.max_new_tokens, rows[0].logits.shape[-1])
-        advance = partial(_advance_apart, rows, transcript, ahead)
+        accept = partial(_accept_apart, rows, transcript, RunAhead(transcript, len(rows[0].logits)))
     try:
-        while True:
-            with stats.timing("choose"):
-                waiting = advance()
-            if all(transcript.finished):
-                break
-            verifier.verify(waiting)
+        with stats.timing("choose"):
+            waiting = accept()
+        with stats.timing("draft"):
+            drafts.start(waiting)
+        while not all(transcript.finished):
+            waiting = step(waiting, drafts, verifier, accept, stats)
         for row in rows:
             row.stop()
-            verifier.conclude(row)
+        for row in (ended := [row for row in rows if not row.walking]):
+            row.commit()
+        drafts.learn(ended)
     finally:
-        stats.new_tokens = transcript.new_tokens
-        stats.proposers = [row.drafting.proposers if row.drafting else [None] * len(row.new) for row in rows]
-        for row in rows:
-            if row.drafting is not None:
-                row.drafting.close()
+        stats.new_tokens, stats.proposers = transcript.new_tokens, drafts.close(rows)
 
 
-def _advance_together(rows: Sequence[Row], transcript: Transcript, exposed: bool) -> list[Row]:
+def _accept_together(rows: Sequence[Row], transcript: Transcript, exposed: bool) -> list[Row]:
     """Take plain decoding's own steps until some rows have no logits left. Returns those rows."""
     while not all(transcript.finished):
         running = [row for row in rows if exposed or not transcript.is_padded(row.index)]
@@ -51,14 +72,14 @@ def _advance_together(rows: Sequence[Row], transcript: Transcript, exposed: bool
     return []
 
 
-def _advance_apart(rows: Sequence[Row], transcript: Transcript, ahead: RunAhead) -> list[Row]:
+def _accept_apart(rows: Sequence[Row], transcript: Transcript, ahead: RunAhead) -> list[Row]:
     """Let each row walk its tree, and write the columns that are complete. Returns the rows that can use a pass."""
     while not all(transcript.finished):
         for row in rows:
             while row.walking and ahead.may_advance(row):
                 row.take(ahead.choose(row))
-        step = transcript.steps
-        if any(len(row.new) <= step and not transcript.is_padded(row.index) for row in rows):
+        column = transcript.steps
+        if any(len(row.new) <= column and not transcript.is_padded(row.index) for row in rows):
             return [row for row in rows if not row.walking and ahead.may_advance(row)]
-        transcript.append([row.new[step] if step < len(row.new) else 0 for row in rows])
+        transcript.append([row.new[column] if column < len(row.new) else 0 for row in rows])
     return []

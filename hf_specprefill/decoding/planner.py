@@ -13,7 +13,8 @@ from .drafting import Drafting
 MAX_DRAFTS = 127  # for each row, when the size is chosen from cost
 _HORIZONS = (1, 2, 3, 6, 16)  # cost curves have steps, so a node that does not pay alone may pay with the next few
 _HOPE = 0.45  # a node's children are looked up only once a child this likely would be the next best node
-_LEAD, _OWN_PLACE = 2.0, 0.3  # tokens ahead by which a row is e times less likely to end last; what is left then
+# A row's weight falls by a factor of e for every `_URGENCY_SCALE` tokens that it is ahead, down to `_MIN_WEIGHT`.
+_URGENCY_SCALE, _MIN_WEIGHT = 2.0, 0.3
 _MARGIN = 1.01  # drafting must promise this much more than plain decoding
 
 
@@ -22,9 +23,9 @@ def urgencies(lengths: Sequence[int]) -> list[float]:
 
     A batch lasts as long as its slowest row. A token for a row that is ahead saves only that row's place in one pass.
     """
-    behind = [math.exp((min(lengths) - length) / _LEAD) for length in lengths]
+    behind = [math.exp((min(lengths) - length) / _URGENCY_SCALE) for length in lengths]
     mean = sum(behind) / len(behind)
-    return [_OWN_PLACE + (1 - _OWN_PLACE) * share / mean for share in behind]
+    return [_MIN_WEIGHT + (1 - _MIN_WEIGHT) * share / mean for share in behind]
 
 
 def plan(
@@ -107,7 +108,7 @@ class _Frontier:
         self._rows, self._chain, self._worth = rows, chain, worth or [1.0] * len(rows)
         # (-chance, row, parent, rank of the child, the parent's chance, its children or None if not asked for yet)
         self._heap: list[tuple[float, int, int, int, float, list[tuple[float, int]] | None]] = [
-            (-own, index, 0, 0, own, None) for index, own in enumerate(self._worth)
+            (-weight, index, 0, 0, weight, None) for index, weight in enumerate(self._worth)
         ]
         heapq.heapify(self._heap)
 

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ..drafters.base import States
+from ..engine.state import SequenceState
 from ..kernels.reference import Top
 from ..tree import DraftTree
-from .drafting import Drafting
+
+
+@dataclass(frozen=True)
+class CheckedTree:
+    """What one pass made of a row's tree. The tensors have a row for each node, and then one for each slot."""
+
+    tree: DraftTree
+    slots: Sequence[int]
+    """The nodes that had a slot after them."""
+    logits: Tensor
+    hidden_states: Mapping[int, Tensor]
+    top: Top
+    """The likeliest tokens at each node, on the host, and their probabilities."""
 
 
 @dataclass
@@ -18,40 +30,33 @@ class Row:
     index: int
     prompt: list[int]
     """The caller's prompt without padding, which is what drafters see."""
-    unread: list[int]
-    """What the prefill reads: the prompt less what is cached, or its compressed form."""
-    positions: list[int]
-    """The position ids of `unread`."""
+    state: SequenceState
+    prompt_position: int
+    """The position id of the last token that the prefill read."""
+    checked: CheckedTree
     new: list[int] = field(default_factory=list)
-    drafting: Drafting | None = None
-
-    tree: DraftTree = field(init=False)
-    logits: Tensor = field(init=False)
-    """[nodes, vocabulary] of the last pass."""
-    path: list[int] = field(init=False)
-    """The accepted nodes of `tree`, whose keys are to stay in the cache."""
-    walking: bool = False
-    """Whether `logits[path[-1]]` predicts the next token. If not, the row needs a pass."""
-    concluded: bool = True
-    top: Top = ((), ())
-    """The likeliest tokens at each node, on the host, and their probabilities."""
-    states: Callable[[int], States] | None = None
-    """The target's states at a node, if the drafter needs any."""
-    seconds: float | None = None
+    path: list[int] = field(default_factory=lambda: [0])
+    """The accepted nodes of the checked tree."""
+    walking: bool = True
+    """Whether the logits of the path's last node predict the next token. If not, the row needs a pass."""
 
     @property
     def position(self) -> int:
         """The position id of the newest token."""
-        return self.positions[-1] + len(self.new)
+        return self.prompt_position + len(self.new)
+
+    @property
+    def logits(self) -> Tensor:
+        """The logits [vocabulary] that predict the next token."""
+        return self.checked.logits[self.path[-1]]
 
     @property
     def likeliest(self) -> int:
-        """The argmax of the logits that predict the next token."""
-        return self.top[0][self.path[-1]][0]
+        """The argmax of those logits."""
+        return self.checked.top[0][self.path[-1]][0]
 
-    def receive(self, tree: DraftTree, logits: Tensor, top: Top) -> None:
-        self.top = top
-        self.tree, self.logits, self.path, self.walking, self.concluded = tree, logits, [0], True, False
+    def receive(self, checked: CheckedTree) -> None:
+        self.checked, self.path, self.walking = checked, [0], True
 
     def take(self, token: int) -> None:
         """Append the token that the target chose, and descend if it was drafted.
@@ -59,14 +64,19 @@ class Row:
         This is the whole acceptance rule: drafts never influence the choice, they only save the next pass.
         """
         self.new.append(token)
-        child = self.tree.child(self.path[-1], token)
+        child = self.checked.tree.child(self.path[-1], token)
         if child is None:
             self.walking = False
         else:
             self.path.append(child)
 
+    def commit(self) -> None:
+        """Keep the accepted path in the row's state. The prefill has already done so for the prompt."""
+        if self.state.has_pending:
+            self.state.commit(self.path)
+
     def stop(self) -> None:
-        """End the row. As in plain decoding, its last token stays out of the cache even if it was drafted."""
+        """End the row. As in plain decoding, its last token stays out of its state even if it was drafted."""
         if self.walking and len(self.path) > 1:
             self.path.pop()
             self.walking = False

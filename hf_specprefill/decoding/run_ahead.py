@@ -30,8 +30,12 @@ class RunAhead:
         # A row that ran past an unforeseen stop would leave the generator in a state that depends on the drafts.
         return are_stateless(transcript.processors) and (not transcript.sampled or are_predictable(transcript.criteria))
 
-    def __init__(self, transcript: Transcript, max_new_tokens: int, vocab_size: int) -> None:
-        self._transcript, self._prompts, self._max_new_tokens = transcript, transcript.input_ids, max_new_tokens
+    def __init__(self, transcript: Transcript, vocab_size: int) -> None:
+        self._transcript, self._prompts, self._max_new_tokens = (
+            transcript,
+            transcript.input_ids,
+            transcript.max_new_tokens,
+        )
         rows = len(self._prompts)
         self._processors = [[_for_row(processor, row) for processor in transcript.processors] for row in range(rows)]
         ends = [c.eos_token_id for c in transcript.criteria if type(c) is transformers.EosTokenCriteria]
@@ -51,7 +55,7 @@ class RunAhead:
     def choose(self, row: Row) -> int:
         if self._transcript.plain:
             return row.likeliest
-        scores = row.logits[row.path[-1], None].to(self._prompts.device, torch.float32, copy=True)
+        scores = row.logits[None].to(self._prompts.device, torch.float32, copy=True)
         if processors := self._processors[row.index]:
             input_ids = torch.cat([self._prompts[row.index], self._prompts.new_tensor(row.new)])[None]
             for processor in processors:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..drafters.base import LOCK, Drafter, Source
 from ..drafters.costs import CostCurve
 from ..drafters.mixture import HEADS, Mixture
 from ..drafters.suffix import SuffixIndex, TextSource
 from ..drafters.target import Target
+from ..engine.prefixes import PrefixCache
 from .drafting import Drafting
 from .stats import Stats
 
@@ -20,11 +22,14 @@ class Speculation:
     target: Target
     tree_size: int | None = None
     draft_text: SuffixIndex | None = None
+    prefixes: PrefixCache | None = None
 
     def start(self, prompt: Sequence[int], sampled: bool, stats: Stats) -> Drafting:
         sources: list[Source] = list(self.drafter.start(prompt, self.target))
         if self.draft_text is not None:
             sources.append(TextSource(self.draft_text))
+        for source in sources:
+            source.prefixes = self.prefixes
         names = [source.name for source in sources if not source.exclusive]
         fresh = Mixture(beside_head=len(names) > 1 and any(name in HEADS for name in names))
         mixture = self.drafter.mixtures.setdefault("sampled" if sampled else "greedy", fresh)
@@ -37,6 +42,15 @@ class Speculation:
             if key not in self.drafter.costs:
                 self.drafter.costs[key] = CostCurve(free_tokens=5 if on_cpu else 80)
             return self.drafter.costs[key]
+
+
+def bound_target(drafter: Drafter, model: Any, tokenizer: Any = None) -> Target:
+    """The model as the drafter knows it. A drafter binds on first use, and again when it meets another model."""
+    target = drafter.target
+    if target is None or target.config is not model.config or (tokenizer is not None and target.tokenizer is None):
+        target = Target.of(model, tokenizer)
+        drafter.bind(target)
+    return target
 
 
 class NoDrafter(Drafter):

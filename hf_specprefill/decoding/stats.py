@@ -21,7 +21,7 @@ class Stats:
 
     prompt_tokens: int = 0
     prefilled_tokens: int = 0
-    """Prompt tokens that the target read in this call: fewer after compression or with a cache."""
+    """Prompt tokens that the target read in this call: fewer after compression, or when a prefix was reused."""
     new_tokens: int = 0
     target_passes: int = 0
     """The prefill counts as one. Passes made by stock generation are not counted."""
@@ -40,6 +40,8 @@ class Stats:
     """OWL's [SPEC] tokens that the target was given."""
     proposers: list[list[str | None]] = field(default_factory=list, repr=False)
     """For each row and new token, the drafter that proposed it, or None if the token ended a pass."""
+    reused_tokens: int = 0
+    """Prompt tokens that were not read again, because an earlier call or another row had read them."""
 
     @property
     def tokens_per_pass(self) -> float:

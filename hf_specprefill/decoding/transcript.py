@@ -20,6 +20,7 @@ class Transcript:
     def __init__(self, input_ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
         self.input_ids, self.processors, self.criteria = input_ids, quickened(processors), criteria
         self._streamer = streamer
+        self.max_new_tokens = max(1, (criteria.max_length or config.max_length) - input_ids.shape[1])
         self.sampled = bool(config.do_sample)
         self.scores: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_logits else None
@@ -43,7 +44,7 @@ class Transcript:
         """The next token of every row, with plain decoding's use of the generator."""
         if self.plain:
             return [row.likeliest for row in rows]
-        logits = torch.stack([row.logits[row.path[-1]] for row in rows]).to(self._device, torch.float32)
+        logits = torch.stack([row.logits for row in rows]).to(self._device, torch.float32)
         scores = self.processors(self.input_ids, logits)
         if self.scores is not None:
             self.scores += (scores,)

@@ -8,6 +8,7 @@ is worth, and the target checks every token.
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,7 @@ from typing import Any, ClassVar, NoReturn
 
 from torch import Tensor
 
+from ..engine.prefixes import PrefixCache
 from .costs import CostCurve
 from .mixture import Mixture
 from .target import Target
@@ -68,6 +70,7 @@ class Source:
     top_k: int = 0  # how many of the target's top tokens `observe` needs; 0 if it is not to be called
     exclusive: bool = False  # whether it never guesses in the same pass as another source
     slot_gain: float = 0.0  # tokens that a slot's state would add to the pass after this one; inf asks for all slots
+    prefixes: PrefixCache | None = None  # where a draft model may keep what it has read; set after `Drafter.start`
 
     def prepare(self, most: int) -> None:
         """Do the slow work for a tree up to `most` tokens deep. Runs without the lock, and is skipped with `guess`."""
@@ -109,8 +112,31 @@ class Drafter:
         self.target = target
 
     def reset(self) -> None:
-        """Forget earlier requests. Pass timings hold nothing of them and are kept."""
-        self.mixtures.clear()
+        """Forget earlier requests, and the prefixes kept by the models that this drafter has served.
+
+        Pass timings hold nothing of those requests and are kept.
+        """
+        with LOCK:
+            self.mixtures.clear()
+            served = list(self._prefix_caches)
+        for prefixes in served:
+            prefixes.clear()
+
+    def clear_on_reset(self, prefixes: PrefixCache) -> None:
+        with LOCK:
+            self._prefix_caches.add(prefixes)
+
+    @cached_property
+    def _prefix_caches(self) -> weakref.WeakSet[PrefixCache]:
+        return weakref.WeakSet()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_prefix_caches"}
+
+    @property
+    def is_private(self) -> bool:
+        """Whether this drafter was given `memory=0`, which promises that its calls leave no trace for others."""
+        return getattr(self, "memory", None) == 0
 
     @property
     def needs(self) -> Needs:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..engine.prefixes import PrefixCache
 from .base import Drafter, Needs, Source
 from .stored import Arrays, StoredDrafter
 from .target import Target
@@ -30,11 +31,20 @@ class HybridDrafter(StoredDrafter):
             drafter.reset()
         super().reset()
 
+    def clear_on_reset(self, prefixes: PrefixCache) -> None:
+        for drafter in self.drafters:
+            drafter.clear_on_reset(prefixes)
+        super().clear_on_reset(prefixes)
+
+    @property
+    def is_private(self) -> bool:
+        return any(drafter.is_private for drafter in self.drafters)
+
     @property
     def needs(self) -> Needs:
         needs = [drafter.needs for drafter in self.drafters]
-        slots = (own.slot for own in needs if own.slot is not None)
-        return Needs(frozenset().union(*(own.layers for own in needs)), next(slots, None))
+        slots = (part.slot for part in needs if part.slot is not None)
+        return Needs(frozenset().union(*(part.layers for part in needs)), next(slots, None))
 
     def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
         return [source for drafter in self.drafters for source in drafter.start(prompt, target)]
@@ -44,9 +54,9 @@ class HybridDrafter(StoredDrafter):
         for index, drafter in enumerate(self.drafters):
             if not isinstance(drafter, StoredDrafter):
                 raise ValueError(f"a {type(drafter).__name__} cannot be saved as part of a HybridDrafter")
-            config, own = drafter.state()
+            config, part_arrays = drafter.state()
             configs.append({"drafter_type": drafter.drafter_type, **config})
-            arrays.update({f"{index}.{name}": array for name, array in own.items()})
+            arrays.update({f"{index}.{name}": array for name, array in part_arrays.items()})
         return {"drafters": configs}, arrays
 
     @classmethod
@@ -54,6 +64,8 @@ class HybridDrafter(StoredDrafter):
         parts = []
         for index, part in enumerate(config["drafters"]):
             prefix = f"{index}."
-            own = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
-            parts.append(cls.from_typed_state(part, own))
+            part_arrays = {
+                name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)
+            }
+            parts.append(cls.from_typed_state(part, part_arrays))
         return cls(*parts)

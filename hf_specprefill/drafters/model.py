@@ -12,9 +12,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..checks import check_count
-from ..models.families import max_positions
+from ..engine.engine import Engine, EngineHolder
+from ..engine.prefill import Prefill, Prompt
+from ..engine.prefixes import PrefixCache
+from ..engine.view import in_eval_mode
 from ..errors import Unsupported
-from ..kernels.packed import PackedModel
+from ..models.families import max_positions
 from .base import Context, Drafter, Guess, Source
 from .suffix import common_prefix
 from .target import Target
@@ -37,6 +40,7 @@ class ModelDrafter(Drafter):
         if not isinstance(model, PreTrainedModel) or not model.can_generate() or model.config.is_encoder_decoder:
             raise ValueError(f"ModelDrafter takes a loaded causal language model, not {type(model).__name__}")
         self.model = model
+        self.engine = EngineHolder()
         self.own = Target(model.config, tokenizer)
         longest = max_positions(model) or 2048
         self.window = longest if window is None else check_count("window", window, 4, longest)
@@ -59,32 +63,45 @@ class ModelDrafter(Drafter):
 
 
 class _Reader:
-    """Gives the draft model's logits after any text, reusing what it cached of the previous text."""
+    """Gives the draft model's logits after any text, reusing its state for the previous text."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._read: list[int] = []
-        self._packed: PackedModel | None = None
+    def __init__(self, drafter: ModelDrafter, prefixes: PrefixCache | None) -> None:
+        # Dropout would draw from the generator that the target samples with.
+        self._model, self._prefixes = in_eval_mode(drafter.model), prefixes
+        self._text: list[int] = []
+        self._prefill: Prefill | None = None
+        self.engine: Engine | None = None
         with suppress(Unsupported):
-            self._packed = PackedModel(model)
+            self.engine = drafter.engine.get(self._model)
 
     @torch.no_grad()
     def logits(self, text: list[int]) -> Tensor:
-        if self._packed is not None:
-            shared = self._packed.cache.lengths[0] = common_prefix(self._read, text[:-1])
-            self._read = list(text)
+        if self.engine is not None:
             with suppress(Unsupported):
-                logits = self._packed.extend(text[shared:])
-                assert logits is not None
-                return logits
-            self._packed = None
-        # A model that we cannot run has a cache that we cannot rewind, so it rereads a short window every time.
-        last_only = (
-            {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(self._model.forward).parameters else {}
-        )
-        return self._model(torch.tensor([text[-64:]], device=self._model.device), use_cache=False, **last_only).logits[
-            0, -1
-        ]
+                return self._cached_logits(self.engine, text)
+            self.engine = None
+        # A model that we cannot run has a cache that we cannot rewind, so it rereads its last few tokens every time.
+        parameters = inspect.signature(self._model.forward).parameters
+        last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+        tokens = torch.tensor([text[-64:]], device=self._model.device)
+        return self._model(tokens, use_cache=False, **last_only).logits[0, -1]
+
+    def _cached_logits(self, engine: Engine, text: list[int]) -> Tensor:
+        if self._prefill is None:
+            self._prompt = Prompt(text, range(len(text)))
+            self._prefill = Prefill(engine, self._prefixes, [self._prompt])
+            self._prefill.run()
+            result = self._prompt.result
+        else:
+            (state := self._prompt.state).truncate(common_prefix(self._text, text[:-1]))
+            result = engine.extend(state, text[state.length :])
+        self._text = text
+        assert result.logits is not None
+        return result.logits[0]
+
+    def close(self) -> None:
+        if self._prefill is not None:
+            self._prefill.close()
 
 
 class _ModelSource(Source):
@@ -101,9 +118,13 @@ class _ModelSource(Source):
     def extend(self, tokens: Sequence[int]) -> None:
         self._text += tokens
 
+    def close(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+
     def prepare(self, most: int) -> None:
         drafter = self._drafter
-        self._reader = self._reader or _Reader(drafter.model)
+        self._reader = self._reader or _Reader(drafter, self.prefixes)
         text = self._text if self._target_tokenizer is None else self._translate()
         # The window jumps by a half, so that the cache stays valid in between.
         if len(text) - self._first + drafter.depth > drafter.window or len(text) <= self._first:
@@ -123,20 +144,22 @@ class _ModelSource(Source):
 
     def _translate(self) -> list[int]:
         """The text in the draft model's tokens. Only its end is tokenized again, since only that can change."""
-        own, new = self._drafter.own.tokenizer, self._text[self._translated :]
+        tokenizer, new = self._drafter.own.tokenizer, self._text[self._translated :]
         before = self._text[max(0, self._translated - _OVERLAP) : self._translated]
         added = self._target_tokenizer.decode(before + new)[len(self._target_tokenizer.decode(before)) :]
         if added and not added.endswith("\N{REPLACEMENT CHARACTER}"):  # else wait for the rest of the character
-            tail = own.decode(self._translation[-_OVERLAP:])
-            old, longer = (own.encode(part, add_special_tokens=False, verbose=False) for part in (tail, tail + added))
+            tail = tokenizer.decode(self._translation[-_OVERLAP:])
+            old, longer = (
+                tokenizer.encode(part, add_special_tokens=False, verbose=False) for part in (tail, tail + added)
+            )
             shared = common_prefix(old, longer)
             self._translation[max(0, len(self._translation) - (len(old) - shared)) :] = longer[shared:]
             self._translated = len(self._text)
         return self._translation
 
     def _translate_back(self, text: list[int], chain: list[int]) -> dict[Context, Guess]:
-        own, target = self._drafter.own.tokenizer, self._target_tokenizer
-        added = own.decode(text[-_OVERLAP:] + chain)[len(own.decode(text[-_OVERLAP:])) :]
+        tokenizer, target = self._drafter.own.tokenizer, self._target_tokenizer
+        added = tokenizer.decode(text[-_OVERLAP:] + chain)[len(tokenizer.decode(text[-_OVERLAP:])) :]
         tail = target.decode(self._text[-_OVERLAP:])
         old, longer = (target.encode(part, add_special_tokens=False) for part in (tail, tail + added))
         drafts = longer[len(old) :] if longer[: len(old)] == old else target.encode(added, add_special_tokens=False)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..kernels.cpu.backend import NativeBackend
 from ..kernels.reference import TorchBackend
 
 
@@ -25,7 +26,7 @@ class Weights:
         """The fastest type for a head's matrices here."""
         if self.device.type != "cpu":
             return self._model_dtype
-        return torch.bfloat16 if self.backend.name.startswith("cpu-") else torch.float32
+        return torch.bfloat16 if isinstance(self.backend, NativeBackend) else torch.float32
 
     @torch.no_grad()
     def embed(self, tokens: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
-"""A per-call view of a model: its own modules and config, the same parameters.
+"""A view of a model: copies of its modules and config around the same parameters.
 
-Kernels and attention functions go on the view, so the user's model and other threads never see them.
+Kernels and attention functions go on the view, so the user's model never sees them.
 """
 
 from __future__ import annotations
 
 import functools
+from collections import ChainMap
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar
@@ -20,6 +21,10 @@ T = TypeVar("T")
 Attend = Callable[..., tuple[torch.Tensor, None]]
 
 _ATTENTION = "hf_specprefill"
+# What `generate` and this package keep on a model. No pass reads these, and some of them lead back to the engine.
+_GENERATION_ATTRIBUTES = frozenset(
+    {"generate", "generation_config", "_cache", "_get_candidate_generator", "_get_stopping_criteria", "__reduce_ex__"}
+)
 
 
 def _dispatch(module: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, None]:
@@ -30,44 +35,80 @@ def _dispatch(module: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Non
 AttentionInterface.register(_ATTENTION, _dispatch)
 
 
-def shallow_copy(original: T, cls: type | None = None) -> T:
-    """An instance of `cls` (default: the same class) that holds the same attributes."""
-    clone: Any = object.__new__(cls or type(original))
-    clone.__dict__.update(original.__dict__)
+def shallow_copy(original: T, **changes: Any) -> T:
+    """An instance of the same class that holds the same attributes, apart from `changes`."""
+    clone = object.__new__(type(original))
+    vars(clone).update(vars(original), **changes)
     return clone
 
 
-def make_view(model: nn.Module, attend: Attend) -> Any:
-    """Copy the module tree so that its attention layers call `attend`, with the signature of `AttentionInterface`.
+def forward_attributes(module: nn.Module) -> dict[str, Any]:
+    """The attributes of a module on which a pass may depend."""
+    return {name: value for name, value in vars(module).items() if name not in _GENERATION_ATTRIBUTES}
 
-    `attend` is given no mask: causality, padding and windows are its own job. It must not hold the view,
-    or the weights would outlive their last user.
+
+def in_eval_mode(module: Any) -> Any:
+    """A copy of the module tree in which nothing is training, or the module itself if nothing is."""
+    if module is None or not any(inner.training for inner in module.modules()):
+        return module
+    children = {name: in_eval_mode(child) for name, child in module._modules.items()}
+    clone = shallow_copy(module, training=False, _modules=children)
+    if "forward" in vars(clone):
+        _rebind_forward(clone)
+    return clone
+
+
+class View:
+    """A copy of a module tree whose attention layers call `attend`, with the signature of `AttentionInterface`.
+
+    `attend` is given no mask: causality, padding and windows are its own job. It must not hold the view, or the
+    weights would outlive their last user. Some modules are shared with the model, and those are never changed.
     """
-    configs: dict[int, Any] = {}
 
-    def copy_config(config: Any) -> Any:
-        if id(config) not in configs:
-            configs[id(config)] = shallow_copy(config)
-            vars(configs[id(config)]).update(_attn_implementation_internal=_ATTENTION, _specprefill_attend=attend)
-        return configs[id(config)]
+    def __init__(self, model: nn.Module, attend: Attend) -> None:
+        self._attend = attend
+        self._configs: dict[int, Any] = {}
+        self.copies: set[nn.Module] = set()
+        """The modules that belong to the view alone."""
+        self.root = self._copy(model)
 
-    def copy_module(module: Any) -> Any:
+    def _copy(self, module: Any) -> Any:
         # Leaves are shared, since rotary and quantised layers keep state between calls. Linear layers get kernels.
         if module is None or not (module._modules or type(module) is nn.Linear):
             return module
-        clone = shallow_copy(module)
+        clone = object.__new__(type(module))
         state = vars(clone)
+        state.update(forward_attributes(module))
         if "forward" in state and not _rebind_forward(clone):
             if any("Attention" in type(inner).__name__ for inner in module.modules()):
                 raise Unsupported(f"the forward method of {type(module).__name__} has been replaced")
             return module
         state.pop("_compiled_call_impl", None)
-        state["_modules"] = {name: copy_module(child) for name, child in module._modules.items()}
-        if isinstance(state.get("config"), PreTrainedConfig):
-            state["config"] = copy_config(state["config"])
+        state["_modules"] = {name: self._copy(child) for name, child in module._modules.items()}
+        if isinstance(config := state.get("config"), PreTrainedConfig):
+            copied = shallow_copy(config, _attn_implementation_internal=_ATTENTION, _specprefill_attend=self._attend)
+            state["config"] = self._configs.setdefault(id(config), copied)
+        self.copies.add(clone)
         return clone
 
-    return copy_module(model)
+    def replace_forward(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+        if module not in self.copies:
+            raise ValueError(f"this {type(module).__name__} belongs to the model and not to its view")
+        vars(module)["forward"] = forward
+
+    def with_own_hooks(self, module: nn.Module) -> nn.Module:
+        """Put a copy in a module's place, to which hooks can be added. It also runs the hooks that the model has."""
+        places = [
+            (parent, name) for parent in self.copies for name, child in parent._modules.items() if child is module
+        ]
+        if not places:
+            raise Unsupported(f"the module around the model's {type(module).__name__} has been replaced")
+        hooks = {name: ChainMap({}, vars(module)[name]) for name in ("_forward_hooks", "_forward_pre_hooks")}
+        clone = shallow_copy(module, **hooks)
+        for parent, name in places:
+            parent._modules[name] = clone
+        self.copies.add(clone)
+        return clone
 
 
 def _rebind_forward(clone: nn.Module) -> bool:
@@ -95,6 +136,11 @@ def has_hooks(module: nn.Module) -> bool:
     """Whether something watches this module's calls, apart from transformers' idle recorders of outputs."""
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether this instance has been given a `forward` that may do anything."""
+    return "forward" in vars(module) and not _rebind_forward(shallow_copy(module))
 
 
 def has_global_hooks() -> bool:

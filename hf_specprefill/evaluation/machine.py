@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 
+from ..engine.state import SequenceState
 from ..kernels.dispatch import native_backend, runnable_variants
+from ..kernels.operands import operand
 
 _READ_BYTES = 1 << 30  # far larger than any processor's cache
 _STREAMS = (1, 2, 4, 8)
@@ -34,6 +36,11 @@ def weight_bytes(model: Any) -> int:
     return sum(p.nbytes for p in model.parameters()) - (0 if embedding is output else embedding.nbytes)
 
 
+def state_bytes(state: SequenceState) -> int:
+    """What a pass has to read of a sequence's keys and values."""
+    return sum(tensor[:, : state.length].nbytes for layer in state.layers.values() for tensor in layer.tensors)
+
+
 def timed(function: Callable[[], object], device: torch.device) -> float:
     wait = (lambda: None) if device.type == "cpu" else functools.partial(torch.accelerator.synchronize, device)
     wait()
@@ -50,7 +57,7 @@ def interleaved(contenders: Mapping[str, Callable[[], object]], device: torch.de
         for name, run in contenders.items():
             with suppress(*([] if name == "ours" else [torch.OutOfMemoryError])):
                 times[name].append(timed(run, device))
-    return {name: statistics.median(own[1:]) for name, own in times.items() if len(own) > 1}
+    return {name: statistics.median(runs[1:]) for name, runs in times.items() if len(runs) > 1}
 
 
 class Bandwidth:
@@ -61,8 +68,8 @@ class Bandwidth:
         ways: dict[str, Callable[[], object]] = {"torch": self._buffer.sum}
         if device.type == "cpu" and (variants := runnable_variants()):
             scan = native_backend(variants[0]).module.scan
-            arguments = torch.get_num_threads(), self._buffer.data_ptr(), self._buffer.nbytes
-            ways |= {f"{streams} streams": functools.partial(scan, *arguments, streams) for streams in _STREAMS}
+            scan = functools.partial(scan, buffer=operand(self._buffer), n_threads=torch.get_num_threads())
+            ways |= {f"{streams} streams": functools.partial(scan, streams=streams) for streams in _STREAMS}
         seconds = interleaved(ways, device, 3)
         self._read = ways[min(seconds, key=seconds.__getitem__)]
 

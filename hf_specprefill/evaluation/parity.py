@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.families import check_model
-from ..errors import Unsupported
 from ..drafters import SuffixDrafter
+from ..engine.engine import Engine
+from ..errors import Unsupported
 from ..integration.api import enable, last_stats
-from ..kernels.packed import PackedModel
 from .workloads import encode
 
 _NEAR_TIE = 8  # steps of the model's dtype at the largest logit; rounding alone reaches about three in bf16
@@ -56,13 +55,12 @@ def check(model: Any, tokenizer: Any) -> Iterator[Finding]:
     """Describe the paths that a model takes, then compare short greedy, sampled and batched answers with stock's."""
     yield Finding("model", f"{type(model).__name__}, {str(model.dtype).removeprefix('torch.')}, on {model.device}")
     try:
-        check_model(model)
+        engine = Engine(model)
     except Unsupported as reason:
         yield Finding("drafting", f"no, every call runs stock generate: {reason}")
         return
-    packed = PackedModel(model)
-    yield Finding("kernels", f"{packed.backend.name}: {packed.description}")
-    enable(model, None)
+    yield Finding("kernels", f"{engine.backend.name}: {engine.description}")
+    enable(model, None, prefix_cache=0)
     chats = [[{"role": "user", "content": prompt}] for prompt in _PROMPTS]
     for subject, rows, sampled in (("greedy", chats[:1], False), ("sampled", chats[1:], True), ("batch", chats, False)):
         with warnings.catch_warnings():

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask
@@ -13,10 +14,14 @@ from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ..compat.versions import CACHE
-from ..kernels.layout import Layout, Segment
-from ..kernels.packed import PackedModel
+from ..engine.engine import Engine
+from ..engine.passes import Pass
+from ..engine.state import KeyValueForm, KeyValues, SequenceState
+from ..kernels.layout import Layout
+from ..kernels.operands import Buffers
 from ..kernels.reference import AttentionRule, Scoring
-from .machine import Bandwidth, hardware, interleaved, weight_bytes
+from ..tree import DraftTree
+from .machine import Bandwidth, hardware, interleaved, state_bytes, weight_bytes
 from .speed_report import markdown
 
 FORMAT, VERSION = "hf_specprefill.pass_cost", 1
@@ -43,25 +48,27 @@ class PassCost:
         with device:
             config = LlamaConfig(**SHAPE, num_hidden_layers=layers)
             self._model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        self.backend = PackedModel(self._model).backend
+        self._engine = Engine(self._model)
+        self.backend = self._engine.backend
         self.bandwidth = Bandwidth(device).measure()
 
     @torch.no_grad()
     def measure(self, context: int, sizes: Sequence[int]) -> Iterator[Row]:
         """Milliseconds for each tree size, with None for a baseline that ran out of memory."""
-        self._model.set_attn_implementation("sdpa")
-        packed = PackedModel(self._model)
-        packed.cache.reserve(context + max(sizes))
-        packed.extend([0])
-        for buffers in packed.cache.layers.values():
-            for buffer in buffers:
+        config, capacity = self._model.config, context + max(sizes)
+        state = SequenceState(np.zeros(context, np.int64), capacity=capacity)
+        form = KeyValueForm(
+            config.num_key_value_heads, config.head_dim, config.head_dim, torch.bfloat16, self._model.device
+        )
+        for index in range(config.num_hidden_layers):
+            state.layers[index] = KeyValues(form, capacity)
+            for buffer in state.layers[index].tensors:
                 buffer.normal_()
-        packed.cache.lengths[0] = context
-        read = weight_bytes(self._model) + packed.cache.used_bytes()
+        read = weight_bytes(self._model) + state_bytes(state)
         single = None
         for size in sizes:
-            segment = Segment(0, context, size, [(node - 1) // 2 for node in range(size)])
-            seconds = interleaved(self._contenders(packed, segment), self._device, _REPEATS)
+            tree = DraftTree(list(range(size)), [(node - 1) // 2 for node in range(size)])
+            seconds = interleaved(self._contenders(state, tree), self._device, _REPEATS)
             single = seconds["ours"] if size == 1 else single
             names = ["ours", *self._baselines, "attention_ours", "attention_sdpa"]
             yield {
@@ -72,11 +79,13 @@ class PassCost:
                 "share_of_bandwidth": read / seconds["ours"] / self.bandwidth,
             }
 
-    def _contenders(self, packed: PackedModel, segment: Segment) -> dict[str, Callable[[], object]]:
-        model, size, end = self._model, segment.count, segment.past + segment.count
-        positions = [segment.past + depth for depth in segment.depths]
+    def _contenders(self, state: SequenceState, tree: DraftTree) -> dict[str, Callable[[], object]]:
+        batch = Pass()
+        batch.add_tree(state, tree, state.length)
+        model, (segment,), size, end = self._model, batch.segments, len(tree), state.length + len(tree)
+        layers = [[buffer[None] for buffer in layer.tensors] for layer in state.layers.values()]
         visible = segment.visible(range(size), range(end), None, self._device)
-        inputs = torch.tensor([range(size), positions], device=self._device)
+        inputs = torch.tensor([batch.tokens, batch.positions], device=self._device)
         # A single token needs no mask, and stock generation gives it none.
         masks: dict[str, Any] = {"sdpa": visible[None, None] if size > 1 else None}
         if "flex_attention" in self._baselines:
@@ -85,21 +94,22 @@ class PassCost:
         def stock(implementation: str) -> Tensor:
             model.config._attn_implementation = implementation
             cache = DynamicCache(config=model.config)
-            for layer, (keys, values) in zip(cache.layers, packed.cache.layers.values(), strict=True):
+            for layer, (keys, values) in zip(cache.layers, layers, strict=True):
                 layer.lazy_initialization(keys, values)
                 layer.keys, layer.values = keys[:, :, : segment.past], values[:, :, : segment.past]
             return model(inputs[:1], masks[implementation], inputs[1:], **{CACHE: cache}).logits
 
-        heads, buffers = model.model.layers[0].self_attn, packed.cache.layers[0]
-        query = torch.randn(size, model.config.num_attention_heads, heads.head_dim).to(buffers[0])
+        attention, buffers = model.model.layers[0].self_attn, layers[0]
+        query = torch.randn(size, model.config.num_attention_heads, attention.head_dim).to(buffers[0])
         new = query[:, : model.config.num_key_value_heads].contiguous()
         as_stock = [query.transpose(0, 1)[None], *(buffer[:, :, :end] for buffer in buffers), masks["sdpa"]]
-        layout, rule = Layout([segment]), AttentionRule(heads.scaling)
+        caches = [Buffers(*state.layers[0].tensors)]
+        layout, rule = Layout([segment]), AttentionRule(attention.scaling)
         return {
-            "ours": lambda: packed.run(range(size), positions, [segment], None),
+            "ours": lambda: self._engine.run(batch).logits,
             **{name: functools.partial(stock, name) for name in self._baselines},
-            "attention_ours": lambda: packed.backend.attend(query, new, new, buffers, layout, rule),
-            "attention_sdpa": lambda: sdpa_attention_forward(heads, *as_stock, scaling=heads.scaling),
+            "attention_ours": lambda: self.backend.attend(query, new, new, caches, layout, rule),
+            "attention_sdpa": lambda: sdpa_attention_forward(attention, *as_stock, scaling=attention.scaling),
         }
 
     def header(self, context: int) -> dict[str, Any]:

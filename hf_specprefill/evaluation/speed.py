@@ -91,7 +91,7 @@ class Benchmark:
         self._wide = copy.deepcopy(model).float() if narrow and self._in_fp32 & set(setups) else model
         self._assistant = assistant
         if not set(setups) <= set(STOCK) or settings.share_prefill:
-            enable(model, None)
+            enable(model, None, prefix_cache=0)  # every set-up has to read the prompt
         sources = [drafter] if isinstance(drafter, str) else drafter or []
         drafting = [name for name in setups if name not in (*STOCK, *LOOKUPS, "kernels")]
         self._drafters = {name: make_drafter(name, model, tokenizer, sources) for name in drafting}

@@ -11,12 +11,13 @@ from typing import Any, Protocol
 import torch
 from transformers import DynamicCache
 
-from ..models.families import check_model, max_positions
 from ..compat.versions import CACHE
+from ..engine.engine import Engine
+from ..engine.passes import Pass
+from ..engine.state import SequenceState
 from ..errors import Unsupported
-from ..kernels.layout import Segment
-from ..kernels.packed import PackedModel
-from .machine import Bandwidth, interleaved, timed, weight_bytes
+from ..models.families import check_model, max_positions
+from .machine import Bandwidth, interleaved, state_bytes, timed, weight_bytes
 from .peer import LlamaCpp
 from .speed_report import header, markdown, title
 
@@ -26,7 +27,7 @@ ENGINES = ("stock", "stock-fp32", "llama.cpp", "llama.cpp-flash", "ours")
 _PASSES = 11  # timings of each pass
 
 
-class Engine(Protocol):
+class Contender(Protocol):
     def prefill(self, tokens: Sequence[int]) -> None:
         """Forget everything, read a prompt, and compute its last logits."""
 
@@ -66,15 +67,16 @@ class _Peer:
 
 class _Ours:
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self._engine = Engine(model)
 
     def prefill(self, tokens: Sequence[int]) -> None:
-        self.packed = PackedModel(self._model)
-        self.packed.extend(tokens)
+        self.state = SequenceState()
+        self._engine.extend(self.state, tokens)
 
     def step(self, tokens: Sequence[int]) -> None:
-        (past,), count = self.packed.cache.lengths, len(tokens)
-        self.packed.run(tokens, range(past, past + count), [Segment(0, past, count)], None)
+        batch = Pass()
+        batch.add_chain(self.state, tokens, n_wanted=len(tokens))
+        self._engine.run(batch)
 
 
 def sweep(
@@ -90,33 +92,33 @@ def sweep(
     longest = max(contexts) + max(sizes)
     if longest > (max_positions(model) or longest):
         raise ValueError(f"the sweep needs {longest:,} tokens, but the model's window is {max_positions(model):,}")
-    makers: dict[str, Callable[[], Engine]] = {
+    makers: dict[str, Callable[[], Contender]] = {
         "stock": lambda: _Stock(model),
         "stock-fp32": lambda: _Stock(copy.deepcopy(model).float()),
         "llama.cpp": lambda: _Peer(LlamaCpp(model, longest)),
         "llama.cpp-flash": lambda: _Peer(LlamaCpp(model, longest, flash=True)),
     }
     ours, device = _Ours(model), model.device
-    engines = {**{name: makers[name]() for name in names if name in makers}, "ours": ours}
+    contenders = {**{name: makers[name]() for name in names if name in makers}, "ours": ours}
     tokens = torch.randint(model.config.vocab_size, (longest,), generator=torch.Generator().manual_seed(0)).tolist()
-    for engine in engines.values():
-        engine.prefill(tokens[:8])
+    for contender in contenders.values():
+        contender.prefill(tokens[:8])
     bandwidth, report = (
         Bandwidth(device),
         {**header(FORMAT, VERSION, model), "repeats": repeats, "prefills": [], "passes": []},
     )
     for context in contexts:
-        prefills: dict[str, list[float]] = {name: [] for name in engines}
+        prefills: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(repeats):
-            for name, engine in engines.items():
-                prefills[name].append(timed(functools.partial(engine.prefill, tokens[:context]), device))
-        rates = {name: context / statistics.median(own) for name, own in prefills.items()}
+            for name, contender in contenders.items():
+                prefills[name].append(timed(functools.partial(contender.prefill, tokens[:context]), device))
+        rates = {name: context / statistics.median(runs) for name, runs in prefills.items()}
         report["prefills"].append({"context": context, "tokens_per_second": rates})
         for size in sizes:
-            steps = {name: functools.partial(engine.step, tokens[-size:]) for name, engine in engines.items()}
+            steps = {name: functools.partial(contender.step, tokens[-size:]) for name, contender in contenders.items()}
             seconds = interleaved({**steps, "read": bandwidth.read}, device, _PASSES)
             rate = bandwidth.rate(seconds.pop("read"))
-            limit = (weight_bytes(model) + ours.packed.cache.used_bytes()) / rate
+            limit = (weight_bytes(model) + state_bytes(ours.state)) / rate
             row = {"context": context, "tokens": size, "seconds": seconds, "bandwidth": rate, "least_seconds": limit}
             report["passes"].append(row)
         yield report

@@ -1,90 +1,141 @@
-"""Turning what stock `generate` has prepared into a run of the decoding loop, and its result back."""
+"""Turning what stock `generate` has prepared into a prefill and a run of the decoding loop, and its result back."""
 
 from __future__ import annotations
 
+import sys
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from ..models.families import check_positions
 from ..compat.versions import CACHE
-from ..errors import Unsupported
+from ..decoding.drafts import Drafts, NoDrafts
 from ..decoding.loop import decode
 from ..decoding.row import Row
+from ..decoding.speculation import Speculation
+from ..decoding.stats import Stats
 from ..decoding.transcript import Transcript
 from ..decoding.verifier import Verifier
-from ..kernels.packed import PackedModel
+from ..drafters import Needs
+from ..engine.engine import Engine
+from ..engine.passes import PassOptions
+from ..engine.prefill import Prefill, Prompt
+from ..engine.prefixes import PrefixCache
+from ..errors import Unsupported
+from ..models.families import check_positions, max_positions
 from .caches import cached_length, export_cache, import_cache
 
 if TYPE_CHECKING:
     from ..compression import CompressedPrompt
-    from .call import Call
+
+_RESERVED = 1024  # new tokens for which a state has room from the start
+
+
+@dataclass(frozen=True)
+class Request:
+    """What stock `generate` gives to a decoding method, and the compressed prompts if there are any."""
+
+    input_ids: Tensor
+    processors: Any
+    criteria: Any
+    config: Any
+    inputs: dict[str, Any]
+    compressed: list[CompressedPrompt] | None
+
+    @classmethod
+    def of(cls, input_ids: Tensor, arguments: dict[str, Any], compressed: list[CompressedPrompt] | None) -> Request:
+        inputs = dict(arguments)
+        processors, criteria = inputs.pop("logits_processor"), inputs.pop("stopping_criteria")
+        return cls(input_ids, processors, criteria, inputs.pop("generation_config"), inputs, compressed)
 
 
 class AcceleratedCall:
-    """Creating one runs the prefill. That may raise `Unsupported`, with nothing of the caller's changed."""
+    """Creating one and its `prefill` may raise `Unsupported`, with nothing of the caller's changed."""
 
     def __init__(
         self,
-        call: Call,
-        input_ids: Tensor,
-        processors: Any,
-        criteria: Any,
-        config: Any,
-        inputs: dict[str, Any],
-        compressed: list[CompressedPrompt] | None,
+        model: Any,
+        engine: Engine,
+        prefixes: PrefixCache | None,
+        speculation: Speculation | None,
+        request: Request,
+        stats: Stats,
     ) -> None:
-        model, self._stats = call.model, call.stats
-        self._config, self._streamer = config, inputs.get("streamer")
-        self._transcript = Transcript(input_ids, processors, criteria, config, self._streamer)
-        max_new_tokens = max(1, (criteria.max_length or config.max_length) - input_ids.shape[1])
+        config, cache = request.config, request.inputs.get(CACHE)
+        self._engine, self._config, self._stats, self._streamer = engine, config, stats, request.inputs.get("streamer")
+        self._transcript = Transcript(request.input_ids, request.processors, request.criteria, config, self._streamer)
+        max_new_tokens = self._transcript.max_new_tokens
+        is_wanted = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
+        self._cache = cache if is_wanted and request.compressed is None else None
 
-        with self._stats.timing("prefill"):
-            layers = () if call.speculation is None else sorted(call.speculation.drafter.needs.layers)
-            self._packed = PackedModel(model, rows=len(input_ids), kernels=call.kernels, tapped=layers)
-            cache = inputs.get(CACHE)
-            self._past = cached_length(cache)
-            self._mask = _full_mask(input_ids, inputs.get("attention_mask"), config, self._past)
-            if any(self._packed.windows) and (self._mask[:, :-1] & ~self._mask[:, 1:]).any():
-                raise Unsupported("the attention mask has holes, which a sliding window would count")
-            self._rows = _make_rows(input_ids, self._mask, inputs.get("position_ids"), self._past, compressed)
-            check_positions(
-                model.config,
-                min(row.positions[0 if config.prefill_chunk_size or self._past else -1] for row in self._rows) + 1,
-                max(max(row.positions) for row in self._rows) + 1 + max_new_tokens,
-            )
-            wanted = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
-            self._cache = cache if wanted and compressed is None else None
-            if self._past:
-                import_cache(cache, self._mask[:, : self._past], self._packed.cache)
-            self._verifier = Verifier(
-                model,
-                self._packed,
-                call.speculation,
-                self._stats,
-                max_new_tokens=max_new_tokens,
-                sampled=self._transcript.sampled,
-            )
-            self._verifier.prefill(self._rows, config.prefill_chunk_size)
-        self._stats.prompt_tokens = sum(len(row.prompt) for row in self._rows)
-        self._stats.backend = self._packed.backend.name
+        self._past = cached_length(cache)
+        self._mask = _full_mask(request.input_ids, request.inputs.get("attention_mask"), config, self._past)
+        if any(engine.windows) and (self._mask[:, :-1] & ~self._mask[:, 1:]).any():
+            raise Unsupported("the attention mask has holes, which a sliding window would count")
+        self._texts, self._prompts = _split_rows(request, self._mask, self._past)
+        check_positions(
+            model.config,
+            min(prompt.positions[0 if config.prefill_chunk_size or self._past else -1] for prompt in self._prompts) + 1,
+            max(prompt.n_positions for prompt in self._prompts) + max_new_tokens,
+        )
+        if self._past:
+            states = import_cache(cache, self._mask[:, : self._past], engine.windows)
+            for prompt, state in zip(self._prompts, states, strict=True):
+                prompt.state = state
 
-    def run(self) -> Any:
+        needs = Needs() if speculation is None else speculation.drafter.needs
+        for prompt in self._prompts:
+            prompt.slot = needs.slot is not None and prompt.positions[-1] + 1 < (max_positions(model) or sys.maxsize)
+        options = PassOptions(tapped=needs.layers, slot_embedding=needs.slot)
+        room = min(max_new_tokens, _RESERVED)
+        self._prefill = Prefill(
+            engine, prefixes, self._prompts, options, room=room, chunk_size=config.prefill_chunk_size
+        )
+        self._verifier, self._drafts = Verifier(engine, options, stats), NoDrafts()
+        if speculation is not None:
+            sampled = self._transcript.sampled
+            self._drafts = Drafts(
+                speculation, model, engine.backend, stats, max_new_tokens=max_new_tokens, sampled=sampled
+            )
+
+    def prefill(self) -> None:
+        stats = self._stats
+        with stats.timing("prefill"):
+            self._prefill.run()
+        stats.backend, stats.prompt_tokens = self._engine.backend.name, sum(map(len, self._texts))
+        stats.reused_tokens = sum(prompt.n_reused for prompt in self._prompts)
+        stats.prefilled_tokens = sum(len(prompt.tokens) for prompt in self._prompts) - stats.reused_tokens
+
+    def decode(self) -> Any:
         transcript = self._transcript
         exposed = self._cache is not None or transcript.scores is not None or transcript.logits is not None
-        decode(self._rows, transcript, self._verifier, self._stats, exposed=exposed)
+        try:
+            with self._stats.timing("prefill"):
+                checked = self._verifier.prefilled(self._prompts)
+            rows = [
+                Row(index, self._texts[index], prompt.state, prompt.positions[-1], checked[index])
+                for index, prompt in enumerate(self._prompts)
+            ]
+            decode(rows, transcript, self._drafts, self._verifier, self._stats, exposed=exposed)
+            if self._cache is not None:
+                self._export_cache()
+        finally:
+            self._prefill.close()
         if self._streamer is not None:
             self._streamer.end()
-        if self._cache is not None:
-            mask = torch.cat([self._mask, self._mask.new_ones(len(self._mask), transcript.steps - 1)], 1)
-            export_cache(self._packed.cache, mask, self._past, self._cache)
         if not self._config.return_dict_in_generate:
             return transcript.sequences
         return GenerateDecoderOnlyOutput(
             sequences=transcript.sequences, scores=transcript.scores, logits=transcript.logits, **{CACHE: self._cache}
         )
+
+    def _export_cache(self) -> None:
+        mask = torch.cat([self._mask, self._mask.new_ones(len(self._mask), self._transcript.steps - 1)], 1)
+        if consume := not self._prefill.will_keep:
+            self._prefill.close(keep=False)
+        export_cache([prompt.state for prompt in self._prompts], mask, self._past, self._cache, consume=consume)
 
 
 def _full_mask(input_ids: Tensor, given: Tensor | None, config: Any, past: int) -> Tensor:
@@ -101,21 +152,21 @@ def _full_mask(input_ids: Tensor, given: Tensor | None, config: Any, past: int) 
     return mask
 
 
-def _make_rows(
-    input_ids: Tensor, mask: Tensor, position_ids: Tensor | None, past: int, compressed: list[CompressedPrompt] | None
-) -> list[Row]:
-    unread = mask.shape[1] - past
-    if position_ids is None or position_ids.ndim != 2 or position_ids.shape[1] < unread:
+def _split_rows(request: Request, mask: Tensor, past: int) -> tuple[list[list[int]], list[Prompt]]:
+    """For each row, the caller's tokens without padding, and what the prefill is to read."""
+    position_ids, n_uncached = request.inputs.get("position_ids"), mask.shape[1] - past
+    if position_ids is None or position_ids.ndim != 2 or position_ids.shape[1] < n_uncached:
         raise Unsupported("the position ids are not one number for each token")
-    rows = []
-    for index, (tokens, positions) in enumerate(
-        zip(input_ids.cpu(), position_ids.cpu().expand(len(mask), -1), strict=True)
-    ):
-        real = mask[index, past:]
-        prompt = tokens[mask[index, -len(tokens) :]].tolist()
-        row = Row(index, prompt, tokens[-unread:][real].tolist(), positions[-unread:][real].tolist())
-        if compressed is not None:
-            row.unread = list(compressed[index].token_ids)
-            row.positions = list(compressed[index].positions or range(len(row.unread)))
-        rows.append(row)
-    return rows
+    input_ids, masks = request.input_ids.cpu().numpy(), mask.numpy()
+    position_ids = position_ids.cpu().expand(len(mask), -1).numpy()
+    texts, prompts = [], []
+    for index, (tokens, positions, real) in enumerate(zip(input_ids, position_ids, masks, strict=True)):
+        texts.append(tokens[real[-len(tokens) :]].tolist())
+        if request.compressed is None:
+            prompts.append(
+                Prompt(tokens[-n_uncached:][real[past:]].tolist(), positions[-n_uncached:][real[past:]].tolist())
+            )
+        else:
+            short = request.compressed[index]
+            prompts.append(Prompt(list(short.token_ids), list(short.positions or range(len(short.token_ids)))))
+    return texts, prompts

@@ -12,26 +12,23 @@ import sys
 import time
 import weakref
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import StopStringCriteria
 from transformers.generation import CandidateGenerator
 
-from ..models.families import check_model, check_positions, max_positions
-from ..errors import Unsupported
 from ..decoding.known import are_predictable, are_stateless
 from ..decoding.planner import plan
-from ..decoding.speculation import Speculation
+from ..decoding.speculation import Speculation, bound_target
 from ..decoding.stats import Stats
 from ..drafters import Drafter
 from ..drafters.base import LOCK
+from ..errors import Unsupported
 from ..kernels.reference import TorchBackend
-from .call import bound_target, warn_once
-
-if TYPE_CHECKING:
-    from .install import Attachment
+from ..models.families import check_model, check_positions, max_positions
+from .attachment import Attachment
 
 _LONGEST_CHAIN = 32
 
@@ -110,7 +107,7 @@ def get_candidate_generator(model: Any, attachment: Attachment, **arguments: Any
         stats.fallback = "load_drafter(model) ran inside the call, so the stock assisted loop checked the drafts"
     except Unsupported as reason:
         stats.fallback = str(reason)
-        warn_once(attachment, str(reason))
+        attachment.warn_once(str(reason))
     return ChainGenerator(model, speculation, input_ids, config, stops, stats)
 
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Literal
 
-from ..checks import check_count, check_flag
-from ..compat.wrappers import unwrap
+from ..checks import check_count, check_flag, is_number
+from ..compat.wrappers import innermost, unwrap
 from ..decoding.stats import Stats
 from ..drafters import Drafter, HybridDrafter, Target
 from ..drafters.default import default_drafters
 from ..drafters.stored import StoredDrafter
 from ..hub import StrPath
-from .call import Defaults, check_compressor
+from .attachment import Defaults
+from .call import check_compressor
 from .install import attachment_of, install, uninstall
 
 if TYPE_CHECKING:
@@ -20,15 +22,23 @@ if TYPE_CHECKING:
 
 
 def enable(
-    model: Any, drafter: Drafter | StrPath | None = "auto", compressor: Compressor | None = None, kernels: bool = True
+    model: Any,
+    drafter: Drafter | StrPath | None = "auto",
+    compressor: Compressor | None = None,
+    kernels: bool = True,
+    prefix_cache: int | Literal["auto"] = "auto",
 ) -> Any:
-    """Speed up every `generate` call of this one model, and return the model. Calling it again replaces the defaults.
+    """Speed up every `generate` call of this one model, and return the model. A pipeline may stand for its model.
 
+    Calling it again replaces the defaults, and forgets the kept prefixes.
     `drafter` is "auto", a drafter, a folder or Hub repository for `load_drafter`, or None for the kernels alone.
-    With `kernels=False` the model's own layers do the arithmetic.
+    With `kernels=False` the model's own layers do the arithmetic. `prefix_cache` bounds what is kept so that a prompt
+    is not read twice: "auto" for a share of the free memory, a number of bytes, or 0 to keep nothing.
     """
     inner = unwrap(model)
     check_flag("kernels", kernels)
+    if prefix_cache != "auto" and not (is_number(prefix_cache, Integral) and prefix_cache >= 0):
+        raise ValueError(f'prefix_cache must be "auto" or a number of bytes, not {prefix_cache!r}')
     if compressor is not None:
         check_compressor(compressor)
     if isinstance(drafter, str | os.PathLike):
@@ -40,7 +50,7 @@ def enable(
         raise ValueError(
             f'drafter must be "auto", a drafter, a folder, a repository or None, not {type(drafter).__name__}'
         )
-    install(inner).defaults = Defaults(drafter, compressor, kernels)
+    install(inner).set_defaults(Defaults(drafter, compressor, kernels, prefix_cache))
     return model
 
 
@@ -48,6 +58,12 @@ def disable(model: Any) -> Any:
     """Undo `enable`, `load_drafter` and `load_compressor`, and return the model."""
     uninstall(unwrap(model))
     return model
+
+
+def clear_cache(model: Any) -> None:
+    """Free the prefixes that are kept for this model. Its next call reads its whole prompt, and looks at it afresh."""
+    if (attachment := attachment_of(unwrap(model))) is not None:
+        attachment.clear()
 
 
 def load_drafter(
@@ -62,7 +78,8 @@ def load_drafter(
 
     The default needs no training. `source` adds a drafter, or one saved in a folder or Hub repository (`revision`,
     `subfolder`, `token`, `local_files_only`); a saved `HybridDrafter` is restored as it was. `memory` bounds what is
-    kept of earlier requests, in tokens; 0 keeps nothing. `tokenizer` defaults to the one stored with the model.
+    kept of earlier requests, in tokens; 0 keeps nothing, and its calls reuse no prefix.
+    `tokenizer` defaults to the one stored with the model.
     """
     inner = unwrap(model)
     if memory is not None:
@@ -84,7 +101,7 @@ def load_drafter(
     else:
         raise ValueError(f"source must be a drafter, a folder or a repository, not {type(source).__name__}")
     drafter.bind(target)
-    install(inner)
+    drafter.clear_on_reset(install(inner).prefixes)
     return drafter
 
 
@@ -97,7 +114,7 @@ def load_compressor(target: Any = None, **options: Any) -> Compressor:
 
     from .. import compression
 
-    if not isinstance(target, nn.Module):
+    if not isinstance(target := innermost(target), nn.Module):
         return compression.load_compressor(target, **options)
     inner = unwrap(target)
     compressor = compression.load_compressor(inner, **options)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
@@ -15,32 +14,27 @@ from transformers import GenerationMixin
 
 from ..checks import check_count
 from ..compat.options import check_options
-from ..errors import Unsupported
-from ..decoding.speculation import NoDrafter, Speculation
+from ..compat.versions import CACHE
+from ..decoding.speculation import NoDrafter, Speculation, bound_target
 from ..decoding.stats import Stats
 from ..drafters import Drafter, Target
 from ..drafters.costs import MAX_NODES
 from ..drafters.suffix import SuffixIndex
-from .accelerated import AcceleratedCall
+from ..engine.prefixes import PrefixCache
+from ..errors import Unsupported
+from .accelerated import AcceleratedCall, Request
+from .attachment import Attachment, Defaults
 from .compressed import compress_rows, run_stock_compressed
 from .fallback import count_stock_tokens, run_stock
 
 if TYPE_CHECKING:
     from ..compression import Compressor
-    from .install import Attachment
 
 MAX_DRAFT_TEXT_TOKENS = 1_000_000
 STOCK_ARGUMENTS = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 HUB_ENTRY = "is_hf_specprefill"  # marks the function that our `custom_generate` repository hands out
 
 _DECODING_METHODS = ("_sample", "_beam_search", "_assisted_decoding")
-
-
-@dataclass(frozen=True)
-class Defaults:
-    drafter: Drafter | None = None
-    compressor: Compressor | None = None
-    kernels: bool = True
 
 
 @dataclass
@@ -52,9 +46,29 @@ class Call:
     compressor: Compressor | None
     question: str | list[str] | None
     kernels: bool
+    prefixes: PrefixCache | None
     declined: str | None
     """Why the caller does not want our loop, if so."""
     decoded: bool = False
+    _prepare_stock_cache: Callable[[dict[str, Any]], Any] | None = None
+
+    def prepare_cache(
+        self, generation_config: Any, model_kwargs: dict[str, Any], generation_mode: Any, *others: Any
+    ) -> Any:
+        """Stands in for stock's, which takes milliseconds. A cache that only a fallback would use is made only then."""
+
+        model = self.model
+
+        def prepare(arguments: dict[str, Any]) -> Any:
+            return GenerationMixin._prepare_cache_for_generation(
+                model, generation_config, arguments, generation_mode, *others
+            )
+
+        is_plain = generation_mode in ("greedy_search", "sample") and generation_config.cache_implementation is None
+        if not is_plain or generation_config.return_dict_in_generate or model_kwargs.get(CACHE) is not None:
+            return prepare(model_kwargs)
+        self._prepare_stock_cache = prepare
+        return None
 
     def decode(self, method: str, input_ids: Tensor, **arguments: Any) -> Any:
         """Stands in for one of stock `generate`'s decoding methods."""
@@ -64,17 +78,20 @@ class Call:
             with self.stats.timing("compress"):
                 compressed = compress_rows(self.compressor, self.question, input_ids, arguments, self.stats)
         if self.declined is None:
-            inputs = dict(arguments)
-            prepared = [inputs.pop(name) for name in ("logits_processor", "stopping_criteria", "generation_config")]
+            request = Request.of(input_ids, arguments, compressed)
             try:
-                check_options(prepared[-1], inputs)
-                call = AcceleratedCall(self, input_ids, prepared[0], prepared[1], prepared[2], inputs, compressed)
+                check_options(request.config, request.inputs)
+                engine = self.attachment.engine.get(self.model, self.kernels)
+                call = AcceleratedCall(self.model, engine, self.prefixes, self.speculation, request, self.stats)
+                call.prefill()
             except Unsupported as reason:
-                self.fall_back(str(reason), quiet=prepared[-1].is_assistant)
+                self.fall_back(str(reason), quiet=request.config.is_assistant)
             else:
-                return call.run()
+                return call.decode()
         else:
             self.fall_back(self.declined, quiet=True)
+        if self._prepare_stock_cache is not None:
+            self._prepare_stock_cache(arguments)
         if compressed is not None:
             return run_stock_compressed(self.model, method, input_ids, arguments, compressed, self.stats)
         return run_stock(self.model, method, input_ids, arguments, self.stats)
@@ -82,13 +99,7 @@ class Call:
     def fall_back(self, reason: str, *, quiet: bool = False) -> None:
         self.stats.fallback, self.stats.backend = reason, "stock"
         if not quiet:
-            warn_once(self.attachment, reason)
-
-
-def warn_once(attachment: Attachment, reason: str) -> None:
-    if reason not in attachment.warned:
-        attachment.warned.add(reason)
-        warnings.warn(f"hf_specprefill is using stock generate: {reason}.", stacklevel=2)
+            self.attachment.warn_once(reason)
 
 
 def check_compressor(compressor: Any) -> None:
@@ -165,26 +176,17 @@ def _read_arguments(model: Any, attachment: Attachment, kwargs: dict[str, Any]) 
     elif attachment.defaults is None and drafter is None and compressor is None and draft_text is None:
         declined = "the model is not enabled, and no drafter was given"
 
-    speculation = None
+    speculation, prefixes = None, attachment.prefixes_for(drafter)
     if drafter is not None or draft_text is not None:
         drafter = drafter or NoDrafter()
-        speculation = Speculation(drafter, bound_target(drafter, model, kwargs.get("tokenizer")))
+        speculation = Speculation(drafter, bound_target(drafter, model, kwargs.get("tokenizer")), prefixes=prefixes)
         if tree_size is not None:
             speculation.tree_size = check_count("tree_size", tree_size, 1, MAX_NODES)
         if draft_text is not None:
             speculation.draft_text = _index_text(draft_text, speculation.target)
     elif tree_size is not None and assistant is not False:
         raise ValueError("tree_size needs a drafter")
-    return Call(model, attachment, Stats(), speculation, compressor, question, defaults.kernels, declined)
-
-
-def bound_target(drafter: Drafter, model: Any, tokenizer: Any = None) -> Target:
-    """The model as the drafter knows it. A drafter binds on first use, and again when it meets another model."""
-    target = drafter.target
-    if target is None or target.config is not model.config or (tokenizer is not None and target.tokenizer is None):
-        target = Target.of(model, tokenizer)
-        drafter.bind(target)
-    return target
+    return Call(model, attachment, Stats(), speculation, compressor, question, defaults.kernels, prefixes, declined)
 
 
 def _index_text(given: Any, target: Target) -> SuffixIndex:
@@ -229,4 +231,6 @@ def _shell_class(cls: Any) -> type:
         "generate": property(lambda self: MethodType(cls.generate, self._specprefill_call.model)),
         **{name: override(name) for name in _DECODING_METHODS},
     }
+    if cls._prepare_cache_for_generation is GenerationMixin._prepare_cache_for_generation:
+        namespace["_prepare_cache_for_generation"] = property(lambda self: self._specprefill_call.prepare_cache)
     return type(cls)(cls.__name__, (cls,), namespace)

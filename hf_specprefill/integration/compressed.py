@@ -32,20 +32,20 @@ def compress_rows(
         raise ValueError("question must be a string, or a list with one string for each row")
 
     new_tokens, prompts = config.max_length - input_ids.shape[1], []
-    for row, own in zip(range(0, len(input_ids), copies), questions, strict=True):
+    for row, asked in zip(range(0, len(input_ids), copies), questions, strict=True):
         tokens = input_ids[row] if mask is None else input_ids[row][mask[row].to(input_ids.device).bool()]
-        prompts.append(compressor.compress_ids(tokens.tolist(), question=own, new_tokens=new_tokens))
+        prompts.append(compressor.compress_ids(tokens.tolist(), question=asked, new_tokens=new_tokens))
     reports = [prompt.report for prompt in prompts]
     if all(report is None for report in reports):
         return None
     stats.compression = reports[0] if len(reports) == 1 else reports
 
-    # The warning about the model's window should count what the model reads.
+    # The warning about the model's number of positions should count what the model reads.
     read = max(prompt.positions[-1] + 1 if prompt.positions else len(prompt.token_ids) for prompt in prompts)
     for place, criterion in enumerate(criteria := arguments["stopping_criteria"]):
         if type(criterion) is MaxLengthCriteria and criterion.max_position_embeddings:
-            window = criterion.max_position_embeddings + input_ids.shape[1] - read
-            criteria[place] = MaxLengthCriteria(criterion.max_length, window)
+            limit = criterion.max_position_embeddings + input_ids.shape[1] - read
+            criteria[place] = MaxLengthCriteria(criterion.max_length, limit)
     return [prompt for prompt in prompts for _ in range(copies)]
 
 
@@ -62,8 +62,8 @@ def run_stock_compressed(
 
     def restore(ids: Tensor) -> Tensor:
         # Beam search shows several candidates for each prompt, and returns fewer; a prompt's rows stay together.
-        own = input_ids[torch.arange(len(ids), device=input_ids.device) * len(input_ids) // len(ids)]
-        return torch.cat([own, ids[:, width:]], 1)
+        originals = input_ids[torch.arange(len(ids), device=input_ids.device) * len(input_ids) // len(ids)]
+        return torch.cat([originals, ids[:, width:]], 1)
 
     class Processors(LogitsProcessorList):
         def __call__(self, ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:

@@ -2,43 +2,46 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
-import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any
 
 from ..compat.versions import warn_if_untested
-from ..decoding.stats import Stats
 from . import adapter, call
+from .attachment import Attachment
+
+
+def _reduce(model: Any, attachment: Attachment, protocol: int) -> tuple[Any, ...]:
+    """How `copy` and `pickle` take an attached model apart. A copy, even a shallow one, gets methods of its own."""
+    attributes = model.__getstate__()
+    names = [name for name, value in attributes.items() if isinstance(value, Method)]
+    others = {name: value for name, value in attributes.items() if name not in names}
+    return _blank, (type(model),), (others, names, attachment)
+
+
+def _blank(cls: Any) -> Any:
+    """An empty model, which is attached once its attributes arrive. They may refer to it, so they cannot come first."""
+    model = cls.__new__(cls)
+
+    def restore(state: tuple[dict[str, Any], list[str], Attachment]) -> None:
+        del vars(model)["__setstate__"]
+        attributes, names, original = state
+        model.__setstate__(attributes)
+        _attach(model, copy.copy(original), names)
+
+    vars(model)["__setstate__"] = restore
+    return model
+
 
 _METHODS: dict[str, Callable[..., Any]] = {
     "generate": call.route,
     "_get_candidate_generator": adapter.get_candidate_generator,
     "_get_stopping_criteria": adapter.get_stopping_criteria,
+    "__reduce_ex__": _reduce,
 }
-
-
-class Attachment:
-    """What this package keeps on a model."""
-
-    def __init__(self, replaced: dict[str, Any], defaults: call.Defaults | None = None) -> None:
-        self.replaced = replaced  # instance attributes that were there first, such as a Hub repository's `generate`
-        self.defaults = defaults  # None unless the model is enabled
-        self.hub_drafters: dict[str | None, Any] = {}  # those that calls through `custom_generate` have loaded
-        self.warned: set[str] = set()
-        self._latest: Stats | None = None
-        self._by_thread = threading.local()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Attachment, ({},), {"replaced": self.replaced, "defaults": self.defaults}
-
-    def record(self, stats: Stats) -> None:
-        self._latest = self._by_thread.stats = stats
-
-    def last_stats(self) -> Stats | None:
-        return getattr(self._by_thread, "stats", self._latest)
 
 
 class Method:
@@ -81,14 +84,18 @@ def install(model: Any) -> Attachment:
     if (attachment := attachment_of(model)) is None:
         warn_if_untested()
         attachment = Attachment({name: vars(model)[name] for name in _METHODS if name in vars(model)})
-        vars(model).update({name: Method(name, model, attachment) for name in _METHODS})
+        _attach(model, attachment, _METHODS)
     return attachment
+
+
+def _attach(model: Any, attachment: Attachment, names: Iterable[str]) -> None:
+    vars(model).update({name: Method(name, model, attachment) for name in names})
 
 
 def uninstall(model: Any) -> None:
     if (attachment := attachment_of(model)) is None:
         return
-    attachment.defaults = None  # for whoever still holds our `generate`
+    attachment.set_defaults(None)  # for whoever still holds our `generate`
     for name in _METHODS:
         if isinstance(vars(model).get(name), Method):
             del vars(model)[name]

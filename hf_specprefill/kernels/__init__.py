@@ -1,1 +1,1 @@
-"""Fast passes of a model: the packed view, its cache, and the backends that compute them."""
+"""The arithmetic of a pass, with a backend each for torch, the native CPU kernels and Triton."""

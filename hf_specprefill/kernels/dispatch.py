@@ -5,15 +5,20 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import time
 import warnings
 from typing import Any
 
 import torch
 
 from .cpu.backend import NativeBackend
+from .cpu.self_check import agrees_with_reference
 from .reference import TorchBackend
 
 VARIANTS = ("avx512", "avx2", "portable")
+
+_TORCH = TorchBackend()
+_WIDE_MODEL = 1024  # the hidden size from which torch's matrix hardware saves a noticeable time in a prefill
 
 
 def choose_backend(model: Any, kernels: bool = True) -> TorchBackend:
@@ -22,16 +27,31 @@ def choose_backend(model: Any, kernels: bool = True) -> TorchBackend:
     if forced and forced not in (*VARIANTS, "triton", "torch"):
         raise ValueError(f"HF_SPECPREFILL_KERNELS must be {', '.join(VARIANTS)}, triton or torch, not {forced!r}")
     if not kernels or forced == "torch":
-        return TorchBackend()
+        return _TORCH
     if forced == "triton" or (not forced and model.device.type == "cuda"):
         return _triton_backend()
     if model.device.type not in ("cpu", "meta") or torch.is_autocast_enabled("cpu"):
-        return TorchBackend()
+        return _TORCH
     if not forced:
-        return _best_backend()
+        return _TORCH if _is_outrun(backend := _best_backend(), model.dtype) else backend
     if forced not in runnable_variants():
         raise ValueError(f"HF_SPECPREFILL_KERNELS={forced}: that variant was not built, or this CPU cannot run it")
-    return native_backend(forced)
+    return _verified(forced) or _TORCH
+
+
+def prefills_on_torch(model: Any, backend: TorchBackend) -> bool:
+    """Whether torch reads this model's long prompts several times faster than the native kernels do.
+
+    That depends on the hardware alone and not on a timing, so that every process gives the same answers.
+    """
+    if not isinstance(backend, NativeBackend) or os.environ.get("HF_SPECPREFILL_KERNELS"):
+        return False
+    if model.config.hidden_size < _WIDE_MODEL:
+        return False
+    if model.dtype == torch.float32:
+        return backend.name == "cpu-portable"
+    probe = "_is_amx_tile_supported" if model.dtype == torch.bfloat16 else "_is_amx_fp16_supported"
+    return getattr(torch.cpu, probe, bool)()
 
 
 def _load(variant: str) -> Any:
@@ -58,21 +78,42 @@ def _triton_backend() -> TorchBackend:
         from .triton.backend import TritonBackend
     except ImportError as error:
         warnings.warn(f"hf_specprefill runs on torch, since Triton cannot be imported: {error}", stacklevel=2)
-        return TorchBackend()
+        return _TORCH
     return TritonBackend()
+
+
+@functools.cache
+def _verified(variant: str) -> NativeBackend | None:
+    if agrees_with_reference(backend := native_backend(variant)):
+        return backend
+    warnings.warn(f"hf_specprefill: the {variant} kernels disagree with torch here and are not used", stacklevel=2)
+    return None
+
+
+@functools.cache
+def _is_outrun(backend: TorchBackend, dtype: torch.dtype) -> bool:
+    """Whether these are kernels that were built without threads, and torch with its threads is clearly faster."""
+    if not isinstance(backend, NativeBackend) or backend.module.threaded():
+        return False
+    x, weight = (torch.ones(rows, 1024, dtype=dtype, device="cpu") for rows in (4, 1024))
+    seconds = dict.fromkeys((backend, _TORCH), torch.inf)
+    for contender in [*seconds] * 3:
+        start = time.perf_counter()
+        contender.linear(x, weight)
+        seconds[contender] = min(seconds[contender], time.perf_counter() - start)
+    return seconds[backend] > 1.25 * seconds[_TORCH]
 
 
 @functools.cache
 def _best_backend() -> TorchBackend:
     variants = runnable_variants()
     for variant in variants:
-        if native_backend(variant).agrees_with_reference():
-            return native_backend(variant)
-        warnings.warn(f"hf_specprefill: the {variant} kernels disagree with torch here and are not used", stacklevel=2)
+        if backend := _verified(variant):
+            return backend
     if not variants:
         warnings.warn(
             "hf_specprefill was installed without its native CPU kernels and runs on torch, which is slower. "
             "To get them, reinstall with a C++17 compiler (g++ or clang++) on the PATH.",
             stacklevel=2,
         )
-    return TorchBackend()
+    return _TORCH

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,12 +17,11 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) 
 
 @dataclass(frozen=True)
 class Segment:
-    """`count` tokens that follow the `past` cached ones of a row: a chain, or a tree given by `parents`.
+    """`count` tokens that follow the `past` cached ones of a sequence: a chain, or a tree given by `parents`.
 
     `parents[0]` is -1, and every other parent comes before its child.
     """
 
-    row: int
     past: int
     count: int
     parents: Sequence[int] | None = None
@@ -45,35 +43,27 @@ class Segment:
             seen[node] |= seen[self.parents[node]]
         return torch.from_numpy(seen)
 
-    def visible(self, queries: range, slots: range, window: int | None, device: torch.device) -> torch.Tensor:
-        """[queries, slots]: whether each of these tokens attends to each of these cache slots."""
-        places = torch.arange(slots.start, slots.stop, device=device)
-        own = self.past + upload(self.depths[queries.start : queries.stop], device)[:, None]
-        mask = places <= own
+    def visible(self, queries: range, keys: range, window: int | None, device: torch.device) -> torch.Tensor:
+        """[queries, keys]: whether each of these new tokens attends to the token at each of these cache indices."""
+        key_depths = torch.arange(keys.start, keys.stop, device=device)
+        query_depths = self.past + upload(self.depths[queries.start : queries.stop], device)[:, None]
+        mask = key_depths <= query_depths
         if self.parents is not None:
-            new = slots.stop - self.past
+            new = keys.stop - self.past
             mask[:, -new:] = upload(self._ancestry[queries.start : queries.stop, :new], device, torch.bool)
-            places[-new:] = self.past + upload(self.depths[:new], device)
-        return mask if window is None else mask & (own - places < window)
+            key_depths[-new:] = self.past + upload(self.depths[:new], device)
+        return mask if window is None else mask & (query_depths - key_depths < window)
 
 
 class Layout:
-    """The segments of a pass, at most one for each row, in the order in which their tokens are packed.
+    """The segments of a pass, each of another sequence, in the order in which their tokens are packed."""
 
-    Nobody reads the logits of the first `unread` tokens.
-    """
-
-    def __init__(self, segments: Sequence[Segment], unread: int = 0) -> None:
-        self.segments, self.unread = segments, unread
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = segments
         self.count = sum(segment.count for segment in segments)
         self.derived: dict[object, Any] = {}  # masks and tables, built by the first layer for all the others
 
     @cached_property
-    def table(self) -> array[int]:
-        """Four int32 for each token: row, slot, place on its own path, and the index of its parent in the pass."""
-        table = array("i")
-        for segment in self.segments:
-            first, parents = len(table) // 4, segment.parents or range(-1, segment.count)
-            for node, depth in enumerate(segment.depths):
-                table.extend((segment.row, segment.past + node, segment.past + depth, first + parents[node]))
-        return table
+    def as_tuples(self) -> list[tuple[int, int, Sequence[int] | None]]:
+        """The segments as the native kernels take them."""
+        return [(segment.past, segment.count, segment.parents) for segment in self.segments]

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal
 
 import torch
-from torch import Tensor
-from torch.nn.functional import avg_pool1d, scaled_dot_product_attention
+from torch import Tensor, nn
+from torch.nn.functional import avg_pool1d, pad, scaled_dot_product_attention
 
-from .cache import KVCache
 from .layout import Layout, Segment, upload
-
-if TYPE_CHECKING:
-    from .attention import PackedAttention
+from .operands import Buffers
 
 Top = tuple[Sequence[Sequence[int]], Sequence[Sequence[float]]]
 
@@ -48,44 +45,46 @@ class Scoring:
 
 class TorchBackend:
     name = "torch"
+    description = "the model's own layers with an in-place cache; kernels need a compiler (CPU) or Triton (GPU)"
 
-    def install(self, view: Any, attention: PackedAttention) -> str:
-        """Put this backend's layers on a view of a model, and say in a phrase what runs where."""
-        return "the model's own layers with an in-place cache; kernels need a compiler at install (CPU) or Triton (GPU)"
+    def linear_forward(self, module: nn.Linear) -> Callable[..., Tensor] | None:
+        """A function to run in place of this layer's `forward`, if the backend has a faster one."""
+        return None
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """`x @ weight.T + bias`, for contiguous parameters of `x`'s dtype and at least one token."""
+        """`x @ weight.T + bias`."""
         return torch.nn.functional.linear(x, weight, bias)
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, buffers: Sequence[Tensor], layout: Layout, rule: AttentionRule
+        self, query: Tensor, key: Tensor, value: Tensor, caches: Sequence[Buffers], layout: Layout, rule: AttentionRule
     ) -> Tensor:
-        """Write `key` and `value` to the layer's `buffers`, then attend. All else is [tokens, heads, head size]."""
+        """Write `key` and `value` to each segment's cache, then attend. The tensors are [tokens, heads, head_dim]."""
         out = value.new_empty(*query.shape[:2], value.shape[-1])
         first = 0
-        for segment in layout.segments:
-            own, end = slice(first, first + segment.count), segment.past + segment.count
-            keys, values = buffers[0][segment.row, :, :end], buffers[1][segment.row, :, :end]
-            keys[:, segment.past :] = key[own].transpose(0, 1)
-            values[:, segment.past :] = value[own].transpose(0, 1)
-            _attend_segment(query[own].transpose(0, 1), keys, values, segment, layout, rule, out[own].transpose(0, 1))
+        for segment, buffers in zip(layout.segments, caches, strict=True):
+            new, end = slice(first, first + segment.count), segment.past + segment.count
+            keys, values = buffers.keys[:, :end], buffers.values[:, :end]
+            keys[:, segment.past :] = key[new].transpose(0, 1)
+            values[:, segment.past :] = value[new].transpose(0, 1)
+            _attend_segment(query[new].transpose(0, 1), keys, values, segment, layout, rule, out[new].transpose(0, 1))
             first += segment.count
         return out
 
-    def move(self, cache: KVCache, row: int, pairs: Sequence[tuple[int, int]]) -> None:
-        """Copy (source, target) slots of one row in every layer. Targets ascend, each below its source."""
+    def move(self, layers: Sequence[Buffers], pairs: Sequence[tuple[int, int]]) -> None:
+        """Copy tokens by (source, target) cache index in every layer. Targets ascend, each below its source."""
         indices: dict[torch.device, Tensor] = {}
-        for buffers in cache.layers.values():
-            for buffer in buffers:
+        for buffers in layers:
+            for buffer in (buffers.keys, buffers.values):
                 if buffer.device not in indices:
                     indices[buffer.device] = upload(pairs, buffer.device).T
                 sources, targets = indices[buffer.device]
-                buffer[row].index_copy_(1, targets, buffer[row].index_select(1, sources))
+                buffer.index_copy_(1, targets, buffer.index_select(1, sources))
 
     def top(self, logits: Tensor, k: int) -> Top:
         """The `k` likeliest tokens of each row of [tokens, vocabulary], and their probabilities among themselves.
 
-        The first token is the one that `argmax` gives. The host waits for the device once.
+        The first token is the one that `argmax` gives. Its probability is 0 if the logits are not finite.
+        The host waits for the device once.
         """
         (values, indices), best = logits.topk(k), logits.argmax(-1, keepdim=True)
         indices = torch.cat([best, indices.where(indices != best, indices[:, :1])[:, 1:]], 1)  # topk orders ties freely
@@ -102,14 +101,14 @@ class TorchBackend:
 def attention_rows(
     queries: Tensor, keys: Tensor, rule: AttentionRule, heads: Sequence[int], limit: int | None = None
 ) -> Tensor:
-    """Weights [heads, rows, keys] over the first `limit` of `keys` [kv_heads, tokens, size].
+    """Weights [heads, rows, keys] over the first `limit` of `keys` [kv_heads, tokens, head_dim].
 
-    `queries` [all heads, rows, size] are those of the last tokens.
+    `queries` [all heads, rows, head_dim] are those of the last tokens.
     """
     rows, total, group = queries.shape[1], keys.shape[1], len(queries) // len(keys)
     logits = torch.stack([queries[head].float() @ keys[head // group].float().T for head in heads]) * rule.scale
-    slots = torch.arange(total, device=logits.device)
-    distance = (slots[-rows:, None] - slots)[:, :limit]
+    indices = torch.arange(total, device=logits.device)
+    distance = (indices[-rows:, None] - indices)[:, :limit]
     visible = (distance >= 0) & (distance < (rule.window or total))
     sinks = None if rule.sinks is None else rule.sinks[list(heads)].view(-1, 1, 1).expand(-1, rows, 1)
     return _softmax(logits[..., :limit], visible, rule.softcap, sinks).nan_to_num()
@@ -128,30 +127,35 @@ def _softmax(scores: Tensor, visible: Tensor | None, softcap: float | None, sink
 def _attend_segment(
     query: Tensor, keys: Tensor, values: Tensor, segment: Segment, layout: Layout, rule: AttentionRule, out: Tensor
 ) -> None:
-    """`query` and `out` are [heads, tokens, size]; `keys` and `values` are [kv_heads, slots, size]."""
+    """`query` and `out` are [heads, tokens, head_dim]; `keys` and `values` are [kv_heads, all tokens, head_dim]."""
     heads, count, _ = query.shape
     group = heads // len(keys)
     plain = rule.softcap is None and rule.sinks is None
-    if plain and segment.past == 0 and segment.parents is None and (rule.window or count) >= count:
-        # Repeated keys keep the fused kernels of every device available; the copy is small beside a prefill.
+    if plain and segment.past <= count and segment.parents is None and (rule.window or torch.inf) >= keys.shape[1]:
+        # The fused causal kernels of every device need a query for each key, and a key head for each query head. Empty
+        # queries for a short reused prefix and repeated keys both cost little beside a prefill.
         keys, values = (x.repeat_interleave(group, 0)[None] for x in (keys, values))
-        out[:] = scaled_dot_product_attention(query[None], keys, values, is_causal=True, scale=rule.scale)[0]
+        padded = pad(query, (0, 0, segment.past, 0)) if segment.past else query
+        mixed = scaled_dot_product_attention(padded[None], keys, values, is_causal=True, scale=rule.scale)
+        out[:] = mixed[0, :, segment.past :]
         return
     attention: Callable[..., Tensor] = _fused_attention if plain else explicit_attention
     for start in range(0, count, _QUERIES_AT_ONCE):
         stop = min(start + _QUERIES_AT_ONCE, count)
         newest = segment.past + (start if segment.parents is None else 0)
-        slots = range(max(0, newest + 1 - rule.window) if rule.window else 0, segment.past + stop)
+        visible = range(max(0, newest + 1 - rule.window) if rule.window else 0, segment.past + stop)
         mask = None
         if count > 1:
-            name = (segment.row, rule.window, group, keys.device)
+            name = (id(segment), rule.window, group, keys.device)
             if (mask := layout.derived.get(name)) is None:
-                mask = segment.visible(range(start, stop), slots, rule.window, keys.device).repeat(group, 1)
+                mask = segment.visible(range(start, stop), visible, rule.window, keys.device).repeat(group, 1)
             if count <= _QUERIES_AT_ONCE:
                 layout.derived[name] = mask
         # A group's heads become extra queries of their shared key head, so that keys are not repeated.
         folded = query[:, start:stop].reshape(len(keys), -1, query.shape[-1])
-        mixed = attention(folded, keys[:, slots.start : slots.stop], values[:, slots.start : slots.stop], mask, rule)
+        mixed = attention(
+            folded, keys[:, visible.start : visible.stop], values[:, visible.start : visible.stop], mask, rule
+        )
         out[:, start:stop] = mixed.reshape(heads, stop - start, -1)
 
 

@@ -115,13 +115,23 @@ def check_positions(config: Any, first_pass: int, final: int) -> None:
         if rotary["rope_type"] == "longrope" and first_pass <= rotary["original_max_position_embeddings"] < final:
             raise Unsupported(f"longrope may switch frequencies at {rotary['original_max_position_embeddings']} tokens")
     # Phi-3 drops its cache on reaching this length, whatever its rotary type.
-    if (
-        config.model_type in ("phi3", "phimoe")
-        and first_pass <= getattr(config, "original_max_position_embeddings", 0) < final
-    ):
+    if config.model_type == "phi3" and first_pass <= getattr(config, "original_max_position_embeddings", 0) < final:
         raise Unsupported(f"the model recomputes its cache at {config.original_max_position_embeddings} tokens")
+
+
+def rotary_regime(config: Any, length: int) -> tuple[bool, ...]:
+    """Which rotary frequencies a text of this length gets. Keys can only be reused within one regime."""
+    longropes = [rotary for rotary in _rotary_parameters(config) if rotary["rope_type"] == "longrope"]
+    return tuple(length > rotary["original_max_position_embeddings"] for rotary in longropes)
+
+
+def follows_length(module: nn.Module) -> bool:
+    """Whether this is a rotary module that rewrites its own frequencies as passes of different lengths go by."""
+    kinds = vars(module).get("rope_type")
+    return not LENGTH_DEPENDENT_ROTARY_TYPES.isdisjoint(kinds.values() if isinstance(kinds, dict) else [kinds])
 
 
 def layer_windows(config: Any) -> list[int | None]:
     """Each layer's sliding window, as stock generation's cache applies it."""
-    return [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=config).layers]
+    layers = DynamicCache(config=config).layers[: config.num_hidden_layers]
+    return [getattr(layer, "sliding_window", None) for layer in layers]

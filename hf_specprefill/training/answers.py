@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..drafters.suffix import common_prefix
-from ..kernels.layout import Segment
-from ..kernels.packed import PackedModel
+from ..engine.engine import Engine
+from ..engine.passes import Pass, PassOptions
+from ..engine.prefixes import PrefixCache
+from ..engine.state import SequenceState, token_codes
 
 LABELS = 16  # the target's likeliest tokens, kept for each position and sampled among
 
 _PASS_TOKENS = 1024  # a pass takes no further prompts once it is this long
+_KEPT_BYTES = 256 << 20  # of finished prompts, for the template and system text that later ones share
 
 
 @dataclass
@@ -45,62 +47,53 @@ def answer(
     seed: int = 0,
 ) -> Iterator[Answer]:
     """Fill in each of `prompts`, and yield it as soon as it is complete. A finished row makes way for the next."""
-    packed = PackedModel(model, rows=batch_size, tapped=layers)
-    assert packed.taps is not None
+    engine, prefixes = Engine(model), PrefixCache(_KEPT_BYTES)
     ends = model.generation_config.eos_token_id
     ends = {ends} if isinstance(ends, int) else set(ends or ())
-    waiting, lengths = iter(prompts), packed.cache.lengths
-    running: dict[int, Answer] = {}
-    previous: list[list[int]] = [[] for _ in range(batch_size)]
+    waiting = iter(prompts)
+    running: list[tuple[Answer, SequenceState]] = []
     while True:
-        tokens: list[int] = []
-        positions: list[int] = []
-        wanted: list[int] = []
-        segments, counts = [], []
-        for row in range(batch_size):
-            if row in running:
-                unread, count = running[row].tokens[-1:], 1
-            elif len(tokens) < _PASS_TOKENS and (new := next(waiting, None)) is not None:
-                # The row still holds the keys of its last prompt, which has the same template and system text.
-                lengths[row] = common_prefix(previous[row], new.prompt[:-1])
-                running[row], previous[row] = new, new.prompt
-                given = list(new.given or ())[:max_new_tokens][:-1]
-                unread, count = new.prompt[lengths[row] :] + given, 1 + len(given)
-            else:
-                continue
-            segments.append(Segment(row, lengths[row], len(unread)))
-            tokens += unread
-            positions += range(lengths[row], lengths[row] + len(unread))
-            wanted += range(len(tokens) - count, len(tokens))
-            counts.append(count)
-        if not segments:
+        batch = Pass(PassOptions(tapped=set(layers)))
+        shares = [batch.add_chain(state, row.tokens[-1:]) for row, state in running]
+        while len(running) < batch_size and len(batch.tokens) < _PASS_TOKENS and (row := next(waiting, None)):
+            codes = token_codes(row.prompt[:-1], range(len(row.prompt) - 1))
+            state = prefixes.acquire(codes, engine.weights.version(codes), None, len(row.prompt) + max_new_tokens)
+            given = list(row.given or ())[:max_new_tokens][:-1]
+            shares.append(batch.add_chain(state, row.prompt[state.length :] + given, n_wanted=1 + len(given)))
+            running.append((row, state))
+            batch.is_prefill = True
+        if not running:
             return
-        logits = packed.run(tokens, positions, segments, wanted)
-        by_layer = packed.taps.take()
-        states = torch.stack([by_layer[layer].cpu() for layer in layers], 1)
-        results = zip(states, *packed.backend.top(logits, min(LABELS, logits.shape[1])), strict=True)
-        for segment, count in zip(segments, counts, strict=True):
-            lengths[segment.row] += segment.count
-            own = running[segment.row]
-            for _ in range(count):
-                _append(own, *next(results), temperature, seed)
-            if own.given or own.tokens[-1] in ends or len(own.tokens) >= max_new_tokens:
-                yield running.pop(segment.row)
+        result = engine.run(batch)
+        assert result.logits is not None
+        hidden_states = torch.stack([result.hidden_states[layer].cpu() for layer in layers], 1)
+        tokens, probabilities = engine.backend.top(result.logits, min(LABELS, result.logits.shape[1]))
+        answering, running = running, []
+        for (row, state), segment, share in zip(answering, batch.segments, shares, strict=True):
+            state.commit(range(segment.count))
+            for index in range(share.start, share.stop):
+                _append(row, hidden_states[index], tokens[index], probabilities[index], temperature, seed)
+            if row.given or row.tokens[-1] in ends or len(row.tokens) >= max_new_tokens:
+                state.truncate(len(row.prompt))
+                prefixes.release(state)
+                yield row
+            else:
+                running.append((row, state))
 
 
 def _append(
-    own: Answer, state: Tensor, tokens: Sequence[int], probabilities: Sequence[float], temperature: float, seed: int
+    row: Answer, state: Tensor, tokens: Sequence[int], probabilities: Sequence[float], temperature: float, seed: int
 ) -> None:
-    step = len(own.tokens)
-    if own.given:
-        token = own.given[step]
+    step = len(row.tokens)
+    if row.given:
+        token = row.given[step]
     elif temperature:
         # Seeded by the place alone, so that an answer does not depend on its batch or on an interruption.
         weights = [(p / probabilities[0]) ** (1 / temperature) for p in probabilities]
-        (token,) = random.Random(f"{seed} {own.index} {step}").choices(tokens, weights)
+        (token,) = random.Random(f"{seed} {row.index} {step}").choices(tokens, weights)
     else:
         token = tokens[0]
-    own.tokens.append(token)
-    own.states.append(state.clone())
-    own.top_tokens.append(tokens)
-    own.top_probabilities.append(probabilities)
+    row.tokens.append(token)
+    row.states.append(state.clone())
+    row.top_tokens.append(tokens)
+    row.top_probabilities.append(probabilities)

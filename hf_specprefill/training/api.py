@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from ..errors import Unsupported
 from ..compat.wrappers import unwrap
 from ..configs import DLiteConfig, HeadConfig, OwlConfig
 from ..drafters.heads.drafters import DLiteDrafter, HeadDrafter, OwlDrafter
 from ..drafters.stored import check_destination
 from ..drafters.target import Target
+from ..errors import Unsupported
 from ..hub import StrPath
 from .collect import collect, open_store
 from .examples import Examples

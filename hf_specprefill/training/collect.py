@@ -14,8 +14,8 @@ from tqdm.auto import tqdm
 
 from .. import hub
 from ..chats import token_ids
-from ..models.families import max_positions
 from ..drafters.target import Target
+from ..models.families import max_positions
 from .answers import Answer, answer
 from .prompts import Chat, digest
 from .recipe import Recipe

@@ -5,36 +5,41 @@ No real token attends to a slot, so the text is read once without gradients, and
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..engine.taps import Taps
-from ..engine.view import make_view
-from ..kernels.attention import PackedAttention
-from ..kernels.layout import Layout, Segment
-from ..kernels.packed import PackedModel
+from ..engine.engine import Engine
+from ..engine.forward import ModelForward
+from ..engine.passes import Pass, PassOptions
+from ..engine.state import SequenceState
+from ..kernels.layout import Layout
+from ..kernels.operands import Buffers
 from ..kernels.reference import AttentionRule, TorchBackend, explicit_attention
 
 
 class _SlotBackend(TorchBackend):
     """Attention for a slot after each of the last cached tokens. A slot sees the tokens before it, and itself."""
 
+    def linear_forward(self, module: nn.Linear) -> Callable[..., Tensor] | None:
+        is_plain = module.weight.is_cpu and "forward" not in vars(module)
+        return partial(_WidenedLinear.apply, module.weight, module.bias) if is_plain else None
+
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, buffers: Sequence[Tensor], layout: Layout, rule: AttentionRule
+        self, query: Tensor, key: Tensor, value: Tensor, caches: Sequence[Buffers], layout: Layout, rule: AttentionRule
     ) -> Tensor:
-        past, (count, heads, size) = layout.segments[0].past, query.shape
+        past, (count, heads, head_dim) = layout.segments[0].past, query.shape
         keys, values = (
-            torch.cat([buffer[0, :, :past], new.transpose(0, 1)], 1).float()
-            for buffer, new in zip(buffers, (key, value), strict=True)
+            torch.cat([buffer[:, :past], new.transpose(0, 1)], 1).float()
+            for buffer, new in zip((caches[0].keys, caches[0].values), (key, value), strict=True)
         )
         distance = torch.arange(past - count + 1, past + 1)[:, None] - torch.arange(past)
         visible = (distance > 0) & (distance < (rule.window or past + 1))
         mask = torch.cat([visible, torch.eye(count, dtype=torch.bool)], 1).to(query.device)
-        folded = query.transpose(0, 1).reshape(len(keys), -1, size).float()
+        folded = query.transpose(0, 1).reshape(len(keys), -1, head_dim).float()
         mixed = explicit_attention(folded, keys, values, mask.repeat(heads // len(keys), 1), rule)
         return mixed.reshape(heads, count, -1).transpose(0, 1).to(value.dtype)
 
@@ -54,23 +59,13 @@ class _WidenedLinear(torch.autograd.Function):
 
 class SlotReader:
     def __init__(self, model: Any) -> None:
-        self._packed = PackedModel(model)
-        self._attention = PackedAttention(model.config, _SlotBackend(), 1, None, ())
-        self._attention.cache = self._packed.cache
-        self._view = make_view(model, self._attention)
-        for module in self._view.modules():
-            if type(module) is nn.Linear and module.weight.is_cpu and "forward" not in vars(module):
-                vars(module)["forward"] = partial(_WidenedLinear.apply, module.weight, module.bias)
-        self._taps = Taps(self._view, [model.config.num_hidden_layers - 1], logits=False)
-        self._device = model.device
+        self._engine, self._differentiable = Engine(model), ModelForward(model, _SlotBackend())
+        self._n_layers = model.config.num_hidden_layers
 
     def states(self, text: Sequence[int], count: int, embedding: Tensor) -> Tensor:
         """The final states [count, 1, hidden size] of the slots after each of the last `count` tokens of `text`."""
-        self._packed.cache.lengths[0] = 0
-        self._packed.extend(text)
-        self._attention.layout = Layout([Segment(0, len(text), count)])
-        self._taps.inserted = range(count), embedding
-        positions = torch.arange(len(text) - count + 1, len(text) + 1, device=self._device)[None]
-        self._view(input_ids=torch.zeros_like(positions), position_ids=positions, use_cache=False)
-        (states,) = self._taps.take().values()
-        return states[:, None].to(embedding.device)
+        state, last = SequenceState(), self._n_layers - 1
+        self._engine.extend(state, text, PassOptions(depth=self._n_layers))
+        batch = Pass(PassOptions(tapped=[last], logits=False, slot_embedding=embedding), slots=list(range(count)))
+        batch.add_chain(state, [0] * count, range(len(text) - count + 1, len(text) + 1), n_wanted=count)
+        return self._differentiable.run(batch).hidden_states[last][:, None].to(embedding.device)

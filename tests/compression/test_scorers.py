@@ -5,13 +5,14 @@ from compression_samples import FACT, QUESTION, prose
 from tiny import tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hf_specprefill.compression import HeadSet, load_compressor, passes
+from hf_specprefill.compression import HeadSet, load_compressor
 from hf_specprefill.compression.options import Options
 from hf_specprefill.compression.passes import Reading
 from hf_specprefill.compression.reader import Reader
 from hf_specprefill.compression.scorers.ehpc import EhpcScorer
 from hf_specprefill.compression.scorers.specprefill import SpecPrefillScorer
 from hf_specprefill.compression.tokens import Vocabulary
+from hf_specprefill.engine.engine import Engine
 
 IDS = list(range(5, 45))
 
@@ -28,11 +29,7 @@ def moving_average(values, kernel):
     return np.convolve(padded, np.ones(kernel) / kernel, "valid")[: len(values)]
 
 
-def refuse(*args, **kwargs):
-    raise passes.Unsupported("not packed")
-
-
-@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("cached", [True, False])
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -45,12 +42,23 @@ def refuse(*args, **kwargs):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_watched_rows_equal_stock_attention(monkeypatch, family, settings, packed):
+def test_watched_rows_equal_stock_attention(family, settings, cached):
     model = tiny_model(family, attention="eager", **settings)
-    if not packed:
-        monkeypatch.setattr(passes, "PackedModel", refuse)
-    (ours,), _ = Reading(model, IDS[:30], [1]).score(IDS[30:], 4, {1: [0, 3]})
+    engine = Engine(model) if cached and family != "lfm2" else None
+    reading = Reading(model, engine, None, IDS[:30], [1])
+    (ours,), _ = reading.score(IDS[30:], 4, {1: [0, 3]})
+    assert reading.engine is engine
     expected = stock_attention(model, IDS)[0][-1, [0, 3], -4:].mean(1).sum(0)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("prefix", [10, 30, 36])
+def test_a_longrope_scorer_agrees_with_stock_on_either_side_of_its_threshold_and_across_it(prefix):
+    rotary = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [5.0] * 6, "rope_theta": 1e4}
+    model = tiny_model("phi3", attention="eager", original_max_position_embeddings=32, rope_parameters=rotary)
+    text = IDS[: prefix + 4]
+    (ours,), _ = Reading(model, Engine(model), None, text[:prefix], [1]).score(text[prefix:], 4, {1: [0, 3]})
+    expected = stock_attention(model, text)[0][-1, [0, 3], -4:].mean(1).sum(0)
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-3)
 
 
@@ -100,7 +108,7 @@ def test_later_questions_reuse_the_reading_and_get_the_same_result(attentive, me
 def test_the_cache_is_bounded_and_the_first_cut_limits_the_reading(chat_tokenizer, scorer_model, heads, count):
     compressor = load_compressor(chat_tokenizer, scorer=scorer_model, heads=heads, cache_bytes=900_000, budget=100)
     assert FACT in compressor.compress(prose(200), QUESTION).text
-    assert 0 < compressor.scorer.cache.weight <= 900_000
+    assert 0 < compressor.scorer.cache.nbytes <= 900_000
     assert 1500 < compressor.scorer.tokens_read < 3000 < count(prose(200)) / 3
 
 

@@ -19,7 +19,7 @@ from ..weights import Weights
 from .base import Head
 from .card import write_card
 from .dlite import DLiteHead
-from .native import NativeRunner
+from .native import make_runner
 from .owl import OwlHead
 from .runner import Runner
 from .source import HeadSource
@@ -42,7 +42,7 @@ class HeadDrafter(StoredDrafter):
         self.head = head
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_runner"}
+        return {name: value for name, value in super().__getstate__().items() if name != "_runner"}
 
     def bind(self, target: Target) -> None:
         if misfit := _misfit(self.head.config, target):
@@ -68,7 +68,7 @@ class HeadDrafter(StoredDrafter):
     def _runner_for(self, weights: Weights) -> Runner:
         with LOCK:
             if self._runner is None or self._runner.key != Runner.key_of(weights):
-                self._runner = (NativeRunner if NativeRunner.suits(self.head, weights) else Runner)(self.head, weights)
+                self._runner = make_runner(self.head, weights)
             return self._runner
 
     def state(self) -> tuple[dict[str, Any], Arrays]:
@@ -90,15 +90,15 @@ class HeadDrafter(StoredDrafter):
             head = cls.head_class(config)
         expected = head.state_dict()
         for name in sorted({*expected, *tensors}):
-            wanted, found = expected.get(name), tensors.get(name)
-            if wanted is None or found is None:
-                raise ValueError(f"the tensor {name} is {'missing' if found is None else 'unexpected'}")
-            if found.shape != wanted.shape or found.is_floating_point() != wanted.is_floating_point():
-                raise ValueError(f"the tensor {name} is {[*found.shape]} {found.dtype}, not {[*wanted.shape]}")
+            wanted, stored = expected.get(name), tensors.get(name)
+            if wanted is None or stored is None:
+                raise ValueError(f"the tensor {name} is {'missing' if stored is None else 'unexpected'}")
+            if stored.shape != wanted.shape or stored.is_floating_point() != wanted.is_floating_point():
+                raise ValueError(f"the tensor {name} is {[*stored.shape]} {stored.dtype}, not {[*wanted.shape]}")
             # A slot's keys and values share a pass with real tokens, and no mask stops a NaN.
-            if name == "spec.embedding" and not found.abs().max() < _LARGEST_SLOT:
+            if name == "spec.embedding" and not stored.abs().max() < _LARGEST_SLOT:
                 raise ValueError(f"the tensor {name} is not finite, or large enough to overflow")
-            if name.endswith(".common") and not 0 <= found.min() <= found.max() < config.vocab_size:
+            if name.endswith(".common") and not 0 <= stored.min() <= stored.max() < config.vocab_size:
                 raise ValueError(f"the tensor {name} holds tokens outside the vocabulary")
         head.load_state_dict(tensors, assign=True)
         return cls(head.eval().requires_grad_(False))
@@ -157,7 +157,7 @@ def _misfit(config: HeadConfig, target: Target) -> str | None:
             return f"{name} are {ours} and {theirs}"
     if config.tokenizer_fingerprint and target.fingerprint not in (None, config.tokenizer_fingerprint):
         return "their tokenizers differ"
-    known, found = np.array(config.target_sketch or []), np.array(target.sketch or [])
-    if known.shape == found.shape and known @ found < 0.5 * np.linalg.norm(known) * np.linalg.norm(found):
+    known, stored = np.array(config.target_sketch or []), np.array(target.sketch or [])
+    if known.shape == stored.shape and known @ stored < 0.5 * np.linalg.norm(known) * np.linalg.norm(stored):
         return "they have the same shape, but unrelated weights"
     return None

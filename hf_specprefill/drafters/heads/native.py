@@ -2,115 +2,155 @@
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Iterable
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...kernels.cpu.backend import NativeBackend
+from ...kernels.matrix import Matrix
+from ...kernels.operands import operand, optional_operand
+from ...kernels.reference import Top
 from ..weights import Weights
 from .base import Head, Step
 from .dlite import DLiteHead
-from .runner import BRANCHES, Runner, Vocabulary
-
-Part = Tensor | nn.Linear | tuple[Tensor | None, None] | None
-_NO_LAYER = (None, None)
+from .runner import BRANCHES, Candidates, Runner
 
 
-class _Parameters:
-    """Tensors as the `Parameter` and `Projection` structs of kernels/cpu/rows.h, kept alive."""
-
-    def __init__(self, parts: Iterable[Part]) -> None:
-        self._tensors: list[Tensor | None] = []
-        for part in parts:
-            several = (part.weight, part.bias) if isinstance(part, nn.Linear) else part
-            self._tensors += several if isinstance(several, tuple) else [several]
-        self._table = array("q")
-        for index, tensor in enumerate(self._tensors):
-            if tensor is None:
-                self._table.extend((0, 0, 0))
-                continue
-            tensor = self._tensors[index] = torch.atleast_1d(tensor).contiguous()
-            self._table.extend((tensor.data_ptr(), tensor.shape[:-1].numel(), tensor.shape[-1]))
-        self.address = self._table.buffer_info()[0]
+def make_runner(head: Head, weights: Weights) -> Runner:
+    """Larger heads, with tables of their own, stay on torch, since they spend their time in matrix products anyway."""
+    if head.config.borrow and isinstance(weights.backend, NativeBackend) and weights.device.type == "cpu":
+        if (native := NativeRunner(head, weights)).agrees_with_torch(weights):
+            return native
+        warnings.warn("hf_specprefill: the native step of this head disagrees with torch and is not used", stacklevel=2)
+    return Runner(head, weights)
 
 
-def _shared(head: Any) -> list[Part]:
-    output, parts = head.output, []
-    for one in (head.standardise_states, head.standardise_tokens):
-        parts += [one.mean, one.scale, one.basis]
-    return [*parts, output.up, output.down, output.out, output.norm.weight, output.state_shares]
+def _operands(parts: Any) -> Any:
+    """Tensors and linear layers as the kernels take them, within any dictionaries and lists. Tensors become 2-D."""
+    if isinstance(parts, dict):
+        return {name: _operands(part) for name, part in parts.items()}
+    if isinstance(parts, list):
+        return [_operands(part) for part in parts]
+    if isinstance(parts, nn.Linear):
+        return _matrix(parts.weight, parts.bias)
+    return operand(torch.atleast_2d(parts).flatten(0, -2).contiguous()) if isinstance(parts, Tensor) else parts
 
 
-def _owl(head: Any) -> list[Part]:
-    spec = head.spec
-    return [
-        *(*head.projs, head.embedding),
-        *((spec.down, spec.up) if spec else (_NO_LAYER, _NO_LAYER)),
-        *(head.cell_ln.weight, head.cell_ln.bias, head.state_ln.weight, head.state_ln.bias),
-        *((spec.share, spec.kept) if spec else (None, None)),
-    ]
+def _matrix(weight: Tensor, bias: Tensor | None = None) -> Any:
+    matrix = Matrix.dense(weight, bias)
+    return None if matrix is None else matrix.operand()
 
 
-def _dlite(head: Any) -> list[Part]:
-    config, sequential = head.config, head.sequential_head
-    parts = [
-        head.anchor_proj,
-        *((sequential.prev_token_embedding, sequential.state_proj) if config.sequential_head else [_NO_LAYER] * 2),
-        sequential.state_hidden_mlp,
-        head.mask_embedding,
-        head.layer_depth_embedding.weight[config.target_layer_ids].float(),
-        *(head.context_norm.weight, head.norm.weight),
-        *head.rotation(0, head.mask_embedding.device),
-        *torch.tensor([config.rms_norm_eps, len(head.layers)], dtype=torch.float32, device="cpu"),
-        *head.context_projs,
-    ]
-    for layer in head.layers:
-        attention, mlp = layer.self_attn, layer.mlp
-        parts += [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
-        parts += [mlp.gate_proj, mlp.up_proj, mlp.down_proj, layer.input_layernorm.weight]
-        parts += [attention.q_norm.weight, attention.k_norm.weight, layer.post_attention_layernorm.weight]
+def _shared_parts(head: Any) -> dict[str, Any]:
+    return {
+        "standardise_states": dict(head.standardise_states.named_buffers()),
+        "standardise_tokens": dict(head.standardise_tokens.named_buffers()),
+        "output_up": head.output.up,
+        "output_down": head.output.down,
+        "output": head.output.out,
+        "output_norm": head.output.norm.weight,
+        "state_shares": head.output.state_shares,
+    }
+
+
+def _owl_parts(head: Any) -> dict[str, Any]:
+    parts = {"first": head.projs[0], "later": head.projs[1], "embedding": head.embedding}
+    parts |= {"cell_norm": head.cell_ln.weight, "cell_shift": head.cell_ln.bias}
+    parts |= {"state_norm": head.state_ln.weight, "state_shift": head.state_ln.bias}
+    if (spec := head.spec) is not None:
+        parts |= {"spec_down": spec.down, "spec_up": spec.up, "spec_share": spec.share, "spec_kept": spec.kept}
     return parts
 
 
+def _dlite_parts(head: Any) -> dict[str, Any]:
+    config, sequential = head.config, head.sequential_head
+    cos, sin = head.rotation(0, head.mask_embedding.device)
+    return {
+        "anchor": head.anchor_proj,
+        "contexts": list(head.context_projs),
+        "masks": head.mask_embedding,
+        "depths": head.layer_depth_embedding.weight[config.target_layer_ids].float(),
+        "context_norm": head.context_norm.weight,
+        "layers": [_dlite_layer_parts(layer) for layer in head.layers],
+        "norm": head.norm.weight,
+        "cos": cos,
+        "sin": sin,
+        "epsilon": config.rms_norm_eps,
+        "previous": sequential.prev_token_embedding,
+        "recurrence": getattr(sequential, "state_proj", None),
+        "latent": sequential.state_hidden_mlp,
+    }
+
+
+def _dlite_layer_parts(layer: Any) -> dict[str, Any]:
+    attention, mlp = layer.self_attn, layer.mlp
+    parts = {"query": attention.q_proj, "key": attention.k_proj, "value": attention.v_proj, "output": attention.o_proj}
+    parts |= {"gate": mlp.gate_proj, "up": mlp.up_proj, "down": mlp.down_proj}
+    parts |= {"input_norm": layer.input_layernorm.weight, "mlp_norm": layer.post_attention_layernorm.weight}
+    return parts | {"query_norm": attention.q_norm.weight, "key_norm": attention.k_norm.weight}
+
+
 class NativeRunner(Runner):
+    @torch.no_grad()
     def __init__(self, head: Head, weights: Weights) -> None:
         super().__init__(head, weights)
         assert isinstance(weights.backend, NativeBackend)
-        config, self._module, self._is_dlite = head.config, weights.backend.module, isinstance(head, DLiteHead)
-        self._parameters = _Parameters([*_shared(self.head), *(_dlite if self._is_dlite else _owl)(self.head)])
-        self._memory = config.sequential_rank + head.depth * config.width if self._is_dlite else 2 * config.width
-        self._hidden = config.target_hidden_size
-
-    @staticmethod
-    def suits(head: Head, weights: Weights) -> bool:
-        """Larger heads, with tables of their own, spend their time in matrix products anyway."""
-        return head.config.borrow and isinstance(weights.backend, NativeBackend) and weights.device.type == "cpu"
+        config, self._module, is_dlite = head.config, weights.backend.module, isinstance(head, DLiteHead)
+        # The native head points into these, so they are held. They are clones, which nothing outside can move.
+        self._parts = _operands(_shared_parts(self.head) | (_dlite_parts if is_dlite else _owl_parts)(self.head))
+        self._handle = (self._module.make_dlite if is_dlite else self._module.make_owl)(**self._parts)
+        self._memory_size = config.sequential_rank + head.depth * config.width if is_dlite else 2 * config.width
+        output: Any = self.head.output
+        self._scoring = {
+            "common": _matrix(self.table),
+            **_operands({"forgiven": output.forgiven, "crowding": output.crowding}),
+        }
 
     def first(self, states: Tensor, tokens: Tensor, weights: Weights, slot: Tensor | None) -> Step:
-        states, slot = states.float(), None if slot is None else slot.float().contiguous()
-        return self._step(tokens, weights, torch.empty_like(states), states, slot, None)
+        states, slot = states.float().contiguous(), None if slot is None else slot.float().contiguous()
+        return self._step(
+            tokens, weights, torch.empty_like(states), raw_states=operand(states), raw_slot=optional_operand(slot)
+        )
 
     def next(self, memory: Tensor, states: Tensor, tokens: Tensor, weights: Weights) -> Step:
-        return self._step(tokens, weights, states, None, None, memory)
+        return self._step(tokens, weights, states, memory=operand(memory))
 
-    def _step(self, tokens: Tensor, weights: Weights, states: Tensor, *inputs: Tensor | None) -> Step:
-        count, embeddings = len(tokens), weights.embed(tokens)
-        if embeddings.shape[1] != self._hidden or states.shape[2] != self._hidden:
-            raise ValueError("the target's states and embeddings are not as wide as the head's")
-        step = Step(states.new_empty(count, self._hidden + 1), states.new_empty(count, self._memory), states)
-        pointers = [0 if x is None else x.data_ptr() for x in (embeddings, *inputs, states, step.memory, step.query)]
-        self._module.head_step(self._is_dlite, torch.get_num_threads(), self._parameters.address, count, *pointers)
-        return step
+    def _step(self, tokens: Tensor, weights: Weights, states: Tensor, **inputs: Any) -> Step:
+        query, memory = (states.new_empty(len(tokens), size) for size in (states.shape[2] + 1, self._memory_size))
+        self._module.head_step(
+            head=self._handle,
+            embeddings=operand(weights.embed(tokens)),
+            states=operand(states),
+            query=operand(query),
+            new_memory=operand(memory),
+            n_threads=torch.get_num_threads(),
+            **inputs,
+        )
+        return Step(query, memory, states)
 
-    def top(self, query: Tensor, vocabulary: Vocabulary) -> Any:
-        if vocabulary.native is None:
-            output: Any = self.head.output
-            tables = ((self.table, None), (vocabulary.table, None))
-            vocabulary.native = _Parameters(
-                [*tables, vocabulary.bias, vocabulary.seen, output.forgiven, output.crowding]
-            )
-        arguments = (vocabulary.native.address, query.data_ptr(), *query.shape, min(BRANCHES, len(self.table)))
-        return self._module.head_top(torch.get_num_threads(), *arguments)
+    def top(self, query: Tensor, candidates: Candidates) -> Top:
+        return self._module.head_top(
+            query=operand(query),
+            rare=_matrix(candidates.table),
+            bias=operand(candidates.bias[None]),
+            seen=optional_operand(None if candidates.seen is None else candidates.seen[None]),
+            k=min(BRANCHES, len(self.table)),
+            n_threads=torch.get_num_threads(),
+            **self._scoring,
+        )
+
+    @torch.no_grad()
+    def agrees_with_torch(self, weights: Weights) -> bool:
+        """Compare two steps on random states with those of the same head in torch."""
+        shape = 1, len(self.head.target_layers), self.head.config.target_hidden_size
+        states = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+        tokens, candidates, results = torch.tensor([1], device="cpu"), Candidates(self), []
+        for kind in (Runner, NativeRunner):
+            first = kind.first(self, states, tokens, weights, None)
+            second = kind.next(self, first.memory, first.states, tokens, weights)
+            probabilities = states.new_tensor(kind.top(self, second.query, candidates)[1])
+            results.append((first.query, second.query, probabilities))
+        # The native step rounds to bf16 in other places, and has a quicker GELU.
+        return all(torch.dist(ours, expected) <= 0.2 * expected.norm() for expected, ours in zip(*results, strict=True))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,9 +34,11 @@ class Runner:
         for module in head.modules():
             dtype = self.dtype if isinstance(module, nn.Linear | nn.Embedding) else torch.float32
             for parameter in module.parameters(recurse=False):
-                converted[id(parameter)] = nn.Parameter(parameter.to(self.device, dtype).contiguous(), False)
+                converted[id(parameter)] = nn.Parameter(parameter.to(self.device, dtype, copy=True).contiguous(), False)
             for buffer in module.buffers(recurse=False):
-                converted[id(buffer)] = buffer.to(self.device, torch.float32 if buffer.is_floating_point() else None)
+                converted[id(buffer)] = buffer.to(
+                    self.device, torch.float32 if buffer.is_floating_point() else None, copy=True
+                )
         self.head = copy.deepcopy(head, converted).eval()
         self.multiply = partial(_multiply, weights.backend)
         for module in self.head.modules():
@@ -63,22 +64,20 @@ class Runner:
     def next(self, memory: Tensor, states: Tensor, tokens: Tensor, weights: Weights) -> Step:
         return self.head.next(memory, states, tokens, weights)
 
-    def top(self, query: Tensor, vocabulary: Vocabulary) -> Top:
+    def top(self, query: Tensor, candidates: Candidates) -> Top:
         """The places of each query's likeliest candidates, and their probabilities. The host waits for the device."""
         vector = query[:, : self.table.shape[1]]
-        products, seen = self.multiply(self.table, None, vector), vocabulary.seen
+        products, seen = self.multiply(self.table, None, vector), candidates.seen
         if seen is not None:
-            products = torch.cat([products, self.multiply(vocabulary.table, None, vector)], -1)
+            products = torch.cat([products, self.multiply(candidates.table, None, vector)], -1)
             seen = upload(seen, self.device, seen.dtype)
-        logits = self.head.output.finish(products, query, vocabulary.bias, seen)
+        logits = self.head.output.finish(products, query, candidates.bias, seen)
         probabilities, places = logits.softmax(-1).topk(min(BRANCHES, len(self.table)))
         return places.tolist(), probabilities.tolist()
 
 
-class Vocabulary:
+class Candidates:
     """One row's candidates: the runner's tokens, and a fixed number of places for rarer ones that have occurred."""
-
-    native: Any = None
 
     def __init__(self, runner: Runner) -> None:
         config, self._common = runner.head.config, len(runner.tokens)

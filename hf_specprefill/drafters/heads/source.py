@@ -14,7 +14,7 @@ from ...kernels.layout import upload
 from ..base import Context, Guess, Source, States
 from ..weights import Weights
 from .base import Head, Step
-from .runner import Runner, Vocabulary
+from .runner import Candidates, Runner
 
 # The mixture is linear in the root of what it is given, so it is given (1 + log(p) / LOG_RANGE)², and works on log(p).
 LOG_RANGE = 8.0
@@ -30,9 +30,9 @@ class HeadSource(Source):
     ) -> None:
         self.name, self._head, self._make_runner, self.slot_gain = name, head, runner, slot_gain
         self._depth, self._vocab_size = head.depth, head.config.vocab_size
-        self._unread = list(prompt[-_TAIL * head.config.recent_tokens - 1 :])
+        self._unseen = list(prompt[-_TAIL * head.config.recent_tokens - 1 :])
         self._states: States | None = None
-        self._vocabulary: Vocabulary | None = None
+        self._candidates: Candidates | None = None
         self._nodes: dict[Context, tuple[Tensor, Guess]] = {}  # by drafted path
         self._frontier: list[tuple[float, Context]] = []
 
@@ -42,27 +42,27 @@ class HeadSource(Source):
             self.slot_gain = 0.0  # another head's embedding fills the slots
 
     def extend(self, tokens: Sequence[int]) -> None:
-        self._unread += tokens
+        self._unseen += tokens
         self._nodes, self._frontier = {}, []
 
     @torch.no_grad()
     def prepare(self, most: int) -> None:
         states, self._states = self._states, None
-        if states is None or not self._is_known(newest := self._unread[-1]):
+        if states is None or not self._is_known(newest := self._unseen[-1]):
             return
         self._weights = states.weights
-        if self._vocabulary is None:
+        if self._candidates is None:
             self._runner = self._make_runner(self._weights)
-            self._vocabulary = Vocabulary(self._runner)
-        self._vocabulary.add(self._unread, self._weights)
-        self._unread = []
+            self._candidates = Candidates(self._runner)
+        self._candidates.add(self._unseen, self._weights)
+        self._unseen = []
         device, last = self._runner.device, max(states.layers)
         layers = [last if layer < 0 else layer for layer in self._head.target_layers]
-        own = torch.stack([states.layers[layer].to(device) for layer in layers])[None]
+        tapped = torch.stack([states.layers[layer].to(device) for layer in layers])[None]
         slot = None
         if states.slot is not None and states.slot[0] is self._head.slot:
             slot = states.slot[1][last].to(device)[None, None]
-        step = self._runner.first(own, upload([newest], device), self._weights, slot)
+        step = self._runner.first(tapped, upload([newest], device), self._weights, slot)
         self._prepared = step.states
         self._record([(-1.0, ())], step)
 
@@ -92,11 +92,11 @@ class HeadSource(Source):
 
     def _record(self, nodes: Sequence[tuple[float, Context]], step: Step) -> None:
         """`nodes` holds each one's negated probability and its path."""
-        assert self._vocabulary is not None
-        best = self._runner.top(step.query, self._vocabulary)
+        assert self._candidates is not None
+        best = self._runner.top(step.query, self._candidates)
         for (reach, path), memory, places, probabilities in zip(nodes, step.memory, *best, strict=True):
             likely = [p for p in probabilities if p > math.exp(-LOG_RANGE)]
-            tokens = self._vocabulary.tokens_at(places[: len(likely)])
+            tokens = self._candidates.tokens_at(places[: len(likely)])
             kind = 10 * min(len(path), 3) + bisect(DOUBTS, 1 - sum(likely))
             scaled = [(1 + math.log(p) / LOG_RANGE) ** 2 for p in likely]
             self._nodes[path] = memory, (kind, tokens, scaled)

@@ -10,9 +10,9 @@ import torch
 from tqdm.auto import tqdm
 
 from ...chats import token_ids
-from ...models.families import max_positions
 from ...compression import Compressed, Compressor, load_compressor
 from ...compression.options import METHODS, Options
+from ...models.families import max_positions
 from .baselines import BASELINES
 from .examples import Example
 from .journal import Journal, Result

@@ -9,27 +9,40 @@
 namespace {
 
 constexpr Index QUERY_ROWS = 24;  // query heads times tokens that share one read of the keys
-// Keys that several tiles of rows share in L1. One tile waits for memory, and longer blocks make longer streams.
+// Several tiles of queries share a block of keys in the L1 cache. A single tile is limited by memory bandwidth instead,
+// and takes longer blocks, which make longer streams.
 constexpr Index KEY_BLOCK = 96, LONG_BLOCK = 384;
 
-// One token of a pass: its cache row, the slot it is written to, its place on its own path, and its parent token.
+// One token of a pass. It is written to `index` in the cache of its segment. `path_index` is where it would be written
+// if the nodes that are not its ancestors were absent, and `parent` counts among the tokens of the pass.
 struct Token {
-    int32_t row, slot, place, parent;
+    int32_t segment, index, path_index, parent;
 };
 
-template <class T> struct Attention {
-    T *keys, *values;  // [rows, kv_heads, capacity, size]
-    const Token* tokens;
-    const float* sinks;
-    Index heads, kv_heads, capacity, size, window;
-    float scale, softcap;
+// One sequence's keys and values in one layer, each [n_kv_heads, capacity, head_dim].
+struct Cache {
+    void *keys, *values;
+    Index capacity;
+};
 
-    Index group() const { return heads / kv_heads; }
-    Index tile() const { return std::max<Index>(1, QUERY_ROWS / group()); }
-    Index offset(Index row, Index head, Index slot) const { return ((row * kv_heads + head) * capacity + slot) * size; }
-    Index oldest(const Token& token) const { return window ? std::max<Index>(0, token.place + 1 - window) : 0; }
-    Index score_stride() const { return round_up(capacity, 32) + 48; }
-    Index scratch() const { return (tile() * group() + 1) * (2 * round_up(size, STEP) + score_stride() + 1); }
+// How one layer attends. `window` and `softcap` are 0 where the layer has none, and `sinks` may be null.
+struct AttentionRule {
+    Index n_heads, n_kv_heads, head_dim, window;
+    float scale, softcap;
+    const float* sinks;
+};
+
+// One layer's attention in one pass.
+struct Attention : AttentionRule {
+    const Token* tokens;
+    const Cache* caches;          // one for each segment
+    Index max_length, max_count;  // of any segment: its length with the new tokens, and the number of those
+
+    Index group() const { return n_heads / n_kv_heads; }
+    Index tile() const { return std::clamp<Index>(QUERY_ROWS / group(), 1, max_count); }
+    Index oldest(const Token& token) const { return window ? std::max<Index>(0, token.path_index + 1 - window) : 0; }
+    Index score_stride() const { return round_up(max_length, 32) + 48; }
+    Index scratch() const { return (tile() * group() + 1) * (2 * round_up(head_dim, STEP) + score_stride() + 1); }
 };
 
 // Replace scores by unnormalised weights and return their sum. Overwrites up to LANES values past `count`.
@@ -53,31 +66,35 @@ inline float softmax(float* scores, Index count, float scale, float softcap, con
     return sum(total) + (sink ? std::exp(*sink - peak) : 0.0f);
 }
 
-// Turn one query's scores over slots [from, to) into weights, zero where it may not look. Returns their sum.
-template <class T>
-float weigh(const Attention<T>& a, const Token* token, Index head, float* scores, Index from, Index to, float* spare) {
-    const Index end = token->place + 1, start = a.oldest(*token);
+// Turn one query's scores over the cache indices [from, to) into weights, zero where it may not look. Returns their
+// sum.
+inline float weigh(const Attention& a, const Token* token, Index head, float* scores, Index from, Index to,
+                   float* spare) {
+    const Index end = token->path_index + 1, start = a.oldest(*token);
     Index moved = end;
-    for (const Token* t = token; t->slot != t->place; t = a.tokens + t->parent) spare[moved = t->place] = scores[t->slot];
+    for (const Token* t = token; t->index != t->path_index; t = a.tokens + t->parent) {
+        moved = t->path_index;
+        spare[moved] = scores[t->index];
+    }
     std::copy(spare + moved, spare + end, scores + moved);
     const float total = softmax(scores + start, end - start, a.scale, a.softcap, a.sinks ? a.sinks + head : nullptr);
     std::fill(scores + from, scores + start, 0.0f);
     std::copy(scores + moved, scores + end, spare + moved);
     std::fill(scores + moved, scores + to, 0.0f);
-    for (const Token* t = token; t->slot != t->place && t->place >= start; t = a.tokens + t->parent)
-        scores[t->slot] = spare[t->place];
+    for (const Token* t = token; t->index != t->path_index && t->path_index >= start; t = a.tokens + t->parent)
+        scores[t->index] = spare[t->path_index];
     return total;
 }
 
 // out[row] += sum over keys of weights[row][key] * values[key], for STEPS steps of the head's width.
 template <class T, int ROWS, int STEPS>
 __attribute__((noinline)) void mix_tile(const T* values, Index value_stride, Index count, const float* weights,
-                                        Index weight_stride, float* out, Index out_stride, Lookahead& ahead) {
-    const char* next = ahead.next;
-    const Index apart = ahead.apart, pace = ahead.pace;
+                                        Index weight_stride, float* out, Index out_stride, Prefetcher& prefetcher) {
+    const char* next = prefetcher.next;
+    const Index apart = prefetcher.apart, pace = prefetcher.pace;
     Vec total[ROWS][2 * STEPS];
-    UNROLL for (int r = 0; r < ROWS; r++)
-        UNROLL for (int v = 0; v < 2 * STEPS; v++) total[r][v] = load(out + r * out_stride + v * LANES);
+    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < 2 * STEPS; v++) total[r][v] =
+        load(out + r * out_stride + v * LANES);
     for (Index j = 0; j < count; j++, values += value_stride, next += pace) {
         __builtin_prefetch(next + (j & 3) * apart, 0, 2);
         Vec weight[ROWS];
@@ -87,20 +104,22 @@ __attribute__((noinline)) void mix_tile(const T* values, Index value_stride, Ind
             UNROLL for (int r = 0; r < ROWS; r++) accumulate(total[r][v], weight[r], value);
         }
     }
-    UNROLL for (int r = 0; r < ROWS; r++)
-        UNROLL for (int v = 0; v < 2 * STEPS; v++) store(out + r * out_stride + v * LANES, total[r][v]);
-    ahead.next = next;
+    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < 2 * STEPS; v++)
+        store(out + r * out_stride + v * LANES, total[r][v]);
+    prefetcher.next = next;
 }
 
 template <class T>
-void mix_rows(const T* values, Index size, Index count, const float* weights, Index weight_stride, Index rows, float* out) {
-    const Index width = round_up(size, STEP), whole = size / STEP * STEP;
-    const Index sweeps = (rows + TILE - 1) / TILE * ((size + 2 * STEP - 1) / (2 * STEP));
-    auto ahead = Lookahead::over(values + count * size, count * size * sizeof(T), sweeps * count);
+void mix_rows(const T* values, Index head_dim, Index count, const float* weights, Index weight_stride, Index rows,
+              float* out) {
+    const Index width = round_up(head_dim, STEP), whole = head_dim / STEP * STEP;
+    const Index sweeps = (rows + TILE - 1) / TILE * ((head_dim + 2 * STEP - 1) / (2 * STEP));
+    auto prefetcher = Prefetcher::over(values + count * head_dim, count * head_dim * sizeof(T), sweeps * count);
     T padded[LONG_BLOCK * STEP];
-    if (whole < size) {
+    if (whole < head_dim) {
         std::memset(padded, 0, count * STEP * sizeof(T));
-        for (Index j = 0; j < count; j++) std::copy(values + j * size + whole, values + (j + 1) * size, padded + j * STEP);
+        for (Index j = 0; j < count; j++)
+            std::copy(values + j * head_dim + whole, values + (j + 1) * head_dim, padded + j * STEP);
         publish(padded);
     }
     for (Index row = 0; row < rows; row += TILE)
@@ -110,75 +129,82 @@ void mix_rows(const T* values, Index size, Index count, const float* weights, In
             float* to = out + row * width;
             Index d = 0;
             for (; d + 2 * STEP <= whole; d += 2 * STEP)
-                mix_tile<T, ROWS, 2>(values + d, size, count, w, weight_stride, to + d, width, ahead);
-            for (; d < size; d += STEP)
-                mix_tile<T, ROWS, 1>(d < whole ? values + d : padded, d < whole ? size : STEP, count, w, weight_stride,
-                                     to + d, width, ahead);
+                mix_tile<T, ROWS, 2>(values + d, head_dim, count, w, weight_stride, to + d, width, prefetcher);
+            for (; d < head_dim; d += STEP)
+                mix_tile<T, ROWS, 1>(d < whole ? values + d : padded, d < whole ? head_dim : STEP, count, w,
+                                     weight_stride, to + d, width, prefetcher);
         });
 }
 
-// The heads of one group for `count` tokens of one cache row. `query` and `out` are [count, heads, size].
+// The heads of one group for `count` tokens of one segment. `query` and `out` are [count, n_heads, head_dim].
 template <class T>
-void attend_tile(const Attention<T>& a, const Token* tokens, Index count, Index kv_head, const T* query, T* out,
+void attend_tile(const Attention& a, const Token* tokens, Index count, Index kv_head, const T* query, T* out,
                  float* scratch) {
-    const Index group = a.group(), rows = count * group, width = round_up(a.size, STEP), stride = a.score_stride();
+    const Index group = a.group(), rows = count * group, width = round_up(a.head_dim, STEP), stride = a.score_stride();
     float *queries = scratch, *mixed = queries + rows * width, *scores = mixed + rows * width;
     float *spare = scores + rows * stride, *totals = spare + stride;
     auto head = [&](Index r) { return kv_head * group + r % group; };
-    auto place = [&](Index r) { return (r / group * a.heads + head(r)) * a.size; };
+    auto offset = [&](Index r) { return (r / group * a.n_heads + head(r)) * a.head_dim; };
 
-    const Index to = tokens[count - 1].slot + 1;
+    const Index to = tokens[count - 1].index + 1;
     Index from = to;
     for (Index t = 0; t < count; t++) from = std::min(from, a.oldest(tokens[t]));
-    const T *keys = a.keys + a.offset(tokens->row, kv_head, 0), *values = a.values + a.offset(tokens->row, kv_head, 0);
+    const Cache& cache = a.caches[tokens->segment];
+    const Index head_offset = kv_head * cache.capacity * a.head_dim;
+    const T *keys = (const T*)cache.keys + head_offset, *values = (const T*)cache.values + head_offset;
 
-    const Tiles tiles(queries, rows, a.size, [&](Index r) { return query + place(r); });
+    const Tiles tiles(queries, rows, a.head_dim, [&](Index r) { return query + offset(r); });
     const Index block = tiles.count > 1 ? KEY_BLOCK : LONG_BLOCK;
     for (Index j = from; j < to; j += block) {
         const Index size = std::min(block, to - j);
-        const T* next = j + block < to ? keys + (j + block) * a.size : values + from * a.size;
-        auto ahead = Lookahead::over(next, size * a.size * sizeof(T), tiles.steps(size));
-        tiles.multiply(Fours<T>::adjacent(keys + j * a.size, a.size, size), 0, a.size, scores + j, stride, ahead);
+        const T* next = j + block < to ? keys + (j + block) * a.head_dim : values + from * a.head_dim;
+        auto prefetcher = Prefetcher::over(next, size * a.head_dim * sizeof(T), tiles.steps(size));
+        tiles.multiply(RowGroups<T>::adjacent(keys + j * a.head_dim, a.head_dim, size), 0, a.head_dim, scores + j,
+                       stride, prefetcher);
     }
-    for (Index r = 0; r < rows; r++) totals[r] = weigh(a, tokens + r / group, head(r), scores + r * stride, from, to, spare);
+    for (Index r = 0; r < rows; r++)
+        totals[r] = weigh(a, tokens + r / group, head(r), scores + r * stride, from, to, spare);
     std::fill(mixed, mixed + rows * width, 0.0f);
     for (Index j = from; j < to; j += block)
-        mix_rows(values + j * a.size, a.size, std::min(block, to - j), scores + j, stride, rows, mixed);
+        mix_rows(values + j * a.head_dim, a.head_dim, std::min(block, to - j), scores + j, stride, rows, mixed);
     for (Index r = 0; r < rows; r++)
-        for (Index d = 0; d < a.size; d += STEP) {
+        for (Index d = 0; d < a.head_dim; d += STEP) {
             const float* at = mixed + r * width + d;
             T narrow[STEP];
             store_halves(narrow, load(at) / totals[r], load(at + LANES) / totals[r]);
-            std::copy(narrow, narrow + std::min<Index>(STEP, a.size - d), out + place(r) + d);
+            std::copy(narrow, narrow + std::min<Index>(STEP, a.head_dim - d), out + offset(r) + d);
         }
 }
 
-// Copy one token's keys and values, each [kv_heads, size], to its slot.
-template <class T> void append(const Attention<T>& a, const Token& token, const T* key, const T* value) {
-    for (Index h = 0; h < a.kv_heads; h++) {
-        std::copy_n(key + h * a.size, a.size, a.keys + a.offset(token.row, h, token.slot));
-        std::copy_n(value + h * a.size, a.size, a.values + a.offset(token.row, h, token.slot));
+// Copy one token's keys and values, each [n_kv_heads, head_dim], into the cache.
+template <class T>
+void append(const Attention& a, const Token& token, const T* key, const T* value) {
+    const Cache& cache = a.caches[token.segment];
+    for (Index h = 0; h < a.n_kv_heads; h++) {
+        const Index offset = (h * cache.capacity + token.index) * a.head_dim;
+        std::copy_n(key + h * a.head_dim, a.head_dim, (T*)cache.keys + offset);
+        std::copy_n(value + h * a.head_dim, a.head_dim, (T*)cache.values + offset);
     }
 }
 
-// This member's share of the attention of `count` tokens from `first` on, whose keys are already in the cache.
+// This thread's share of the attention of `count` tokens from `first` on, whose keys are already in the cache.
 template <class T>
-void attend(const Member& member, const Attention<T>& a, Index first, Index count, const T* query, T* out) {
+void attend(const Thread& thread, const Attention& a, Index first, Index count, const T* query, T* out) {
     const Token* tokens = a.tokens + first;
     for (Index start = 0, item = 0; start < count;) {
         Index run = 1;
-        while (start + run < count && tokens[start + run].row == tokens[start].row) run++;
-        // Equal tiles, as many as give every member the same share where the heads alone would not.
+        while (start + run < count && tokens[start + run].segment == tokens[start].segment) run++;
+        // Where the heads alone cannot be shared evenly among the threads, the tokens are cut into more tiles.
         Index tiles = (run + a.tile() - 1) / a.tile();
-        while (tiles < run && tiles < member.size && tiles * a.kv_heads % member.size) tiles++;
-        for (Index h = 0; h < a.kv_heads; h++)
+        while (tiles < run && tiles < thread.n_threads && tiles * a.n_kv_heads % thread.n_threads) tiles++;
+        for (Index h = 0; h < a.n_kv_heads; h++)
             for (Index tile = 0; tile < tiles; tile++) {
-                if ((item + tile * a.kv_heads + h) % member.size != member.rank) continue;
+                if ((item + tile * a.n_kv_heads + h) % thread.n_threads != thread.rank) continue;
                 const Index begin = start + run * tile / tiles, end = start + run * (tile + 1) / tiles;
-                const Index at = begin * a.heads * a.size;
-                attend_tile(a, tokens + begin, end - begin, h, query + at, out + at, member.scratch);
+                const Index at = begin * a.n_heads * a.head_dim;
+                attend_tile(a, tokens + begin, end - begin, h, query + at, out + at, thread.scratch);
             }
-        item += tiles * a.kv_heads;
+        item += tiles * a.n_kv_heads;
         start += run;
     }
 }

@@ -1,4 +1,4 @@
-// A whole pre-norm decoder layer in one call: RMS norm, rotary attention and a SiLU-gated MLP.
+// A pre-norm decoder layer: RMS norms, rotary attention and a SiLU-gated MLP.
 //
 // Results are rounded to the model's dtype wherever the torch modules would store one.
 #pragma once
@@ -7,32 +7,51 @@
 
 namespace {
 
-constexpr Index CHUNK = 288;  // tokens that go through the layer together, which bounds the workspace
+constexpr Index CHUNK = 288;  // tokens that go through a layer together, which bounds the workspace
 
-template <class T> struct Decoder {
-    const T *attention_norm, *query_norm, *key_norm, *mlp_norm;
-    Linear<T> query, key, value, output, gate, up, down;
-    float epsilon, residual_scale;
-
-    Index workspace(Index tokens) const {
-        return std::min(tokens, CHUNK) * (query.inner + 2 * query.outputs + 2 * key.outputs + gate.outputs);
-    }
+struct Norm {
+    const void* weight;
+    float epsilon;
 };
 
-template <class T> void rms_norm(T* out, const T* x, const T* weight, Index size, float epsilon) {
+struct DecoderLayer {
+    Norm attention_norm, query_norm, key_norm, mlp_norm;
+    Matrix query, key, value, output, gate, up, down;
+    AttentionRule rule;
+    float residual_scale;
+
+    Index workspace(Index n_tokens) const {
+        return std::min(n_tokens, CHUNK) * (query.columns + 2 * query.rows + 2 * key.rows + gate.rows);
+    }
+    Index scratch() const { return matmul_scratch(std::max({query.columns, query.rows, gate.rows})); }
+};
+
+// The tokens of a pass on their way through the layers.
+template <class T>
+struct Activations {
+    Index n_tokens;
+    T* hidden;           // [n_tokens, hidden size], updated in place
+    const T *cos, *sin;  // [n_tokens, head_dim]
+    T* workspace;
+};
+
+template <class T>
+void rms_norm(T* out, const T* x, const Norm& norm, Index size) {
+    const T* weight = (const T*)norm.weight;
     Vec squares = {};
     for (Index i = 0; i < size; i += LANES) squares = fused(load(x + i, size - i), load(x + i, size - i), squares);
-    const float factor = 1.0f / std::sqrt(sum(squares) / size + epsilon);
+    const float factor = 1.0f / std::sqrt(sum(squares) / size + norm.epsilon);
     for (Index i = 0; i < size; i += LANES)
         store(out + i, load(weight + i, size - i) * rounded<T>(load(x + i, size - i) * factor), size - i);
 }
 
-// Normalise (if `norm` is given) and rotate each head in place. A dimension is paired with the one half a head away.
+// Normalise (if `norm` has a weight) and rotate each head in place. A dimension is paired with the one half a head
+// away.
 template <class T>
-void rotate(T* x, Index heads, Index size, const T* cos, const T* sin, const T* norm, float epsilon) {
-    const Index half = size / 2;
-    for (Index h = 0; h < heads; h++, x += size) {
-        if (norm) rms_norm(x, x, norm, size, epsilon);
+void rotate(T* x, Index n_heads, Index head_dim, const T* cos, const T* sin, const Norm& norm) {
+    const Index half = head_dim / 2;
+    for (Index h = 0; h < n_heads; h++, x += head_dim) {
+        if (norm.weight) rms_norm(x, x, norm, head_dim);
         for (Index i = 0; i < half; i += LANES) {
             const Index left = half - i, j = half + i;
             const Vec a = load(x + i, left), b = load(x + j, left);
@@ -42,60 +61,65 @@ void rotate(T* x, Index heads, Index size, const T* cos, const T* sin, const T* 
     }
 }
 
-// `x` and `out` are [tokens, hidden]; `cos` and `sin` are [tokens, head size].
-// The first `unread` tokens only leave their keys and values, and their output is their input.
+// Run one layer. The first `n_without_output` tokens only leave their keys and values in the cache.
+// Unless `observed` is null, it receives the rotated queries of all tokens.
 template <class T>
-void decode(const Member& member, const Decoder<T>& d, const Attention<T>& a, const T* x, const T* cos, const T* sin,
-            Index tokens, Index unread, T* workspace, T* out) {
-    const Index hidden = d.query.inner, most = std::min(tokens, CHUNK);
-    T *normed = workspace, *queries = normed + most * hidden, *attended = queries + most * d.query.outputs;
-    T *keys = attended + most * d.query.outputs, *values = keys + most * d.key.outputs;
-    T* gated = values + most * d.key.outputs;
+void run_layer(const Thread& thread, const DecoderLayer& layer, const Attention& attention, const Activations<T>& pass,
+               Index n_without_output, T* observed) {
+    const Index hidden_size = layer.query.columns, query_size = layer.query.rows, key_size = layer.key.rows;
+    const Index chunk = std::min(pass.n_tokens, CHUNK), head_dim = attention.head_dim;
+    T* normed = pass.workspace;
+    T* unobserved = normed + chunk * hidden_size;
+    T* attended = unobserved + chunk * query_size;
+    T* keys = attended + chunk * query_size;
+    T* values = keys + chunk * key_size;
+    T* gated = values + chunk * key_size;
 
-    for (Index first = 0, count; first < tokens; first += count, x += count * hidden, out += count * hidden) {
-        const bool whole = first >= unread;
-        count = std::min(CHUNK, (whole ? tokens : unread) - first);
-        auto normalise = [&](const T* from, const T* weight) {
-            for (Index t = member.begin(count); t < member.end(count); t++)
-                rms_norm(normed + t * hidden, from + t * hidden, weight, hidden, d.epsilon);
-            member.wait();
+    for (Index first = 0, count; first < pass.n_tokens; first += count) {
+        const bool has_output = first >= n_without_output, has_queries = has_output || observed;
+        count = std::min(CHUNK, (has_output ? pass.n_tokens : n_without_output) - first);
+        T* hidden = pass.hidden + first * hidden_size;
+        T* queries = observed ? observed + first * query_size : unobserved;
+        auto normalise = [&](const Norm& norm) {
+            for (Index t = thread.begin(count); t < thread.end(count); t++)
+                rms_norm(normed + t * hidden_size, hidden + t * hidden_size, norm, hidden_size);
+            thread.barrier();
         };
-        auto add_to = [&](const T* residual, const Linear<T>& layer, const T* from) {
-            matmul(member, layer, from, count, [&](Index t, Index i, Vec v, Index left) {
-                const Vec update = rounded<T>(rounded<T>(v) * d.residual_scale);
-                store(out + t * hidden + i, load(residual + t * hidden + i, left) + update, left);
+        auto add_to_hidden = [&](const Matrix& matrix, const T* input) {
+            matmul(thread, matrix, input, count, [&](Index t, Index i, Vec product, Index left) {
+                T* at = hidden + t * hidden_size + i;
+                store(at, load(at, left) + rounded<T>(rounded<T>(product) * layer.residual_scale), left);
             });
-            member.wait();
+            thread.barrier();
         };
 
-        normalise(x, d.attention_norm);
-        if (whole) linear(member, d.query, normed, count, queries);
-        linear(member, d.key, normed, count, keys);
-        linear(member, d.value, normed, count, values);
-        member.wait();
-        for (Index t = member.begin(count); t < member.end(count); t++) {
-            const T *c = cos + (first + t) * a.size, *s = sin + (first + t) * a.size;
-            if (whole) rotate(queries + t * d.query.outputs, a.heads, a.size, c, s, d.query_norm, d.epsilon);
-            else std::copy_n(x + t * hidden, hidden, out + t * hidden);
-            rotate(keys + t * d.key.outputs, a.kv_heads, a.size, c, s, d.key_norm, d.epsilon);
-            append(a, a.tokens[first + t], keys + t * d.key.outputs, values + t * d.key.outputs);
+        normalise(layer.attention_norm);
+        if (has_queries) linear(thread, layer.query, normed, count, queries);
+        linear(thread, layer.key, normed, count, keys);
+        linear(thread, layer.value, normed, count, values);
+        thread.barrier();
+        for (Index t = thread.begin(count); t < thread.end(count); t++) {
+            const T *cos = pass.cos + (first + t) * head_dim, *sin = pass.sin + (first + t) * head_dim;
+            if (has_queries) rotate(queries + t * query_size, attention.n_heads, head_dim, cos, sin, layer.query_norm);
+            rotate(keys + t * key_size, attention.n_kv_heads, head_dim, cos, sin, layer.key_norm);
+            append(attention, attention.tokens[first + t], keys + t * key_size, values + t * key_size);
         }
-        member.wait();
-        if (!whole) continue;
-        attend(member, a, first, count, queries, attended);
-        member.wait();
-        add_to(x, d.output, attended);
+        thread.barrier();
+        if (!has_output) continue;
+        attend(thread, attention, first, count, queries, attended);
+        thread.barrier();
+        add_to_hidden(layer.output, attended);
 
-        normalise(out, d.mlp_norm);
-        linear(member, d.gate, normed, count, gated);
-        if (count > BLOCK) member.wait();  // otherwise each member meets only the gate values that it wrote itself
-        matmul(member, d.up, normed, count, [&](Index t, Index i, Vec up, Index left) {
-            T* at = gated + t * d.gate.outputs + i;
+        normalise(layer.mlp_norm);
+        linear(thread, layer.gate, normed, count, gated);
+        if (count > BLOCK) thread.barrier();  // otherwise each thread meets only the gate values that it wrote itself
+        matmul(thread, layer.up, normed, count, [&](Index t, Index i, Vec up, Index left) {
+            T* at = gated + t * layer.gate.rows + i;
             const Vec gate = load(at, left);
             store(at, rounded<T>(gate / (1.0f + exponential(-gate))) * rounded<T>(up), left);
         });
-        member.wait();
-        add_to(out, d.down, gated);
+        thread.barrier();
+        add_to_hidden(layer.down, gated);
     }
 }
 

@@ -1,44 +1,59 @@
-// Dot products of four 16- or 32-bit rows with a tile of widened tokens.
+// Dot products of four 16- or 32-bit rows with a tile of tokens. This is the inner loop of the matmul and of attention.
 //
-// Each product has one accumulator, whose lanes are added up in one order. A tile only decides which products are
-// computed together, so a token's bits never depend on the other tokens.
+// A tile is up to TILE tokens, widened to fp32 once and stored step by step, where a step is STEP = 2 * LANES values:
+//
+//     tile:     | token 0, step 0 | token 1, step 0 | token 2, step 0 | token 0, step 1 | token 1, step 1 | ...
+//
+//                            token 0   token 1   token 2
+//     row 0  -->  widen  -->  total     total     total       Each total is one vector register. A step loads and
+//     row 1  -->  widen  -->  total     total     total       widens each row once, and multiplies it with every
+//     row 2  -->  widen  -->  total     total     total       token. The rows are read where they lie, and the tile
+//     row 3  -->  widen  -->  total     total     total       is read as one stream.
+//
+// The lanes of a total are added up only at the end, and always in the same order. A tile therefore only decides which
+// products are computed together, and a token's bits never depend on the other tokens.
 #pragma once
 
 #include "simd.h"
 
 namespace {
 
-// Where memory is requested, at an even pace so that reading and arithmetic overlap: in four streams that lie `apart`,
-// each moving on by `pace` bytes a step. With much arithmetic, one stream is enough, and `apart` is 0.
-struct Lookahead {
+// The memory that the inner loop prefetches. It does so at an even pace, so that reading and arithmetic overlap. There
+// are four streams, `apart` bytes from each other, and each moves on by `pace` bytes a step. When there is much
+// arithmetic one stream is enough, and `apart` is 0.
+struct Prefetcher {
     const char* next;
     Index apart, pace;
-    bool near;  // so little ahead that L1 can hold it
+    bool near;  // whether the data is needed so soon that it should go to the L1 cache
 
     // For a block of memory that is to arrive within so many steps.
-    static Lookahead over(const void* block, Index bytes, Index steps) {
-        const Index streams = bytes > 32 * steps ? 4 : 1, own = bytes / streams;
-        return {(const char*)block, streams > 1 ? own : 0, (own + steps - 1) / steps, false};
+    static Prefetcher over(const void* block, Index bytes, Index steps) {
+        const Index streams = bytes > 32 * steps ? 4 : 1, share = bytes / streams;
+        return {(const char*)block, streams > 1 ? share : 0, (share + steps - 1) / steps, false};
     }
 };
 
-// Rows in fours: `count` in all, the first four at `first`, and each later one `advance` past its like in the four before.
-template <class T> struct Fours {
+// `count` rows in groups of four. `first` points at the rows of the first group, and each group lies `advance` values
+// after the one before it.
+template <class T>
+struct RowGroups {
     const T* first[4];
     Index advance, count;
 
-    static Fours adjacent(const T* row, Index size, Index count) {
+    static RowGroups adjacent(const T* row, Index size, Index count) {
         return {{row, row + size, row + 2 * size, row + 3 * size}, 4 * size, count};
     }
 };
 
-template <class T> __attribute__((noinline)) void pad_ends(T (&to)[4][STEP], const T* const (&from)[4], Index count) {
+template <class T>
+__attribute__((noinline)) void pad_ends(T (&to)[4][STEP], const T* const (&from)[4], Index count) {
     std::memset(to, 0, sizeof to);
     for (int r = 0; r < 4; r++) std::copy_n(from[r], count, to[r]);
 }
 
 template <class T, int TOKENS>
-INLINE void dot_step(const T* w0, const T* w1, const T* w2, const T* w3, Index k, const float* x, Vec (&total)[TOKENS][4]) {
+INLINE void dot_step(const T* w0, const T* w1, const T* w2, const T* w3, Index k, const float* x,
+                     Vec (&total)[TOKENS][4]) {
     const T* const rows[4] = {w0, w1, w2, w3};
     UNROLL for (int half = 0; half < 2; half++) {
         Vec tokens[TOKENS];
@@ -53,13 +68,13 @@ INLINE void dot_step(const T* w0, const T* w1, const T* w2, const T* w3, Index k
 // out[token][row] = the products over `count` values from `start` on, added to `out` unless `start` is 0.
 // Up to three values past the last row are overwritten.
 template <class T, int TOKENS, int STREAMS, bool NEAR>
-__attribute__((noinline)) void dot_tile(const Fours<T>& rows, const float* x, Index start, Index count, float* out,
-                                        Index out_stride, Lookahead& ahead) {
-    const char* next = ahead.next;
-    const Index apart = ahead.apart, pace = ahead.pace, whole = count / STEP * STEP;
+__attribute__((noinline)) void dot_tile(const RowGroups<T>& rows, const float* x, Index start, Index count, float* out,
+                                        Index out_stride, Prefetcher& prefetcher) {
+    const char* next = prefetcher.next;
+    const Index apart = prefetcher.apart, pace = prefetcher.pace, whole = count / STEP * STEP;
     for (Index row = 0, at = start; row < rows.count; row += 4, at += rows.advance) {
-        auto own = [&](int r) { return rows.first[row + r < rows.count ? r : 0] + at; };
-        const T *w0 = own(0), *w1 = own(1), *w2 = own(2), *w3 = own(3);
+        auto row_at = [&](int r) { return rows.first[row + r < rows.count ? r : 0] + at; };
+        const T *w0 = row_at(0), *w1 = row_at(1), *w2 = row_at(2), *w3 = row_at(3);
         const float* tokens = x + start * TOKENS;
         Vec total[TOKENS][4];
         UNROLL for (int t = 0; t < TOKENS; t++) UNROLL for (int r = 0; r < 4; r++) total[t][r] = Vec{};
@@ -79,39 +94,47 @@ __attribute__((noinline)) void dot_tile(const Fours<T>& rows, const float* x, In
             write(to, start ? read<Quad>(to) + sums : sums);
         }
     }
-    ahead.next = next;
+    prefetcher.next = next;
 }
 
-// Widened tokens in even tiles, since a lone token would waste most of a tile.
+// Tokens widened into `count` tiles of nearly equal size, since a lone token would waste most of a tile.
 struct Tiles {
-    Index tokens, width, count, least;
+    Index tokens, width, count, min_tile_size;
     float* values;  // each tile as [step][token][STEP]
 
     // `source(token)` addresses a token's `size` values. `memory` has room for `size` rounded up to a step.
     template <class Source>
     Tiles(float* memory, Index tokens, Index size, Source&& source)
-        : tokens(tokens), width(round_up(size, STEP)), count((tokens + TILE - 1) / TILE), least(tokens / count), values(memory) {
-        each([&](Index first, Index own) {
-            for (Index t = 0; t < own; t++) widen(values + first * width + t * STEP, own * STEP, source(first + t), size);
+        : tokens(tokens),
+          width(round_up(size, STEP)),
+          count((tokens + TILE - 1) / TILE),
+          min_tile_size(tokens / count),
+          values(memory) {
+        each([&](Index first, Index tile_size) {
+            for (Index t = 0; t < tile_size; t++)
+                widen(values + first * width + t * STEP, tile_size * STEP, source(first + t), size);
         });
     }
 
     Index steps(Index rows) const { return count * ((rows + 3) / 4) * (width / STEP); }
 
-    template <class Body> INLINE void each(Body&& body) const {
-        const Index larger = tokens - least * count;
-        for (Index tile = 0; tile < count; tile++) body(tile * least + std::min(tile, larger), least + (tile < larger));
+    template <class Body>
+    INLINE void each(Body&& body) const {
+        const Index n_larger = tokens - min_tile_size * count;
+        for (Index tile = 0; tile < count; tile++)
+            body(tile * min_tile_size + std::min(tile, n_larger), min_tile_size + (tile < n_larger));
     }
 
     // `dot_tile` for every tile.
     template <class T>
-    void multiply(const Fours<T>& rows, Index start, Index size, float* out, Index out_stride, Lookahead& ahead) const {
-        each([&](Index first, Index own) {
-            with_constant<TILE>(own, [&](auto constant) {
+    void multiply(const RowGroups<T>& rows, Index start, Index size, float* out, Index out_stride,
+                  Prefetcher& prefetcher) const {
+        each([&](Index first, Index tile_size) {
+            with_constant<TILE>(tile_size, [&](auto constant) {
                 constexpr int TOKENS = decltype(constant)::value;
-                const auto far = ahead.apart ? dot_tile<T, TOKENS, 4, false> : dot_tile<T, TOKENS, 1, false>;
-                (ahead.near ? dot_tile<T, TOKENS, 4, true> : far)(
-                    rows, values + first * width, start, size, out + first * out_stride, out_stride, ahead);
+                const auto far = prefetcher.apart ? dot_tile<T, TOKENS, 4, false> : dot_tile<T, TOKENS, 1, false>;
+                (prefetcher.near ? dot_tile<T, TOKENS, 4, true> : far)(
+                    rows, values + first * width, start, size, out + first * out_stride, out_stride, prefetcher);
             });
         });
     }

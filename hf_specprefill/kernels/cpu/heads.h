@@ -1,5 +1,4 @@
-// The steps of the heads that borrow their target's tables. drafters/heads/ holds the reference, and native.py there
-// lists the parameters in the order of these structs.
+// The steps of the heads that borrow their target's tables. drafters/heads/ holds the reference in torch.
 #pragma once
 
 #include "rows.h"
@@ -31,7 +30,7 @@ struct Shared {
 
 // One step's inputs and results. The first step has one row, and fills in `states` where later ones read them.
 struct Step {
-    int threads;
+    int n_threads;
     Index count;
     const float *embeddings, *raw_states, *raw_slot, *memory;
     float *states, *new_memory, *query;
@@ -39,15 +38,16 @@ struct Step {
 
 inline Rows make_query(const Shared& h, const Step& s, Rows latent, const Rows& token) {
     const Index width = latent.size, layers = h.state_shares.rows, hidden = h.state_shares.columns;
-    const Rows both = h.up(normalised(latent), s.threads);
-    latent = latent + h.down(mapped(both.columns(0, width), silu) * both.columns(width, width), s.threads);
-    const Rows out = h.out(normalised(latent, h.norm), s.threads);
+    const Rows both = h.up(normalised(latent), s.n_threads);
+    latent = latent + h.down(mapped(both.columns(0, width), silu) * both.columns(width, width), s.n_threads);
+    const Rows out = h.out(normalised(latent, h.norm), s.n_threads);
     Rows query(s.count, hidden + 1);
     for (Index r = 0; r < s.count; r++) {
         const float* shares = out[r] + hidden;
         add_scaled(query[r], out[r], hidden, 2);
         for (Index l = 0; l < layers; l++)
-            for (Index i = 0; i < hidden; i++) query[r][i] += (shares[l] + 4 * h.state_shares[l][i]) * s.states[l * hidden + i];
+            for (Index i = 0; i < hidden; i++)
+                query[r][i] += (shares[l] + 4 * h.state_shares[l][i]) * s.states[l * hidden + i];
         add_scaled(query[r], token[r], hidden, shares[layers]);
         query[r][hidden] = shares[layers + 1];
     }
@@ -62,22 +62,30 @@ struct Owl {
     Shared shared;
     Projection first, later, embedding, spec_down, spec_up;
     Parameter cell_norm, cell_shift, state_norm, state_shift, spec_share, spec_kept;
+
+    Index memory_size() const { return 2 * cell_norm.columns; }
 };
 
-inline void owl_step(const Owl& h, const Step& s) {
-    const Index width = h.cell_norm.columns, hidden = h.first.weight.columns;
-    const Rows token = h.shared.tokens(Rows(s.embeddings, s.count, hidden)), embedded = h.embedding(token, s.threads);
+inline void run_step(const Owl& h, const Step& s) {
+    const Index width = h.cell_norm.columns, hidden = h.first.columns;
+    const Rows token = h.shared.tokens(Rows(s.embeddings, s.count, hidden)), embedded = h.embedding(token, s.n_threads);
     Rows gates(0, 0), slot(0, 0), cell(s.count, width);
     if (s.raw_states) {
         const Rows states = prepare_states(h.shared, s.raw_states);
         states.copy_to(s.states);
-        gates = h.first(states, s.threads);
-        if (s.raw_slot) gates = gates + h.spec_up(h.spec_down(slot = prepare_states(h.shared, s.raw_slot), s.threads), s.threads);
+        gates = h.first(states, s.n_threads);
+        if (s.raw_slot) {
+            slot = prepare_states(h.shared, s.raw_slot);
+            gates = gates + h.spec_up(h.spec_down(slot, s.n_threads), s.n_threads);
+        }
     } else {
         const Rows memory(s.memory, s.count, 2 * width);
-        gates = h.later(memory.columns(0, width), s.threads), cell = memory.columns(width, width);
+        gates = h.later(memory.columns(0, width), s.n_threads);
+        cell = memory.columns(width, width);
     }
-    auto gate = [&](Index g) { return gates.columns(g * width, width) + embedded.columns(g * width % embedded.size, width); };
+    auto gate = [&](Index g) {
+        return gates.columns(g * width, width) + embedded.columns(g * width % embedded.size, width);
+    };
     auto activated = [&](const Rows& x, const Parameter& weight, const Parameter& shift) {
         Rows y = normalised(x, weight);
         for (Index r = 0; r < y.count; r++) add_scaled(y[r], shift[0], width);
@@ -96,21 +104,22 @@ struct DLiteLayer {
     Parameter input_norm, query_norm, key_norm, mlp_norm;
 };
 
-// In the list of parameters, the projections of the context and then the layers come after this.
 struct DLite {
     Shared shared;
     Projection anchor, previous, recurrence, latent;
-    Parameter masks, depths, context_norm, norm, cos, sin, epsilon, layer_count;
+    Parameter masks, depths, context_norm, norm, cos, sin;
+    float epsilon;
+    std::vector<Projection> contexts;
+    std::vector<DLiteLayer> layers;
 
-    const Projection* contexts() const { return (const Projection*)(this + 1); }
-    const DLiteLayer* layers() const { return (const DLiteLayer*)(contexts() + depths.rows); }
+    Index memory_size() const { return latent.rows + masks.rows * masks.columns; }
 };
 
 // What the last `count` of `inputs` gather from all of them.
-inline Rows block_attention(const DLite& h, const DLiteLayer& layer, const Rows& inputs, Index count, int threads) {
+inline Rows block_attention(const DLite& h, const DLiteLayer& layer, const Rows& inputs, Index count, int n_threads) {
     const Index size = layer.query_norm.columns;
     auto rotated = [&](const Rows& heads, const Parameter& norm) {
-        const Rows x = normalised(heads, norm, h.epsilon[0][0]);
+        const Rows x = normalised(heads, norm, h.epsilon);
         Rows y(x.count, x.size);
         for (Index r = 0, position = inputs.count - x.count; r < x.count; r++, position++)
             for (Index first = 0; first < x.size; first += size)
@@ -118,28 +127,33 @@ inline Rows block_attention(const DLite& h, const DLiteLayer& layer, const Rows&
                     y[r][first + i] = x[r][first + i] * h.cos[position][i] + x[r][first + other] * h.sin[position][i];
         return y;
     };
-    const Rows queries = rotated(layer.query(inputs.last(count), threads), layer.query_norm);
-    const Rows keys = rotated(layer.key(inputs, threads), layer.key_norm), values = layer.value(inputs, threads);
+    const Rows queries = rotated(layer.query(inputs.last(count), n_threads), layer.query_norm);
+    const Rows keys = rotated(layer.key(inputs, n_threads), layer.key_norm), values = layer.value(inputs, n_threads);
     Rows mixed(count, queries.size);
     std::vector<float> scores(inputs.count);
     for (Index r = 0; r < count; r++)
         for (Index head = 0; head < queries.size / size; head++) {
-            const Index own = head * size, shared = head / (queries.size / keys.size) * size;
-            for (Index j = 0; j < inputs.count; j++) scores[j] = dot(queries[r] + own, keys[j] + shared, size) / std::sqrt(size);
+            const Index query_offset = head * size, key_offset = head / (queries.size / keys.size) * size;
+            for (Index j = 0; j < inputs.count; j++)
+                scores[j] = dot(queries[r] + query_offset, keys[j] + key_offset, size) / std::sqrt(size);
             float peak = *std::max_element(scores.begin(), scores.end()), total = 0;
-            for (float& score : scores) total += score = std::exp(score - peak);
-            for (Index j = 0; j < inputs.count; j++) add_scaled(mixed[r] + own, values[j] + shared, size, scores[j] / total);
+            for (float& score : scores) {
+                score = std::exp(score - peak);
+                total += score;
+            }
+            for (Index j = 0; j < inputs.count; j++)
+                add_scaled(mixed[r] + query_offset, values[j] + key_offset, size, scores[j] / total);
         }
-    return layer.output(mixed, threads);
+    return layer.output(mixed, n_threads);
 }
 
 // The outputs of the block's masks, side by side in one row.
-inline Rows dlite_block(const DLite& h, const Rows& states, const Rows& token, int threads) {
-    const Index width = h.masks.columns, layers = h.layer_count[0][0];
-    const float epsilon = h.epsilon[0][0];
-    Rows start = h.anchor(token, threads), context(h.depths[0], states.count, width);
+inline Rows dlite_block(const DLite& h, const Rows& states, const Rows& token, int n_threads) {
+    const Index width = h.masks.columns, layers = h.layers.size();
+    const float epsilon = h.epsilon;
+    Rows start = h.anchor(token, n_threads), context(h.depths[0], states.count, width);
     for (Index l = 0; l < states.count; l++) {
-        const Rows projected = h.contexts()[l](Rows(states[l], 1, states.size), threads);
+        const Rows projected = h.contexts[l](Rows(states[l], 1, states.size), n_threads);
         add_scaled(context[l], projected[0], width);
         add_scaled(start[0], projected[0], width, 1 / std::sqrt(states.count));
     }
@@ -147,37 +161,38 @@ inline Rows dlite_block(const DLite& h, const Rows& states, const Rows& token, i
     Rows block = above(Rows(1, width), Rows(h.masks[0], h.masks.rows, width));
     for (Index r = 0; r < block.count; r++) add_scaled(block[r], start[0], width);
     for (Index l = 0; l < layers; l++) {
-        const DLiteLayer& layer = h.layers()[l];
+        const DLiteLayer& layer = h.layers[l];
         const Index count = block.count - (l == layers - 1);
         const Rows inputs = above(context, normalised(block, layer.input_norm, epsilon));
-        block = block.last(count) + block_attention(h, layer, inputs, count, threads);
+        block = block.last(count) + block_attention(h, layer, inputs, count, n_threads);
         const Rows x = normalised(block, layer.mlp_norm, epsilon);
-        block = block + layer.down(mapped(layer.gate(x, threads), silu) * layer.up(x, threads), threads);
+        block = block + layer.down(mapped(layer.gate(x, n_threads), silu) * layer.up(x, n_threads), n_threads);
     }
     return Rows(normalised(block, h.norm, epsilon)[0], 1, block.count * width);
 }
 
-inline void dlite_step(const DLite& h, const Step& s) {
-    const Index width = h.masks.columns, rank = h.latent.weight.rows, size = rank + h.masks.rows * width;
-    Rows token = h.shared.tokens(Rows(s.embeddings, s.count, h.anchor.weight.columns)), memory(0, 0);
+inline void run_step(const DLite& h, const Step& s) {
+    const Index width = h.masks.columns, rank = h.latent.rows, size = h.memory_size();
+    Rows token = h.shared.tokens(Rows(s.embeddings, s.count, h.anchor.columns)), memory(0, 0);
     if (s.raw_states) {
         const Rows states = prepare_states(h.shared, s.raw_states);
         states.copy_to(s.states);
-        memory = beside(Rows(1, rank), dlite_block(h, states, token, s.threads));
+        memory = beside(Rows(1, rank), dlite_block(h, states, token, s.n_threads));
     } else {
         memory = Rows(s.memory, s.count, size);
     }
     Rows state = memory.columns(0, rank);
     const Rows hidden = memory.columns(rank, width);
-    if (h.previous.weight.data) {
-        const Rows both = h.recurrence(beside(state, h.previous(token, s.threads)), s.threads);
-        const Rows kept = mapped(both.columns(0, rank), sigmoid), update = mapped(both.columns(rank, rank), hyperbolic_tangent);
+    if (h.previous.data) {
+        const Rows both = h.recurrence(beside(state, h.previous(token, s.n_threads)), s.n_threads);
+        const Rows kept = mapped(both.columns(0, rank), sigmoid),
+                   update = mapped(both.columns(rank, rank), hyperbolic_tangent);
         state = kept * state + mapped(kept, [](Vec x) { return 1.0f - x; }) * update;
     } else {
         token = Rows(s.count, token.size);
     }
     beside(beside(state, memory.columns(rank + width, size - rank - width)), hidden).copy_to(s.new_memory);
-    make_query(h.shared, s, h.latent(beside(state, hidden), s.threads), token).copy_to(s.query);
+    make_query(h.shared, s, h.latent(beside(state, hidden), s.n_threads), token).copy_to(s.query);
 }
 
 // The tokens that a head chooses among: its common ones, then a row's rare ones. `seen` may be absent.
@@ -187,26 +202,29 @@ struct Candidates {
 };
 
 // For each query, the places of the `k` likeliest candidates and their probabilities.
-inline void best_candidates(const Candidates& c, const Rows& query, int threads, Index k, float* shares, int64_t* places) {
+inline void best_candidates(const Candidates& c, const Rows& query, int n_threads, Index k, float* probabilities,
+                            int64_t* places) {
     const Rows vector = query.columns(0, query.size - 1);
-    Rows logits = c.seen.data ? beside(c.common(vector, threads), c.rare(vector, threads)) : c.common(vector, threads);
+    Rows logits =
+        c.seen.data ? beside(c.common(vector, n_threads), c.rare(vector, n_threads)) : c.common(vector, n_threads);
     const Index size = logits.size;
     const float *bias = c.bias[0], *seen = c.seen[0];
     const float crowding = seen ? c.crowding[0][0] * std::log1p(dot(seen, seen, size)) : 0, forgiven = c.forgiven[0][0];
-    for (Index r = 0; r < query.count; r++, shares += k, places += k) {
+    for (Index r = 0; r < query.count; r++, probabilities += k, places += k) {
         const float bonus = query[r][query.size - 1] + 2 - crowding;
         float* row = logits[r];
         add_scaled(row, bias, size);
         if (seen)
             for (Index i = 0; i < size; i++) row[i] += seen[i] * (bonus - forgiven * bias[i]);
-        top(row, size, k, shares, places);
+        top(row, size, k, probabilities, places);
         const float peak = row[places[0]];
         Vec total = {};
         Index i = 0;
         for (; i + LANES <= size; i += LANES) total += exponential(load(row + i) - peak);
         float all = sum(total);
         for (; i < size; i++) all += std::exp(row[i] - peak);
-        for (Index j = 0; j < k; j++) shares[j] = shares[j] > 0 ? std::exp(row[places[j]] - peak) / all : 0;
+        for (Index j = 0; j < k; j++)
+            probabilities[j] = probabilities[j] > 0 ? std::exp(row[places[j]] - peak) / all : 0;
     }
 }
 

@@ -7,12 +7,12 @@
 
 namespace {
 
-// A parameter: bf16 if it belongs to a linear layer, else fp32. `data` is null for one that is absent.
+// An fp32 parameter of a head. `data` is null for one that is absent.
 struct Parameter {
-    const void* data;
+    const float* data;
     Index rows, columns;
 
-    const float* operator[](Index row) const { return (const float*)data + row * columns; }
+    const float* operator[](Index row) const { return data + row * columns; }
 };
 
 struct Rows {
@@ -65,14 +65,18 @@ inline Rows operator*(Rows a, const Rows& b) {
     return a;
 }
 
-template <class Function> Rows mapped(Rows x, Function&& function) {
-    for (Index i = 0, size = x.values.size(); i < size; i += LANES) store(x[0] + i, function(load(x[0] + i, size - i)), size - i);
+template <class Function>
+Rows mapped(Rows x, Function&& function) {
+    for (Index i = 0, size = x.values.size(); i < size; i += LANES)
+        store(x[0] + i, function(load(x[0] + i, size - i)), size - i);
     return x;
 }
 
 inline Vec sigmoid(Vec x) { return 1.0f / (1.0f + exponential(-x)); }
 inline Vec silu(Vec x) { return x * sigmoid(x); }
-inline Vec gelu(Vec x) { return x * sigmoid(1.5957691f * (x + 0.044715f * x * x * x)); }  // within 5e-4 of the exact one
+inline Vec gelu(Vec x) {
+    return x * sigmoid(1.5957691f * (x + 0.044715f * x * x * x));
+}  // within 5e-4 of the exact one
 
 // Normalise each stretch as long as `weight`, or each row if there is no weight.
 inline Rows normalised(Rows x, const Parameter& weight = {}, float epsilon = 1e-6f) {
@@ -84,17 +88,16 @@ inline Rows normalised(Rows x, const Parameter& weight = {}, float epsilon = 1e-
     return x;
 }
 
-struct Projection {
-    Parameter weight, bias;
-
-    Rows operator()(const Rows& x, int threads) const {
+// A linear layer in bf16. `data` is null for one that is absent.
+struct Projection : Matrix {
+    Rows operator()(const Rows& x, int n_threads) const {
         const Index size = x.values.size();
         std::vector<BF16> narrow(size);
         for (Index i = 0; i < size; i += LANES) store(narrow.data() + i, load(x[0] + i, size - i), size - i);
-        const Linear<BF16> layer{(const BF16*)weight.data, (const BF16*)bias.data, weight.rows, weight.columns};
-        Rows out(x.count, weight.rows);
-        run_team(threads, matmul_scratch(layer.inner), [&](Member member) {
-            matmul(member, layer, narrow.data(), x.count, [&](Index r, Index i, Vec v, Index left) { store(out[r] + i, v, left); });
+        Rows out(x.count, rows);
+        run_threads(n_threads, matmul_scratch(columns), [&](Thread thread) {
+            matmul(thread, *this, narrow.data(), x.count,
+                   [&](Index r, Index i, Vec v, Index left) { store(out[r] + i, v, left); });
         });
         return out;
     }

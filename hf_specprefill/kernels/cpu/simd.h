@@ -11,7 +11,14 @@
 #include <type_traits>
 
 #if defined(SP_AVX512) || defined(SP_AVX2)
+// GCC 12 mistakes the deliberately undefined vectors in its own intrinsics for uninitialised ones.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
@@ -43,13 +50,25 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 typedef float Quad __attribute__((vector_size(16)));
 
-struct BF16 { uint16_t bits; };
-struct F16 { uint16_t bits; };
+struct BF16 {
+    uint16_t bits;
+};
+struct F16 {
+    uint16_t bits;
+};
 
 constexpr Index round_up(Index n, Index unit) { return (n + unit - 1) / unit * unit; }
 
-template <class V> INLINE V read(const void* from) { V v; std::memcpy(&v, from, sizeof v); return v; }
-template <class V> INLINE void write(void* to, V v) { std::memcpy(to, &v, sizeof v); }
+template <class V>
+INLINE V read(const void* from) {
+    V v;
+    std::memcpy(&v, from, sizeof v);
+    return v;
+}
+template <class V>
+INLINE void write(void* to, V v) {
+    std::memcpy(to, &v, sizeof v);
+}
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Bits select(Ints mask, Bits yes, Bits no) { return (yes & (Bits)mask) | (no & ~(Bits)mask); }
 INLINE Vec select(Ints mask, Vec yes, Vec no) { return (Vec)select(mask, (Bits)yes, (Bits)no); }
@@ -82,9 +101,9 @@ INLINE bool any(Ints mask) {
 #elif defined(SP_AVX2)
     return _mm256_movemask_ps((__m256)mask);
 #else
-    int32_t found = 0;
-    for (int i = 0; i < LANES; i++) found |= mask[i];
-    return found;
+    int32_t combined = 0;
+    for (int i = 0; i < LANES; i++) combined |= mask[i];
+    return combined;
 #endif
 }
 
@@ -158,14 +177,16 @@ INLINE void store(F16* to, Vec v) {
 }
 
 // The same for the end of a row, where only `count` values exist. Missing lanes read as zero.
-template <class T> INLINE Vec load(const T* from, Index count) {
+template <class T>
+INLINE Vec load(const T* from, Index count) {
     if (count >= LANES) return load(from);
     T padded[LANES] = {};
     std::memcpy(padded, from, count * sizeof(T));
     return load(padded);
 }
 
-template <class T> INLINE void store(T* to, Vec v, Index count) {
+template <class T>
+INLINE void store(T* to, Vec v, Index count) {
     if (count >= LANES) return store(to, v);
     T padded[LANES];
     store(padded, v);
@@ -173,7 +194,8 @@ template <class T> INLINE void store(T* to, Vec v, Index count) {
 }
 
 // What torch would hold after storing an intermediate result as T.
-template <class T> INLINE Vec rounded(Vec v) {
+template <class T>
+INLINE Vec rounded(Vec v) {
     if constexpr (std::is_same_v<T, BF16>) return (Vec)round_to_bf16(v);
     T narrow[LANES];
     store(narrow, v);
@@ -182,7 +204,8 @@ template <class T> INLINE Vec rounded(Vec v) {
 
 // ---- STEP values as two vectors, in whatever order is cheapest: bf16 splits into even and odd with one operation each
 
-template <class T> INLINE Vec load_half(const T* from, int half) {
+template <class T>
+INLINE Vec load_half(const T* from, int half) {
     if constexpr (std::is_same_v<T, BF16>) {
         Bits pairs = read<Bits>(from);
         return (Vec)(half ? pairs & 0xFFFF0000u : pairs << 16);
@@ -192,14 +215,18 @@ template <class T> INLINE Vec load_half(const T* from, int half) {
 }
 
 // `load_half(row + offset)` for the inner loops, where a full tile leaves AVX2 one free register. Left alone, the
-// compiler keeps the mask and the words in registers, and spills. It does not see this read: call `publish` after writing a row.
-template <bool FULL_TILE, class T> INLINE Vec load_half_at(const T* row, Index offset, int half) {
+// compiler keeps the mask and the words in registers, and spills. It does not see this read: call `publish` after
+// writing a row.
+template <bool FULL_TILE, class T>
+INLINE Vec load_half_at(const T* row, Index offset, int half) {
 #if defined(SP_AVX2)
     if constexpr (FULL_TILE && std::is_same_v<T, BF16>) {
         static const Bits odd = Bits{} + 0xFFFF0000u;
         Vec v;
-        if (half) asm volatile("vmovdqu (%1,%2,2), %0\n\tvpand %3, %0, %0" : "=&x"(v) : "r"(row), "r"(offset), "m"(odd));
-        else asm volatile("vmovdqu (%1,%2,2), %0\n\tvpslld $16, %0, %0" : "=x"(v) : "r"(row), "r"(offset));
+        if (half)
+            asm volatile("vmovdqu (%1,%2,2), %0\n\tvpand %3, %0, %0" : "=&x"(v) : "r"(row), "r"(offset), "m"(odd));
+        else
+            asm volatile("vmovdqu (%1,%2,2), %0\n\tvpslld $16, %0, %0" : "=x"(v) : "r"(row), "r"(offset));
         return v;
     }
 #endif
@@ -208,7 +235,8 @@ template <bool FULL_TILE, class T> INLINE Vec load_half_at(const T* row, Index o
 
 INLINE void publish(const void* written) { asm volatile("" : : "r"(written) : "memory"); }
 
-template <class T> INLINE void store_halves(T* to, Vec first, Vec second) {
+template <class T>
+INLINE void store_halves(T* to, Vec first, Vec second) {
     if constexpr (std::is_same_v<T, BF16>) {
         write(to, (round_to_bf16(first) >> 16) | round_to_bf16(second));
     } else {
@@ -217,9 +245,11 @@ template <class T> INLINE void store_halves(T* to, Vec first, Vec second) {
     }
 }
 
-// Widen a row to floats in `load_half` order, padded with zeros to a whole number of steps, which lie `apart`.
-template <class T> inline void widen(float* to, Index apart, const T* from, Index count) {
-    for (Index i = 0; i < count; i += STEP, to += apart) {
+// Widen a row to floats in `load_half` order, padded with zeros to a whole number of steps, which lie `stride` floats
+// apart.
+template <class T>
+inline void widen(float* to, Index stride, const T* from, Index count) {
+    for (Index i = 0; i < count; i += STEP, to += stride) {
         const T* source = from + i;
         T padded[STEP];
         if (count - i < STEP) {
@@ -247,12 +277,13 @@ INLINE Vec exponential(Vec x) {
 
 INLINE Vec hyperbolic_tangent(Vec x) { return 1.0f - 2.0f / (exponential(x + x) + 1.0f); }
 
-// Call `body` with `count`, from 1 to MOST, as a compile-time constant.
-template <int MOST, class Body> INLINE void with_constant(Index count, Body&& body) {
-    if constexpr (MOST > 1) {
-        if (count < MOST) return with_constant<MOST - 1>(count, body);
+// Call `body` with `count`, from 1 to MAX, as a compile-time constant.
+template <int MAX, class Body>
+INLINE void with_constant(Index count, Body&& body) {
+    if constexpr (MAX > 1) {
+        if (count < MAX) return with_constant<MAX - 1>(count, body);
     }
-    body(std::integral_constant<int, MOST>{});
+    body(std::integral_constant<int, MAX>{});
 }
 
 }  // namespace

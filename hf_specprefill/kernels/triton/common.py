@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-HEAD_SIZES = (16, 32, 64, 128, 256)
+HEAD_DIMS = (16, 32, 64, 128, 256)
 NO_WINDOW = 2**30
 
 # Triton's interpreter runs kernels on the CPU, for tests. Its products of bf16 matrices are wrong, so it gets fp32.

@@ -1,4 +1,4 @@
-"""Moving the accepted path to the front of a row's new slots, for all layers in one launch."""
+"""Moving the accepted path to the front of a sequence's new tokens, for all layers in one launch."""
 
 from __future__ import annotations
 
@@ -13,23 +13,23 @@ from ..layout import upload
 
 @triton.jit
 def move_kernel(
-    Table: tl.tensor, buffers: int, moves: int, row: int, capacity: int, WORDS: tl.constexpr
+    Table: tl.tensor, buffers: int, moves: int, capacity: int, WORDS: tl.constexpr
 ) -> None:  # fmt: skip
-    """`Table` holds the buffers' addresses, then (source, target) pairs. A slot is WORDS 32-bit words."""
+    """`Table` holds the buffers' addresses, then (source, target) pairs. A token's head is WORDS 32-bit words."""
     head, words = tl.program_id(1), tl.arange(0, WORDS)
     start = tl.load(Table + tl.program_id(0)).to(tl.pointer_type(tl.int32))
-    slots = start + (row * tl.num_programs(1) + head).to(tl.int64) * capacity * WORDS
+    tokens = start + head.to(tl.int64) * capacity * WORDS
     for move in range(moves):
         pair = Table + buffers + 2 * move
-        moved = tl.load(slots + tl.load(pair) * WORDS + words)
+        moved = tl.load(tokens + tl.load(pair) * WORDS + words)
         tl.debug_barrier()  # a later move may overwrite this source
-        tl.store(slots + tl.load(pair + 1) * WORDS + words, moved)
+        tl.store(tokens + tl.load(pair + 1) * WORDS + words, moved)
 
 
-def move_slots(buffers: Sequence[Tensor], row: int, pairs: Sequence[tuple[int, int]]) -> None:
+def move_tokens(buffers: Sequence[Tensor], pairs: Sequence[tuple[int, int]]) -> None:
     """`TorchBackend.move` for contiguous buffers of one shape and dtype, on one device."""
-    _, heads, capacity, size = buffers[0].shape
+    heads, capacity, head_dim = buffers[0].shape
     table = upload(
-        [*(buffer.data_ptr() for buffer in buffers), *(slot for pair in pairs for slot in pair)], buffers[0].device
+        [*(buffer.data_ptr() for buffer in buffers), *(index for pair in pairs for index in pair)], buffers[0].device
     )
-    move_kernel[len(buffers), heads](table, len(buffers), len(pairs), row, capacity, size * buffers[0].itemsize // 4)
+    move_kernel[len(buffers), heads](table, len(buffers), len(pairs), capacity, head_dim * buffers[0].itemsize // 4)

@@ -18,32 +18,32 @@ _ROWS, _KEYS_A_PROGRAM, _POOLED_A_PROGRAM = 16, 1024, 256
 def weights_kernel(
     Queries: tl.tensor, Keys: tl.tensor, Heads: tl.tensor, LogTotals: tl.tensor, Weights: tl.tensor,
     key_stride: int, count: int, total_keys: int, limit: int, window: int, scale: float, softcap: float,
-    GROUP: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SHARE: tl.constexpr,
+    GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SHARE: tl.constexpr,
     CAPPED: tl.constexpr, WIDEN: tl.constexpr, NORMALISE: tl.constexpr,
 ) -> None:  # fmt: skip
     """First, each row's log total over a share of the keys. Then, with NORMALISE, the mean weight of each key."""
-    part, chosen, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, SIZE)
+    part, chosen, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, HEAD_DIM)
     head = tl.load(Heads + chosen)
     start = part * SHARE
     for first in range(0, count, ROWS):
         rows = first + tl.arange(0, ROWS)
         live = rows < count
-        queries = tl.load(Queries + (head * count + rows[:, None]) * SIZE + dims, mask=live[:, None], other=0.0)
+        queries = tl.load(Queries + (head * count + rows[:, None]) * HEAD_DIM + dims, mask=live[:, None], other=0.0)
         peak, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
         if NORMALISE:
             peak = tl.load(LogTotals + chosen * count + rows, mask=live, other=0.0)
         for block in range(start, tl.minimum(start + SHARE, limit), KEYS):
-            slots = block + tl.arange(0, KEYS)
-            inside = slots < limit
+            indices = block + tl.arange(0, KEYS)
+            inside = indices < limit
             keys = tl.load(
-                Keys + head // GROUP * key_stride + slots[:, None] * SIZE + dims, mask=inside[:, None], other=0.0
+                Keys + head // GROUP * key_stride + indices[:, None] * HEAD_DIM + dims, mask=inside[:, None], other=0.0
             )
-            distance = (total_keys - count + rows)[:, None] - slots[None, :]
+            distance = (total_keys - count + rows)[:, None] - indices[None, :]
             seen = live[:, None] & inside[None, :] & (distance >= 0) & (distance < window)
             scores = tl.where(seen, scaled_scores(queries, keys, scale, softcap, CAPPED, WIDEN), -float("inf"))
             if NORMALISE:
                 mean = tl.sum(tl.exp(scores - peak[:, None]), 0) / count
-                tl.atomic_add(Weights + chosen * limit + slots, mean, mask=inside, sem="relaxed")
+                tl.atomic_add(Weights + chosen * limit + indices, mean, mask=inside, sem="relaxed")
             else:
                 _, _, peak, total = softmax_step(scores, peak, total)
         if not NORMALISE:

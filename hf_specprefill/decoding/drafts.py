@@ -1,0 +1,133 @@
+"""The drafters' side of a step: a tree for every row before the pass, and what is learned after it."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..drafters.base import LOCK, States
+from ..drafters.costs import CostCurve
+from ..drafters.weights import Weights
+from ..kernels.reference import TorchBackend
+from ..models.families import max_positions
+from ..tree import DraftTree
+from .drafting import Drafting
+from .planner import plan, plan_fixed, urgencies
+from .row import Row
+from .speculation import Speculation
+from .stats import Stats
+from .verifier import Proposal
+
+
+class NoDrafts:
+    """Plain decoding, in which a row's tree is its newest token."""
+
+    def plan(self, rows: Sequence[Row]) -> list[Proposal]:
+        return [Proposal(DraftTree(row.new[-1:])) for row in rows]
+
+    def record_cost(self, rows: Sequence[Row]) -> None:
+        """The pass over the planned trees has just ended."""
+
+    def start(self, rows: Sequence[Row]) -> None:
+        """These rows have their first token, and will need more. Reading their prompts did not delay that token."""
+
+    def learn(self, rows: Sequence[Row]) -> None:
+        """These rows have left their trees."""
+
+    def close(self, rows: Sequence[Row]) -> list[list[str | None]]:
+        """End the call, and return the drafter that proposed each new token of each row."""
+        return [[None] * len(row.new) for row in rows]
+
+
+class Drafts(NoDrafts):
+    def __init__(
+        self,
+        speculation: Speculation,
+        model: Any,
+        backend: TorchBackend,
+        stats: Stats,
+        *,
+        max_new_tokens: int,
+        sampled: bool,
+    ) -> None:
+        self._speculation, self._backend, self._stats = speculation, backend, stats
+        self._max_new_tokens, self._sampled = max_new_tokens, sampled
+        self._max_positions = max_positions(model) or sys.maxsize
+        self._weights, self._slot_embedding = Weights(model, backend), speculation.drafter.needs.slot
+        self._on_cpu = model.device.type == "cpu"
+        shape = f"{model.config.model_type} {model.config.num_hidden_layers}x{model.config.hidden_size} {model.dtype}"
+        self._setup = f"{shape} on {model.device.type}, {backend.name}, {torch.get_num_threads()} threads"
+        self._draftings: dict[int, Drafting] = {}  # by the index of the row
+        self._seconds: dict[int, float] = {}  # each row's share of its last step, if that was timed
+        self._curve: CostCurve | None = None
+        self._planned_at = 0.0
+
+    def plan(self, rows: Sequence[Row]) -> list[Proposal]:
+        self._planned_at = time.perf_counter()
+        draftings, depths = [self._draftings[row.index] for row in rows], [self._max_depth(row) for row in rows]
+        if self._speculation.tree_size is not None:
+            for drafting, depth in zip(draftings, depths, strict=True):
+                plan_fixed(drafting, depth, self._speculation.tree_size)
+        else:
+            self._curve = self._speculation.cost_curve(self._setup, max(row.state.length for row in rows), self._on_cpu)
+            with LOCK:
+                costs = self._curve.for_planning()
+            plan(draftings, depths, costs, worth=urgencies([len(row.new) for row in rows]))
+        # A slot lies one position past its node, where a table of positions may have ended.
+        return [
+            Proposal(one.tree, one.slots if row.position + len(one.tree) < self._max_positions else (), one.top_k or 1)
+            for row, one in zip(rows, draftings, strict=True)
+        ]
+
+    def _max_depth(self, row: Row) -> int:
+        depth = self._max_new_tokens - len(row.new) - 1
+        # A draft must not step past a table of positions before plain decoding would have to.
+        return min(depth, self._max_positions - 1 - row.position) if row.position < self._max_positions else depth
+
+    def record_cost(self, rows: Sequence[Row]) -> None:
+        if self._curve is not None:
+            seconds = time.perf_counter() - self._planned_at
+            with LOCK:
+                self._curve.record(sum(len(row.checked.logits) for row in rows), seconds)
+            self._seconds.update((row.index, seconds / len(rows)) for row in rows)
+
+    def start(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            drafting = self._draftings[row.index] = self._speculation.start(row.prompt, self._sampled, self._stats)
+            row.checked = replace(row.checked, top=self._backend.top(row.checked.logits[:1], drafting.top_k or 1))
+        self.learn(rows)
+
+    def learn(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            if drafting := self._draftings.get(row.index):
+                drafting.conclude(
+                    row.path, row.new[-1], row.checked.top, self._seconds.get(row.index), self._states(row)
+                )
+
+    def _states(self, row: Row) -> States | None:
+        """The target's hidden states at the last accepted node, and at its slot if it had one."""
+        checked, node = row.checked, row.path[-1]
+        if not checked.hidden_states:
+            return None
+
+        def at(index: int) -> dict[int, Tensor]:
+            return {layer: states[index] for layer, states in checked.hidden_states.items()}
+
+        if self._slot_embedding is None or node not in checked.slots:
+            return States(at(node), self._weights)
+        return States(
+            at(node), self._weights, (self._slot_embedding, at(len(checked.tree) + checked.slots.index(node)))
+        )
+
+    def close(self, rows: Sequence[Row]) -> list[list[str | None]]:
+        proposers = super().close(rows)
+        for index, drafting in self._draftings.items():
+            drafting.close()
+            proposers[index] = drafting.proposers
+        return proposers

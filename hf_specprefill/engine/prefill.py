@@ -1,0 +1,171 @@
+"""Reading prompts, without reading again what a kept state or another prompt of the same batch already holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..models.families import rotary_regime
+from .changes import WeightsVersion
+from .engine import Engine
+from .passes import Pass, PassOptions, PassResult
+from .prefixes import PrefixCache
+from .stack import is_close
+from .state import SequenceState, common_length, token_codes
+
+_WORTH_A_PASS = 16  # shared tokens for which a prompt waits until another of its batch has been read
+
+
+@dataclass
+class Prompt:
+    """Tokens to read. Unless `state` is given, they start a sequence. The fields from `state` on are filled in."""
+
+    tokens: Sequence[int]
+    positions: Sequence[int]
+    slot: bool = False
+    """Whether a slot follows the last token."""
+    state: SequenceState = field(default_factory=SequenceState)
+    n_reused: int = 0
+    result: PassResult = field(init=False)
+    """For the last token, and then for the slot."""
+
+    @cached_property
+    def codes(self) -> np.ndarray:
+        return token_codes(self.tokens, self.positions)
+
+    @cached_property
+    def n_positions(self) -> int:
+        """One more than the largest position id."""
+        return int(self.codes.max() >> 32) + 1
+
+
+class _StaleState(Exception):
+    """A reused token did not come out as it had before."""
+
+
+class Prefill:
+    """Reads some prompts, and holds their states until `close` gives them to the prefix cache.
+
+    `room` is the number of further tokens for which the states have room from the start.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        prefixes: PrefixCache | None,
+        prompts: Sequence[Prompt],
+        options: PassOptions | None = None,
+        *,
+        room: int = 0,
+        chunk_size: int | None = None,
+    ) -> None:
+        self._engine, self._prompts, self._options = engine, prompts, options or PassOptions()
+        self._room, self._chunk_size = room, chunk_size
+        continues = any(prompt.state.length for prompt in prompts)
+        self._prefixes = prefixes if prefixes and prefixes.limit and not engine.is_watched and not continues else None
+        longest = max(prompt.n_positions for prompt in prompts)
+        self._variant = self._options.depth, rotary_regime(engine.config, longest)
+
+    def run(self) -> None:
+        """Fill in the prompts. After an error, there is nothing left to close."""
+        try:
+            self._run()
+        except BaseException:
+            self.close()
+            raise
+
+    def _run(self) -> None:
+        if self._prefixes is None:
+            for prompt in self._prompts:
+                prompt.state.reserve(prompt.state.length + len(prompt.tokens) + self._room)
+            return self._read(self._prompts)
+        try:
+            return self._read_with_reuse(self._prefixes)
+        except _StaleState:
+            self._engine.weights.forget()
+        except torch.OutOfMemoryError:
+            if not self._prefixes.nbytes:
+                raise
+            self._prefixes.clear()
+        self.close(keep=False)
+        version = self._version()
+        for prompt in self._prompts:
+            prompt.state, prompt.n_reused = self._acquire(prompt, prompt.codes[:0], version), 0
+        self._read(self._prompts)
+
+    def close(self, *, keep: bool = True) -> None:
+        """Give the states to the prefix cache. They may be used further only if they are not to be kept."""
+        if self._prefixes is None:
+            return
+        if keep:
+            added = [prompt.state.codes[len(prompt.tokens) :] for prompt in self._prompts]
+            self._engine.weights.note_embeddings(np.concatenate(added))
+        for prompt in self._prompts:
+            self._prefixes.release(prompt.state, keep=keep)
+
+    @property
+    def will_keep(self) -> bool:
+        """Whether the prefix cache has room for all the states."""
+        return self._prefixes is not None and self._prefixes.has_room_for([prompt.state for prompt in self._prompts])
+
+    def _version(self) -> WeightsVersion:
+        return self._engine.weights.version(np.concatenate([prompt.codes for prompt in self._prompts]))
+
+    def _acquire(self, prompt: Prompt, codes: np.ndarray, version: WeightsVersion) -> SequenceState:
+        assert self._prefixes is not None
+        return self._prefixes.acquire(codes, version, self._variant, len(prompt.tokens) + self._room)
+
+    def _read_with_reuse(self, prefixes: PrefixCache) -> None:
+        version, waiting = self._version(), list(self._prompts)
+        while waiting:
+            # A prompt that shares enough with one of this round waits for the next, and then finds it in the cache.
+            reading, later = waiting[:1], list[Prompt]()
+            for prompt in waiting[1:]:
+                enough = prefixes.longest(prompt.codes, version, self._variant) + _WORTH_A_PASS
+                shares = any(common_length(prompt.codes, other.codes) >= enough for other in reading)
+                (later if shares else reading).append(prompt)
+            traces = []
+            for prompt in reading:
+                state = prompt.state = self._acquire(prompt, prompt.codes, version)
+                # The last token that was found is read again, and must leave the same keys and values in every layer.
+                if state.length:
+                    traces.append((state, state.length - 1, _trace(state, state.length - 1)))
+                    state.truncate(state.length - 1)
+                prompt.n_reused = state.length
+            self._read(reading)
+            if not all(self._is_same(_trace(state, index), before) for state, index, before in traces):
+                raise _StaleState
+            waiting = later
+
+    def _is_same(self, trace: list[Tensor], before: list[Tensor]) -> bool:
+        if self._engine.is_exact:
+            return all(map(torch.equal, trace, before))
+        # Rounding differs from one pass to another, and adds up over the layers. A GPU may multiply fp32 in 19 bits.
+        tolerance = max(8 * torch.finfo(trace[0].dtype).eps, 1e-4 if trace[0].is_cpu else 1e-2)
+        return all(is_close(now, then, tolerance) for now, then in zip(trace, before, strict=True))
+
+    def _read(self, prompts: Sequence[Prompt]) -> None:
+        """Read what the states lack, in chunks. All prompts take part in each pass until they have ended."""
+        longest = max(len(prompt.tokens) - prompt.n_reused for prompt in prompts)
+        step = self._chunk_size or longest
+        for done in range(0, longest, step):
+            batch, parts = Pass(self._options, is_prefill=True), []
+            for prompt in prompts:
+                chunk = slice(prompt.n_reused + done, prompt.n_reused + done + step)
+                if tokens := prompt.tokens[chunk]:
+                    slot = prompt.slot and chunk.stop >= len(prompt.tokens)
+                    wanted = batch.add_chain(prompt.state, tokens, prompt.positions[chunk], slot=slot)
+                    parts.append((prompt, len(tokens), wanted))
+            result = self._engine.run(batch)
+            for prompt, count, wanted in parts:
+                prompt.state.commit(range(count))
+                prompt.result = result.select(wanted)
+
+
+def _trace(state: SequenceState, index: int) -> list[Tensor]:
+    return [layer.trace(index) for layer in state.layers.values()]

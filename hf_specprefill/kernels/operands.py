@@ -1,0 +1,55 @@
+"""The one way for a tensor to reach the native kernels. `cpu/boundary.h` checks its dtype and shape again."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+Operand = tuple[int, int, torch.Size, torch.UntypedStorage]
+"""The address, format and shape of a tensor, and its storage, which lives for as long as the operand does."""
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether a tensor is plain contiguous memory on the CPU. Subclasses are quantised or sharded."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.dtype in FORMATS
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+        # Offloading can leave a tensor its shape and take away its memory.
+        and 0 < tensor.nbytes <= tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
+    )
+
+
+def operand(tensor: Tensor) -> Operand:
+    """Describe a tensor for one native call. A tensor that others can reach may move before the next one."""
+    if not is_readable(tensor):
+        raise ValueError(
+            f"the native kernels cannot read this {type(tensor).__name__} of {tensor.dtype} on {tensor.device}, with "
+            f"shape {list(tensor.shape)}"
+        )
+    return tensor.data_ptr(), FORMATS[tensor.dtype], tensor.shape, tensor.untyped_storage()
+
+
+def optional_operand(tensor: Tensor | None) -> Operand | None:
+    return None if tensor is None else operand(tensor)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffers:
+    """One sequence's keys and values in one layer, each [kv_heads, capacity, head_dim], filled from the left."""
+
+    keys: Tensor
+    values: Tensor
+
+    @cached_property
+    def operands(self) -> tuple[Operand, Operand]:
+        """These can be kept, because the buffers belong to a sequence's state alone and never move."""
+        return operand(self.keys), operand(self.values)
