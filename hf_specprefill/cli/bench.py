@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -69,6 +70,15 @@ def command(
     ] = None,
     layers: Annotated[int, typer.Option(min=1, max=32, help="For --pass-cost: fewer need less memory.")] = 32,
     baselines: Annotated[str, typer.Option(help="For --pass-cost: stock attention to time.")] = "sdpa,flex_attention",
+    replay: Annotated[
+        Path | None,
+        typer.Option(
+            help="Instead, replay these chats (JSON Lines of messages) turn by turn through a pipeline. Its set-ups "
+            "are ours, ours-no-reuse, stock, stock-fp32, llama.cpp, llama.cpp-lookup, llama.cpp-lookup2 and "
+            "llama.cpp-flash. With --json, the same command resumes."
+        ),
+    ] = None,
+    conversations: Annotated[int | None, typer.Option(min=1, help="For --replay: take only the first ones.")] = None,
 ) -> None:
     """Time stock generation and llama.cpp against ours, interleaved prompt by prompt, and compare the tokens.
 
@@ -76,8 +86,12 @@ def command(
     """
     if pass_cost == (model is not None):
         raise ValueError("give either a model or --pass-cost")
-    if pass_cost + (sweep is not None) + memory > 1:
-        raise ValueError("--pass-cost, --sweep and --memory exclude each other")
+    if pass_cost + (sweep is not None) + memory + (replay is not None) > 1:
+        raise ValueError("--pass-cost, --sweep, --memory and --replay exclude each other")
+    if replay is None and conversations is not None:
+        raise ValueError("--conversations needs --replay")
+    if replay is not None and (prompts or lengths or temperature or keep or tree_size or fresh or batch_size > 1):
+        raise ValueError("--replay decodes its own prompts greedily, one at a time, with the defaults of enable")
     if min_new_tokens > max_new_tokens:
         raise ValueError("--min-new-tokens may not exceed --max-new-tokens")
     if top_p is not None and not temperature:
@@ -86,6 +100,9 @@ def command(
     if model is None:
         cached = _numbers("--contexts", contexts, 200_000)
         results = _pass_costs(device, layers, [name for name in baselines.split(",") if name], cached, sizes)
+    elif replay is not None:
+        saved = None if json_file == Path("-") else json_file
+        results = _replay(model, dtype, device, setups, drafter or [], replay, conversations, saved)
     elif sweep is not None:
         results = _sweep(model, dtype, device, setups, _numbers("--sweep", sweep, 200_000), sizes, repeats)
     else:
@@ -186,6 +203,38 @@ def _sweep(
     names = names if setups is None else [name.strip() for name in setups.split(",")]
     for report in tqdm(sweep.sweep(model, names, contexts, sizes, repeats), total=len(contexts), unit="length"):
         yield report, sweep.render(report)
+
+
+def _replay(
+    name: str,
+    dtype: str,
+    device: str | None,
+    setups: str | None,
+    drafters: list[str],
+    chats: Path,
+    conversations: int | None,
+    saved: Path | None,
+) -> Results:
+    from tqdm import tqdm
+
+    from ..evaluation import peer, replay
+    from ..evaluation.replay_setups import NAMES, NO_REUSE, OURS
+
+    names = [] if setups is None else [*dict.fromkeys(setup.strip() for setup in setups.split(","))]
+    if unknown := [setup for setup in names if setup not in NAMES]:
+        raise ValueError(f"the set-ups of --replay are {', '.join(NAMES)}, not {unknown[0]!r}")
+    if len(drafters) > 1:
+        raise ValueError("--replay takes one --drafter")
+    model, tokenizer = load_model(name, dtype, device)
+    if not names:
+        names = [OURS, NO_REUSE, "stock", *["stock-fp32"] * (model.dtype.itemsize < 4)]
+        names += ["llama.cpp", "llama.cpp-lookup"] * peer.is_available(model)
+    turns = replay.read_turns(chats, conversations, tokenizer)
+    benchmark = replay.Replay(model, tokenizer, turns, drafters[0] if drafters else None, saved)
+    # The first report comes before any answer, so that a --json which cannot be written costs no time.
+    for _ in chain([None], tqdm(benchmark.run(names), total=benchmark.missing(names), unit="answer")):
+        report = benchmark.report()
+        yield report, replay.render(report)
 
 
 def _pass_costs(
