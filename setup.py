@@ -1,5 +1,6 @@
 """Builds the native code, with the CPU kernels once for each instruction set. Without a compiler it is left out."""
 
+import os
 import platform
 from pathlib import Path
 
@@ -10,6 +11,11 @@ from setuptools.errors import CCompilerError
 KERNELS = Path("hf_specprefill/kernels/cpu/module.cpp")
 DRAFTING = Path("hf_specprefill/drafters/native.cpp")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra"]
+if os.environ.get("HF_SPECPREFILL_SANITIZE"):  # for .ci/sanitize
+    SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-wrapv"]
+    FLAGS += [*SANITIZERS, "-O1", "-g1", "-Werror"]
+else:
+    SANITIZERS = []
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 VARIANTS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
@@ -23,7 +29,7 @@ class BuildWithOpenMP(build_ext):
             super().build_extension(extension)
         except CCompilerError:  # Apple's compiler has no OpenMP
             extension.extra_compile_args = [flag for flag in extension.extra_compile_args if flag != "-fopenmp"]
-            extension.extra_link_args = []
+            extension.extra_link_args = SANITIZERS
             super().build_extension(extension)
 
 
@@ -34,9 +40,9 @@ def optional(name: str, source: Path, flags: list[str], link: list[str]) -> Exte
         depends=sorted(path.as_posix() for path in source.parent.glob("*.h")),
         define_macros=[("SP_MODULE", name), ("Py_LIMITED_API", "0x030A0000")],
         extra_compile_args=FLAGS + flags + link,
-        extra_link_args=link,
+        extra_link_args=link + SANITIZERS,
         py_limited_api=True,
-        optional=True,
+        optional=not SANITIZERS,
     )
 
 

@@ -9,11 +9,13 @@ if not torch.cuda.is_available():
 from hub_server import local_hub
 from huggingface_hub import hf_api
 from hypothesis import HealthCheck, settings
+from parity import snapshot
 from tiny import SMALL_MODEL, tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, dynamic_module_utils
 
 from hf_specprefill.cli.main import main
 from hf_specprefill.drafters.costs import CostCurve
+from hf_specprefill.integration import install
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
@@ -33,6 +35,23 @@ def steady_clock(monkeypatch):
     record = CostCurve.record
     monkeypatch.setattr(CostCurve, "record", lambda self, tokens, seconds: record(self, tokens, 1 + 0.05 * tokens))
     monkeypatch.setattr("hf_specprefill.decoding.drafting._NEGLIGIBLE", float("inf"))
+
+
+@pytest.fixture
+def models_stay_as_they_were(monkeypatch):
+    """Compares every model before and after each `generate`. What stock alone changes in a fallback is not ours."""
+    route, calls = install._METHODS["generate"], []
+
+    def checked(model, attachment, *args, **kwargs):
+        before = snapshot(model)
+        output = route(model, attachment, *args, **kwargs)
+        records = kwargs.get("output_attentions") or kwargs.get("output_hidden_states")  # stock adds hooks for these
+        calls.append(records or kwargs.get("cache_implementation") == "static" or snapshot(model) == before)
+        return output
+
+    monkeypatch.setitem(install._METHODS, "generate", checked)
+    yield
+    assert all(calls)
 
 
 @pytest.fixture

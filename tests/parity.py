@@ -17,6 +17,25 @@ def ours(model, seed=0, **options):
     return model.generate(**options)
 
 
+def snapshot(model):
+    """All that a call could leave behind on a model's modules, its config and its weights."""
+    modules = [
+        (
+            type(module),
+            sorted(vars(module)),
+            len(module._forward_hooks),
+            len(module._forward_pre_hooks),
+            module.training,
+        )
+        for module in model.modules()
+    ]
+    weights = [
+        (name, weight.requires_grad, None if weight.is_meta else weight.detach().float().sum().item())
+        for name, weight in model.named_parameters()
+    ]
+    return modules, dict(vars(model.config)), weights
+
+
 class Scripted(sp.Drafter):
     """Knows the answers, and tells the truth at a share `right` of the nodes.
 

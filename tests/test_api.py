@@ -10,18 +10,13 @@ import weakref
 
 import pytest
 import torch
-from parity import Scripted, assert_drafts_like_stock, ours, stock
+from parity import Scripted, assert_drafts_like_stock, ours, snapshot, stock
 from tiny import TEXT, tiny_inputs, tiny_model
 from transformers import AutoModelForCausalLM, pipeline
 
 import hf_specprefill as sp
 
 INPUTS = {**tiny_inputs(8), "max_new_tokens": 16}
-
-
-def snapshot(model):
-    modules = [(type(module), sorted(vars(module)), len(module._forward_hooks)) for module in model.modules()]
-    return modules, dict(vars(model.config)), list(model.state_dict())
 
 
 def test_importing_loads_nothing_heavy():
@@ -99,25 +94,25 @@ def test_statistics_add_up(model):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "message"),
     [
-        {"tree_size": 0},
-        {"tree_size": 2.5},
-        {"tree_size": 10**6},
-        {"assistant_model": "auto"},
-        {"assistant_model": True},
-        {"assistant_model": tiny_model(), "tree_size": 4},
-        {"draft_text": 3},
-        {"draft_text": "there is no tokenizer"},
-        {"draft_text": "x" * 9_000_000},
-        {"question": "Why?"},
-        {"prompt_compressor": "yes"},
-        {"no_such_option": 1},
+        ({"tree_size": 0}, "tree_size must be an integer from 1"),
+        ({"tree_size": 2.5}, "tree_size must be an integer"),
+        ({"tree_size": 10**6}, "tree_size must be an integer from 1 to 1,024"),
+        ({"assistant_model": "auto"}, "must be a drafter, a model or False, not str"),
+        ({"assistant_model": True}, "must be a drafter, a model or False, not bool"),
+        ({"assistant_model": tiny_model(), "tree_size": 4}, "wrap the assistant in ModelDrafter"),
+        ({"draft_text": 3}, "draft_text must be a string"),
+        ({"draft_text": "there is no tokenizer"}, "draft_text needs the tokenizer"),
+        ({"draft_text": "x" * 9_000_000}, "at most 1,000,000 tokens"),
+        ({"question": "Why?"}, "needs a prompt compressor"),
+        ({"prompt_compressor": "yes"}, "must come from load_compressor"),
+        ({"no_such_option": 1}, "not used by the model.*no_such_option"),
     ],
-    ids=lambda options: "+".join(options),
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
 )
-def test_bad_arguments(model, options):
-    with pytest.raises(ValueError, match=r"\w"):
+def test_bad_arguments(model, options, message):
+    with pytest.raises(ValueError, match=message):
         sp.enable(model).generate(**INPUTS, **options)
 
 
@@ -189,12 +184,15 @@ def test_the_stock_assisted_loop_drives_our_candidates(model):
 
 def test_the_stock_assisted_loop_stops_at_a_string_inside_a_run(model, tokenizer):
     free = stock(model, **tiny_inputs(8), max_new_tokens=40)
+    tried = 0
     for end in range(12, 30):
         if (text := tokenizer.decode(free[0, end])).isascii() and text.isalnum():
             options = {**tiny_inputs(8), "max_new_tokens": 40, "stop_strings": [text], "tokenizer": tokenizer}
             drafter = sp.load_drafter(model, Scripted(free, 8, right=1))
             assert stock(model, **options, assistant_model=drafter).equal(stock(model, **options))
             assert sp.last_stats(model).drafted > 0
+            tried += 1
+    assert tried >= 3
 
 
 def test_the_stock_assisted_loop_gets_no_drafts_that_could_change_a_sample(model):
@@ -211,6 +209,7 @@ def test_deleting_the_model_frees_its_weights():
     gc.disable()
     try:
         model.generate(**INPUTS, assistant_model=drafter)
+        assert sp.last_stats(model).backend.startswith("cpu-")
         weights = [weakref.ref(parameter) for parameter in model.parameters()]
         del model
         assert not any(weight() is not None for weight in weights)
@@ -220,7 +219,10 @@ def test_deleting_the_model_frees_its_weights():
 
 def test_generate_outlives_the_last_name_of_its_model(model):
     generate = sp.enable(tiny_model()).generate
-    assert generate(**INPUTS).equal(stock(model, **INPUTS))
+    for reused in (0, 7):
+        assert generate(**INPUTS).equal(stock(model, **INPUTS))
+        stats = generate.attachment.last_stats()
+        assert (stats.fallback, stats.reused_tokens) == (None, reused)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

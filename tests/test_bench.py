@@ -12,6 +12,7 @@ from trained import dlite, owl
 
 from hf_specprefill.engine.state import SequenceState
 from hf_specprefill.evaluation import gguf_file, machine, pass_cost, peer, speed_report, sweep, workloads
+from hf_specprefill.evaluation.setups import STOCK
 from hf_specprefill.evaluation.speed import Run, Settings
 from hf_specprefill.tree import DraftTree
 
@@ -53,6 +54,10 @@ def test_bench(run, model_folder, tmp_path):
     assert "ours: the same tokens as stock in 4 of 4 rows" in table
     report = json.loads((tmp_path / "out.json").read_text())
     assert [own["setup"] for own in report["runs"]] == setups.split(",") * 4
+    for one in report["runs"]:
+        is_ours = one["setup"] not in STOCK
+        assert (one["backend"].startswith("cpu-"), one["fallback"]) == (is_ours, None)
+        assert one["prefilled_tokens"] == (one["prompt_tokens"] if is_ours else None)
     figures = report["summary"]["first"]
     assert figures["ours"]["speedup"] == figures["ours"]["tokens_per_second"] / figures["stock"]["tokens_per_second"]
     assert figures["kernels"]["tokens_per_pass"] == 1
@@ -63,8 +68,11 @@ def test_bench(run, model_folder, tmp_path):
 def test_bench_in_batches_and_16_bits(run, model_folder, tmp_path):
     (path := tmp_path / "prompts.txt").write_text("one\n\ntwo two\nthree\n")
     options = ["--prompts", path, "--batch-size", 3, "--max-new-tokens", 6, "--dtype", "bfloat16", "--json", "-"]
-    summary = json.loads(run("bench", model_folder, *options).out)["summary"]
-    assert list(summary["batch of 3"]) == ["stock", "stock-fp32", "kernels", "ours"]
+    report = json.loads(run("bench", model_folder, *options).out)
+    assert list(report["summary"]["batch of 3"]) == ["stock", "stock-fp32", "kernels", "ours"]
+    assert [one["backend"].startswith("cpu-") for one in report["runs"]] == [False, False, True, True]
+    assert [len(one["tokens"]) for one in report["runs"]] == [3] * 4
+    assert report["runs"][3]["tokens"] == report["runs"][2]["tokens"]
 
 
 def test_prompt_forms(tmp_path):

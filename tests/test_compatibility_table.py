@@ -7,6 +7,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from parity import ours
 from test_families import DYNAMIC, LONGROPE, encoder_decoder
 from test_options import ACCELERATED, FALLBACK
 from test_setups import lora, offloaded_model, quantised, with_replaced_forward
@@ -90,14 +91,20 @@ def test_the_page_lists_every_case_and_family():
     assert set(families.replace("`", "").split()) == MODEL_TYPES
 
 
+@pytest.mark.usefixtures("models_stay_as_they_were")
 @pytest.mark.parametrize("name", ROWS)
 def test_row(name, tmp_path):
     model = MODELS[name](tmp_path) if name in MODELS else tiny_model(attention="eager")
-    options = {**tiny_inputs(5), "max_new_tokens": 6}
+    options = {**tiny_inputs(5), "max_new_tokens": 6, "tree_size": 3, **OPTIONS.get(name, {})}
+    tree_size = options.pop("tree_size")
+    torch.manual_seed(0)
+    expected = sp.disable(model).generate(**copy.deepcopy(options))
     if name == INLINE:
-        model.generate(**options, assistant_model=sp.load_drafter(model, Eager()))
+        torch.manual_seed(0)
+        output = model.generate(**options, assistant_model=sp.load_drafter(model, Eager()))
     else:
-        sp.enable(model, Eager()).generate(**{**options, "tree_size": 3, **OPTIONS.get(name, {})})
+        output = ours(sp.enable(model, Eager()), **options, tree_size=tree_size)
+    assert getattr(output, "sequences", output).equal(getattr(expected, "sequences", expected))
     stats = sp.last_stats(model)
     paths = {(True, True): "accelerated", (False, True): "chain only", (False, False): "fallback"}
     assert paths[stats.fallback is None, stats.drafted > 0] == ROWS[name]

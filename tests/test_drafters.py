@@ -141,7 +141,8 @@ def test_the_mixture_is_bounded_and_refuses_nonsense():
         mixture.rank([("custom", [(0, [1], [float("nan")])])])
 
 
-def test_a_model_that_agrees_gets_its_drafts_accepted():
+def test_a_model_that_agrees_gets_its_drafts_accepted(monkeypatch):
+    monkeypatch.setattr("hf_specprefill.drafters.model._UNCACHED_TOKENS", 1)  # which would draft nothing right
     model = tiny_model()
     model.lm_head.weight.data *= 20  # a sure model drafts deep
     sp.enable(model, sp.ModelDrafter(copy.deepcopy(model)))

@@ -10,7 +10,10 @@ import hf_specprefill as sp
 from hf_specprefill.engine.engine import Engine
 from hf_specprefill.models.families import MODEL_TYPES
 
-pytestmark = pytest.mark.filterwarnings("ignore:hf_specprefill is using stock")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:hf_specprefill is using stock"),
+    pytest.mark.usefixtures("models_stay_as_they_were"),
+]
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}

@@ -17,7 +17,7 @@ from hf_specprefill.decoding.drafting import Drafting
 from hf_specprefill.decoding.planner import plan, plan_fixed
 from hf_specprefill.drafters import Needs, Target
 from hf_specprefill.drafters.base import States
-from hf_specprefill.drafters.heads.native import NativeRunner
+from hf_specprefill.drafters.heads.native import NativeRunner, make_runner
 from hf_specprefill.drafters.heads.runner import Candidates, Runner
 from hf_specprefill.drafters.mixture import Mixture
 from hf_specprefill.drafters.weights import Weights
@@ -144,11 +144,32 @@ def test_the_native_steps_equal_torch(model, kind, shape, kernels, monkeypatch):
         vocabulary.add(range(0, VOCAB, 7), weights)
         first = runner.first(states, torch.tensor([3]), weights, slot)
         second = runner.next(first.memory.repeat(2, 1), first.states, torch.tensor([8, 290]), weights)
-        results.append(
-            (first.query, second.query, second.memory, torch.tensor(runner.top(second.query, vocabulary)[1]))
-        )
+        results.append((first.query, second.query, second.memory))
     for expected, actual in zip(*results, strict=True):
         assert (actual - expected).norm() < 0.04 * expected.norm()
+    # On one and the same query, the two rank the same tokens, apart from those that bf16 cannot tell apart.
+    ranked = (kind.top(runner, second.query, vocabulary) for kind in (NativeRunner, Runner))
+    (places, probabilities), (expected_places, expected_probabilities) = ranked
+    for row, expected in enumerate(map(dict, map(zip, expected_places, expected_probabilities))):
+        assert [expected[place] for place in places[row][:3]] == pytest.approx(probabilities[row][:3], rel=0.08)
+        assert probabilities[row][:3] == pytest.approx(expected_probabilities[row][:3], rel=0.08)
+
+
+def test_the_native_head_checks_every_shape(model):
+    weights = Weights(model, choose_backend(model))
+    for kind, make in (("owl", weights.backend.module.make_owl), ("dlite", weights.backend.module.make_dlite)):
+        parts = NativeRunner(trained_head(kind), weights)._parts
+        for first, second in (("output_up", "output_down"), ("output_norm", "state_shares")):
+            with pytest.raises(ValueError, match="has the wrong shape"):
+                make(**parts | {first: parts[second], second: parts[first]})
+
+
+def test_a_native_head_that_disagrees_with_torch_is_not_used(model, monkeypatch):
+    weights, step = Weights(model, choose_backend(model)), NativeRunner.next
+    assert all(type(make_runner(trained_head(kind), weights)) is NativeRunner for kind in ("owl", "dlite"))
+    monkeypatch.setattr(NativeRunner, "next", lambda self, memory, *others: step(self, -memory, *others))
+    with pytest.warns(UserWarning, match="disagrees with torch"):
+        assert type(make_runner(trained_head("owl"), weights)) is Runner
 
 
 def test_the_vocabulary_holds_the_latest_distinct_tokens_and_does_not_grow(model):

@@ -32,6 +32,7 @@ from hf_specprefill.tree import DraftTree
 
 ROOT = Path(__file__).parents[1]
 KERNELS = ROOT / "hf_specprefill/kernels/cpu"
+SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")  # by .ci/sanitize
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 
@@ -39,7 +40,7 @@ DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 def backend(request, tmp_path_factory):
     if request.param in dispatch.runnable_variants():
         return dispatch.native_backend(request.param)
-    if request.param != "16 lanes" or "avx512" in dispatch.runnable_variants() or not shutil.which("g++"):
+    if request.param != "16 lanes" or "avx512" in dispatch.runnable_variants() or not shutil.which("g++") or SANITIZED:
         pytest.skip("this CPU cannot run the variant")
     # Where AVX-512 cannot run, its vector width and tile are tested through the portable code.
     library = tmp_path_factory.mktemp("wide") / "_wide.so"
@@ -359,6 +360,7 @@ def test_without_native_modules_torch_runs_and_says_so_once(model, monkeypatch):
     assert sum("without its native" in str(warning.message) for warning in caught) == 1
 
 
+@pytest.mark.skipif(SANITIZED, reason="it runs no native code")
 def test_the_build_succeeds_without_a_compiler(tmp_path):
     command = [sys.executable, "setup.py", "-q", "build_ext", "-b", tmp_path / "lib", "-t", tmp_path / "temp"]
     missing = str(tmp_path / "no-compiler")

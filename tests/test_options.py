@@ -113,6 +113,8 @@ def test_max_time(model):
     )
     assert output.shape[1] <= 13  # stops at the very token, not at the end of the accepted run
     assert output.equal(free[:, : output.shape[1]])
+    assert sp.last_stats(model).fallback is None
+    assert sp.last_stats(model).accepted > 0
 
 
 class Grammar(LogitsProcessor):

@@ -14,8 +14,12 @@ from tiny import tiny_inputs, tiny_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TextIteratorStreamer
 
 import hf_specprefill as sp
+from hf_specprefill.integration.install import attachment_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:hf_specprefill is using stock")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:hf_specprefill is using stock"),
+    pytest.mark.usefixtures("models_stay_as_they_were"),
+]
 
 OPTIONS = {**tiny_inputs(8), "max_new_tokens": 16}
 
@@ -188,9 +192,10 @@ def test_threads_share_models_and_a_drafter():
         assert all(pool.map(work, range(len(jobs))))
 
 
-def test_memory_is_flat_over_a_thousand_mixed_calls():
-    model = tiny_model(num_hidden_layers=1)
-    sp.enable(model, sp.load_drafter(model, memory=500))
+@pytest.mark.parametrize("models_stay_as_they_were", [None])
+def test_memory_levels_off_over_a_thousand_mixed_calls(models_stay_as_they_were):
+    model, limit, kept, reused = tiny_model(num_hidden_layers=1), 40_000, [0] * 1000, 0
+    sp.enable(model, sp.load_drafter(model, memory=500), prefix_cache=limit)
     generator, drafted, interrupted = random.Random(0), 0, 0
 
     def interrupt(ids, scores):
@@ -199,6 +204,7 @@ def test_memory_is_flat_over_a_thousand_mixed_calls():
         return scores
 
     def held():
+        sp.clear_cache(model)  # what it holds is followed apart, in bytes
         gc.collect()
         tensors = sum(type(thing) is torch.Tensor for thing in gc.get_objects())
         return len(gc.get_objects()), tensors, tracemalloc.get_traced_memory()[0]
@@ -213,15 +219,19 @@ def test_memory_is_flat_over_a_thousand_mixed_calls():
                 warm = held()
             lengths = [generator.randint(1, 20) for _ in range(generator.randint(1, 2))]
             try:
-                model.generate(**tiny_inputs(*lengths, seed=call), max_new_tokens=5, **generator.choice(kinds))
+                model.generate(**tiny_inputs(*lengths, seed=call // 2), max_new_tokens=5, **generator.choice(kinds))
             except KeyboardInterrupt:
                 interrupted += 1
             drafted += sp.last_stats(model).drafted
+            reused += sp.last_stats(model).reused_tokens
+            kept[call] = sum(entry.state.nbytes for entry in attachment_of(model).prefixes._entries)
         objects, tensors, size = (now - before for now, before in zip(held(), warm, strict=True))
     finally:
         tracemalloc.stop()
     assert drafted > 1000
     assert interrupted > 50
+    assert reused > 1000
+    assert 0.8 * limit < min(kept[100:800]) <= max(kept) <= limit
     assert objects < 400
     assert tensors <= 2
     assert size < 100_000

@@ -24,6 +24,7 @@ from .target import Target
 
 _BRANCHES = 4
 _HOPELESS = 0.3  # the chain ends once the draft model gives it less than this
+_UNCACHED_TOKENS = 64
 _OVERLAP = 8  # target tokens of real text that a translated draft is tokenized after
 
 
@@ -83,7 +84,7 @@ class _Reader:
         # A model that we cannot run has a cache that we cannot rewind, so it rereads its last few tokens every time.
         parameters = inspect.signature(self._model.forward).parameters
         last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
-        tokens = torch.tensor([text[-64:]], device=self._model.device)
+        tokens = torch.tensor([text[-_UNCACHED_TOKENS:]], device=self._model.device)
         return self._model(tokens, use_cache=False, **last_only).logits[0, -1]
 
     def _cached_logits(self, engine: Engine, text: list[int]) -> Tensor:
