@@ -136,7 +136,7 @@ def test_a_repeated_layer_falls_back(model):
 @pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("projection", ["k_proj", "v_proj"])
 def test_a_rejected_draft_that_overflows_spoils_nothing(kernels, projection):
-    model, poison = tiny_model(dtype=torch.float16), 299
+    model, poison = tiny_model(dtype=torch.float16), 298
     with torch.no_grad():  # only this token, which is never chosen, overflows
         table = model.model.embed_tokens.weight
         table[:, 0], table[poison], table[poison, 0] = 0, 0, 1

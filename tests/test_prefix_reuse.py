@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import peft
 import pytest
 import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
 from parity import Scripted, stock
 from test_families import LONGROPE, family
 from tiny import TEXT, VOCAB, tiny_model
@@ -19,7 +20,7 @@ import hf_specprefill as sp
 from hf_specprefill.compat.versions import CACHE
 from hf_specprefill.engine import memory, prefixes
 from hf_specprefill.engine.engine import Engine
-from hf_specprefill.engine.state import KeyValues
+from hf_specprefill.engine.state import KeyValues, SequenceState
 from hf_specprefill.integration.install import attachment_of
 from hf_specprefill.models.families import MODEL_TYPES
 
@@ -67,9 +68,9 @@ def test_next_edited_and_regenerated_turns(model):
 
 def test_a_next_turn_takes_over_the_state_without_a_copy(model):
     first, _ = ask(sp.enable(model), text(300))
-    (before,) = (entry.state.layers[0] for entry in kept(model)._entries)
+    (before,) = (entry.kept.layers[0] for entry in kept(model)._entries)
     ask(model, first + text(10, 1))
-    (after,) = (entry.state.layers[0] for entry in kept(model)._entries)
+    (after,) = (entry.kept.layers[0] for entry in kept(model)._entries)
     assert after is before
 
 
@@ -241,6 +242,7 @@ CHANGES = {
     "rotary frequencies": lambda model: model.model.rotary_emb.inv_freq.data.mul_(0.5),
     "an attribute": scale_attention,
     "a module": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.GELU()),
+    "a class": lambda model: setattr(model.model.layers[0].mlp.act_fn, "__class__", torch.nn.Tanh),
     "the config": lambda model: setattr(model.config, "num_hidden_layers", 1),
 }
 
@@ -311,6 +313,43 @@ def test_the_users_own_code_sees_every_token(model, how):
     assert seen == [40, 40]
 
 
+def test_an_edit_to_an_embedding_under_an_adapter(model):
+    sp.enable(peft.get_peft_model(model, peft.LoraConfig(target_modules=["embed_tokens"])).eval())
+    assert [reused(model, text(40)) for _ in range(2)] == [0, 39]
+    model.get_input_embeddings().weight.data[max(text(40)), 7] += 1e-6
+    assert reused(model, text(40)) == 0
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma"])
+@pytest.mark.parametrize("place", ["model.layers.0", "model.norm", "lm_head"])
+def test_a_hook_that_a_processor_switches_on_and_off(model_type, place):
+    model, hooks = tiny_model(model_type), []
+
+    def steer(ids, scores):
+        if ids.shape[1] == 42:
+            hooks.append(model.get_submodule(place).register_forward_hook(lambda _, inputs, out: -out))
+        elif ids.shape[1] == 44:
+            hooks.pop().remove()
+        return scores
+
+    steered, _ = ask(sp.enable(model, None), text(40), logits_processor=[steer])
+    assert kept(model).nbytes == 0
+    assert steered != ask(model, text(40))[0]
+
+
+@pytest.mark.parametrize("place", ["model.layers.1", "model.layers.1.input_layernorm"])
+def test_a_hook_of_the_users_through_accelerate(model, place):
+    class Negating(ModelHook):
+        def post_forward(self, module, output):
+            return -output
+
+    before, _ = ask(sp.enable(model), text(40))
+    add_hook_to_module(model.get_submodule(place), Negating())
+    assert [reused(model, text(40)) for _ in range(2)] == [0, 0]
+    assert ask(model, text(40))[0] != before
+    assert kept(model).nbytes == 0
+
+
 def test_autocast_reads_afresh(model):
     ask(sp.enable(model, kernels=False), text(40))
     with torch.autocast("cpu", torch.float16):
@@ -339,10 +378,12 @@ def test_resetting_a_drafter_forgets_the_prefixes(model, which):
     assert reused(model, text(40)) == 0
 
 
-def test_a_call_that_runs_through_a_reset_leaves_nothing(model):
-    sp.enable(model, drafter := sp.load_drafter(model))
-    reset = [lambda ids, scores: drafter.reset() or scores]
+@pytest.mark.parametrize("at", [40, 42])
+def test_a_call_that_runs_through_a_reset_leaves_nothing(model, at):
+    sp.enable(model, drafter := sp.load_drafter(model, sp.ModelDrafter(tiny_model(seed=1))))
+    reset = [lambda ids, scores: (ids.shape[1] == at and drafter.reset()) or scores]
     model.generate(torch.tensor([text(40)]), max_new_tokens=NEW, logits_processor=reset)
+    assert kept(model).nbytes == 0
     assert reused(model, text(40)) == 0
 
 
@@ -371,7 +412,7 @@ def test_nothing_is_kept_unless_the_model_is_enabled_with_a_prefix_cache(model):
 def test_the_prefixes_are_freed_at_once(how):
     model = tiny_model()
     ask(sp.enable(model, drafter := sp.load_drafter(model)), text(40))
-    buffer = weakref.ref(kept(model)._entries[0].state.layers[0].tensors[0])
+    buffer = weakref.ref(kept(model)._entries[0].kept.layers[0].tensors[0])
     gc.disable()
     try:
         assert buffer() is not None
@@ -400,6 +441,27 @@ def test_the_oldest_prefix_goes_first_and_a_long_one_is_cut_to_fit(model):
     assert kept(model).nbytes == 100 * TOKEN_BYTES
 
 
+def test_a_large_batch_of_short_texts_does_not_push_out_a_chat(model):
+    ask(sp.enable(model), text(100))
+    model.generate(torch.tensor([text(3, seed) for seed in range(1, 300)]), max_new_tokens=1)
+    assert len(kept(model)._entries) == prefixes._MAX_ENTRIES
+    assert reused(model, text(100)) == 99
+
+
+def test_an_interruption_while_a_state_grows_leaves_nothing_outside_the_bound(model, monkeypatch):
+    first, _ = ask(sp.enable(model), text(100))
+    state = kept(model)._entries[0].state
+
+    def interrupt(self, length):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(SequenceState, "reserve", interrupt)
+        model.generate(torch.tensor([first]), max_new_tokens=NEW)
+    gc.collect()
+    assert state() is None
+
+
 def test_auto_takes_a_share_of_free_memory_and_gives_it_back(model, monkeypatch):
     others = [0]
     monkeypatch.setattr(prefixes, "free_bytes", lambda _: 1000 * TOKEN_BYTES - others[0] - kept(model).nbytes)
@@ -408,8 +470,9 @@ def test_auto_takes_a_share_of_free_memory_and_gives_it_back(model, monkeypatch)
         ask(model, text(40, seed), max_new_tokens=1)
     assert 200 * TOKEN_BYTES < kept(model).nbytes <= 250 * TOKEN_BYTES
     others[0] = 700 * TOKEN_BYTES
-    ask(model, text(5), max_new_tokens=1)
-    assert kept(model).nbytes <= 75 * TOKEN_BYTES
+    with pytest.warns(UserWarning, match="num_beams"):  # a call that keeps nothing gives memory back too
+        model.generate(torch.tensor([text(5)]), max_new_tokens=1, num_beams=2)
+    assert 0 < kept(model).nbytes <= 75 * TOKEN_BYTES
 
 
 @pytest.mark.parametrize(

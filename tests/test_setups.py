@@ -224,7 +224,7 @@ def test_memory_levels_off_over_a_thousand_mixed_calls(models_stay_as_they_were)
                 interrupted += 1
             drafted += sp.last_stats(model).drafted
             reused += sp.last_stats(model).reused_tokens
-            kept[call] = sum(entry.state.nbytes for entry in attachment_of(model).prefixes._entries)
+            kept[call] = sum(entry.state().nbytes for entry in attachment_of(model).prefixes._entries)
         objects, tensors, size = (now - before for now, before in zip(held(), warm, strict=True))
     finally:
         tracemalloc.stop()

@@ -11,7 +11,7 @@ from ..drafters.costs import CostCurve
 from ..drafters.mixture import HEADS, Mixture
 from ..drafters.suffix import SuffixIndex, TextSource
 from ..drafters.target import Target
-from ..engine.prefixes import PrefixCache
+from ..engine.prefixes import PrefixAccess
 from .drafting import Drafting
 from .stats import Stats
 
@@ -22,14 +22,15 @@ class Speculation:
     target: Target
     tree_size: int | None = None
     draft_text: SuffixIndex | None = None
-    prefixes: PrefixCache | None = None
+    prefixes: PrefixAccess | None = None
 
     def start(self, prompt: Sequence[int], sampled: bool, stats: Stats) -> Drafting:
         sources: list[Source] = list(self.drafter.start(prompt, self.target))
         if self.draft_text is not None:
             sources.append(TextSource(self.draft_text))
         for source in sources:
-            source.prefixes = self.prefixes
+            if self.prefixes is not None and isinstance(source, Source):
+                source.use_prefix_cache(self.prefixes)
         names = [source.name for source in sources if not source.exclusive]
         fresh = Mixture(beside_head=len(names) > 1 and any(name in HEADS for name in names))
         mixture = self.drafter.mixtures.setdefault("sampled" if sampled else "greedy", fresh)

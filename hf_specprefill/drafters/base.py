@@ -17,7 +17,7 @@ from typing import Any, ClassVar, NoReturn
 
 from torch import Tensor
 
-from ..engine.prefixes import PrefixCache
+from ..engine.prefixes import PrefixAccess, PrefixCache
 from .costs import CostCurve
 from .mixture import Mixture
 from .target import Target
@@ -70,7 +70,9 @@ class Source:
     top_k: int = 0  # how many of the target's top tokens `observe` needs; 0 if it is not to be called
     exclusive: bool = False  # whether it never guesses in the same pass as another source
     slot_gain: float = 0.0  # tokens that a slot's state would add to the pass after this one; inf asks for all slots
-    prefixes: PrefixCache | None = None  # where a draft model may keep what it has read; set after `Drafter.start`
+
+    def use_prefix_cache(self, access: PrefixAccess) -> None:
+        """Learn where a draft model may keep what it has read. It comes right after `Drafter.start`."""
 
     def prepare(self, most: int) -> None:
         """Do the slow work for a tree up to `most` tokens deep. Runs without the lock, and is skipped with `guess`."""

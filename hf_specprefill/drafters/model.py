@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from ..checks import check_count
 from ..engine.engine import Engine, EngineHolder
 from ..engine.prefill import Prefill, Prompt
-from ..engine.prefixes import PrefixCache
+from ..engine.prefixes import PrefixAccess
 from ..engine.view import in_eval_mode
 from ..errors import Unsupported
 from ..models.families import max_positions
@@ -66,7 +66,7 @@ class ModelDrafter(Drafter):
 class _Reader:
     """Gives the draft model's logits after any text, reusing its state for the previous text."""
 
-    def __init__(self, drafter: ModelDrafter, prefixes: PrefixCache | None) -> None:
+    def __init__(self, drafter: ModelDrafter, prefixes: PrefixAccess) -> None:
         # Dropout would draw from the generator that the target samples with.
         self._model, self._prefixes = in_eval_mode(drafter.model), prefixes
         self._text: list[int] = []
@@ -90,7 +90,7 @@ class _Reader:
     def _cached_logits(self, engine: Engine, text: list[int]) -> Tensor:
         if self._prefill is None:
             self._prompt = Prompt(text, range(len(text)))
-            self._prefill = Prefill(engine, self._prefixes, [self._prompt])
+            self._prefill = Prefill(engine, self._prefixes(), [self._prompt])
             self._prefill.run()
             result = self._prompt.result
         else:
@@ -111,10 +111,14 @@ class _ModelSource(Source):
     def __init__(self, drafter: ModelDrafter, text: list[int], target_tokenizer: Any) -> None:
         self._drafter, self._text, self._target_tokenizer = drafter, text, target_tokenizer
         self._reader: _Reader | None = None
+        self._prefixes: PrefixAccess = lambda: None
         self._first = 0  # where the window starts, in the draft model's tokens
         self._guesses: dict[Context, Guess] = {}  # by drafted path
         self._translation: list[int] = []
         self._translated = 0
+
+    def use_prefix_cache(self, access: PrefixAccess) -> None:
+        self._prefixes = access
 
     def extend(self, tokens: Sequence[int]) -> None:
         self._text += tokens
@@ -125,7 +129,7 @@ class _ModelSource(Source):
 
     def prepare(self, most: int) -> None:
         drafter = self._drafter
-        self._reader = self._reader or _Reader(drafter, self.prefixes)
+        self._reader = self._reader or _Reader(drafter, self._prefixes)
         text = self._text if self._target_tokenizer is None else self._translate()
         # The window jumps by a half, so that the cache stays valid in between.
         if len(text) - self._first + drafter.depth > drafter.window or len(text) <= self._first:

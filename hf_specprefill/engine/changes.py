@@ -40,6 +40,9 @@ class Structure:
 
     def __init__(self, model: Any) -> None:
         modules = _steady_modules(model)
+        self._modules = modules[1:]
+        self._hooks = [hooks for one in modules for hooks in (one._forward_hooks, one._forward_pre_hooks)]
+        self._n_hooks = self._count_hooks()
         self._classes = list({type(module) for module in modules})
         self._empty: list[Collection[Any]] = []
         self._filled: list[Collection[Any]] = [vars(module).values() for module in modules[1:]]
@@ -66,7 +69,20 @@ class Structure:
     def _current(self, model: Any) -> list[Any]:
         code = (cls.forward for cls in self._classes)
         root = forward_attributes(model).values()
-        return [type(model), has_global_hooks(), *root, *code, *chain.from_iterable(self._filled)]
+        return [
+            *map(type, [model, *self._modules]),
+            has_global_hooks(),
+            *root,
+            *code,
+            *chain.from_iterable(self._filled),
+        ]
+
+    def _count_hooks(self) -> int:
+        return sum(map(len, self._hooks)) + has_global_hooks()
+
+    def has_new_hooks(self) -> bool:
+        """This is quick enough to ask before every pass, since a logits processor may switch a hook on."""
+        return self._count_hooks() > self._n_hooks
 
     def describes(self, model: Any) -> bool:
         current = self._current(model)
@@ -87,8 +103,8 @@ class WeightsWatch:
     def __init__(self, model: Any) -> None:
         modules = _steady_modules(model)
         self._containers = [held.values() for one in modules for held in (one._parameters, one._buffers) if held]
-        by_token = model.get_input_embeddings()
-        self._tables = [(module, module is by_token) for module in modules if isinstance(module, nn.Embedding)]
+        by_token = set(model.get_input_embeddings().modules())  # an adapter may wrap the table
+        self._tables = [(module, module in by_token) for module in modules if isinstance(module, nn.Embedding)]
         self._layout = self._current_layout()
         tensors = self._tensors()
         readable = [index for index, one in enumerate(tensors) if _is_plain(one) and not one.is_meta]

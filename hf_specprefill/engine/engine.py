@@ -35,7 +35,8 @@ class Engine:
         self.is_watched = has_global_hooks() or any(has_hooks(m) or has_foreign_forward(m) for m in model.modules())
         """Whether the user's code runs inside a pass. It must then see every token, and may change any of them."""
         stack = NativeStack.of(model, backend) if isinstance(backend, NativeBackend) and not self.is_watched else None
-        self._runner = stack or ModelForward(model, backend)
+        self._forward = ModelForward(model, backend)
+        self._runner = stack or self._forward
         self._prefill_runner = ModelForward(model, TorchBackend()) if prefills_on_torch(model, backend) else None
         self.is_exact = stack is not None and self._prefill_runner is None
         """Whether a token's bits are known not to depend on the rest of its pass."""
@@ -58,7 +59,11 @@ class Engine:
         for state, segment in zip(batch.states, batch.segments, strict=True):
             state.reserve(segment.past + segment.count)
         is_long_prefill = batch.is_prefill and len(batch.tokens) >= _LONG_PREFILL
-        result = ((is_long_prefill and self._prefill_runner) or self._runner).run(batch)
+        runner = (is_long_prefill and self._prefill_runner) or self._runner
+        if self.structure.has_new_hooks():
+            self.weights.forget()
+            runner = self._forward
+        result = runner.run(batch)
         codes, first = token_codes(batch.tokens, batch.positions), 0
         for state, segment in zip(batch.states, batch.segments, strict=True):
             state.set_pending(codes[first : first + segment.count], self.backend)

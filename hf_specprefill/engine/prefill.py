@@ -16,7 +16,7 @@ from .engine import Engine
 from .passes import Pass, PassOptions, PassResult
 from .prefixes import PrefixCache
 from .stack import is_close
-from .state import SequenceState, common_length, token_codes
+from .state import SequenceState, token_codes
 
 _WORTH_A_PASS = 16  # shared tokens for which a prompt waits until another of its batch has been read
 
@@ -105,8 +105,7 @@ class Prefill:
         if keep:
             added = [prompt.state.codes[len(prompt.tokens) :] for prompt in self._prompts]
             self._engine.weights.note_embeddings(np.concatenate(added))
-        for prompt in self._prompts:
-            self._prefixes.release(prompt.state, keep=keep)
+        self._prefixes.release([prompt.state for prompt in self._prompts], keep=keep)
 
     @property
     def will_keep(self) -> bool:
@@ -124,11 +123,16 @@ class Prefill:
         version, waiting = self._version(), list(self._prompts)
         while waiting:
             # A prompt that shares enough with one of this round waits for the next, and then finds it in the cache.
-            reading, later = waiting[:1], list[Prompt]()
-            for prompt in waiting[1:]:
-                enough = prefixes.longest(prompt.codes, version, self._variant) + _WORTH_A_PASS
-                shares = any(common_length(prompt.codes, other.codes) >= enough for other in reading)
-                (later if shares else reading).append(prompt)
+            reading, later, texts = list[Prompt](), list[Prompt](), list[bytes]()
+            for prompt in waiting:
+                is_shared = _starts_any(texts, prompt.codes, _WORTH_A_PASS)
+                if is_shared and _starts_any(
+                    texts, prompt.codes, prefixes.longest(prompt.codes, version, self._variant) + _WORTH_A_PASS
+                ):
+                    later.append(prompt)
+                else:
+                    reading.append(prompt)
+                    texts.append(prompt.codes.tobytes())
             traces = []
             for prompt in reading:
                 state = prompt.state = self._acquire(prompt, prompt.codes, version)
@@ -165,6 +169,12 @@ class Prefill:
             for prompt, count, wanted in parts:
                 prompt.state.commit(range(count))
                 prompt.result = result.select(wanted)
+
+
+def _starts_any(texts: list[bytes], codes: np.ndarray, length: int) -> bool:
+    """Whether any of these texts, given as the bytes of their codes, starts with the first `length` of `codes`."""
+    start = codes[:length].tobytes()
+    return length <= len(codes) and any(text.startswith(start) for text in texts)
 
 
 def _trace(state: SequenceState, index: int) -> list[Tensor]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -19,13 +19,16 @@ AUTO_SHARE = 0.25  # of the memory that would be free without the kept states
 _MAX_ENTRIES = 256  # every prompt is compared with each of them
 
 
-@dataclass(eq=False)
 class _Entry:
-    state: SequenceState
-    version: weakref.ref[WeightsVersion]
-    variant: Hashable
-    nbytes: int | None = None
-    """None while a call is using the state. It then does not count towards the limit, and can only be copied."""
+    """A state that is kept, or one that a call is using. That one can only be copied, and counts towards no limit."""
+
+    def __init__(
+        self, state: SequenceState, version: weakref.ref[WeightsVersion], variant: Hashable, *, is_kept: bool
+    ) -> None:
+        self.version, self.variant = version, variant
+        self.kept = state if is_kept else None
+        self.nbytes = state.nbytes if is_kept else 0
+        self.state = weakref.ref(state)  # so that a call which is interrupted anywhere leaves no state behind
 
 
 class PrefixCache:
@@ -39,6 +42,7 @@ class PrefixCache:
     def __init__(self, limit: Limit) -> None:
         self.limit = limit
         self._entries: list[_Entry] = []  # the most recently used come last
+        self._n_clears = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts empty."""
@@ -46,110 +50,148 @@ class PrefixCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(entry.nbytes or 0 for entry in self._entries)
+        return sum(entry.nbytes for entry in self._entries)
 
     def clear(self) -> None:
         """Forget everything, including the sequences of calls that are still running."""
         with SHARING_LOCK:
             self._entries = []
+            self._n_clears += 1
+
+    def until_cleared(self) -> PrefixAccess:
+        """This cache for a call that starts now. What that call first reads after a `clear` is not kept either."""
+        n_clears = self._n_clears
+        return lambda: self if self._n_clears == n_clears else None
+
+    def trim(self) -> None:
+        """Drop what belongs to earlier weights, and give back memory that the program has come to need."""
+        with SHARING_LOCK:
+            self._shrink(self._limit() if self.nbytes else 0)
 
     def longest(self, codes: np.ndarray, version: WeightsVersion, variant: Hashable) -> int:
         """How many of these tokens `acquire` would find."""
         with SHARING_LOCK:
             pieces = self._pieces(codes, version, variant)
-        return pieces[-1][1] if pieces else 0
+        return pieces[-1][2] if pieces else 0
 
     def acquire(self, codes: np.ndarray, version: WeightsVersion, variant: Hashable, capacity: int) -> SequenceState:
         """A state with the longest kept prefix of these tokens, for the caller to extend and then `release`.
 
-        Only states of the same version of weights and the same `variant` are used.
+        Only states of the same version of the weights and the same `variant` are used.
         """
         with SHARING_LOCK:
-            self._entries = [entry for entry in self._entries if entry.version() is not None]
-            pieces, state = self._pieces(codes, version, variant), SequenceState()
-            for entry, length in pieces:
-                source = entry.state
+            state = SequenceState()
+            for entry, source, length in self._pieces(codes, version, variant):
                 if source.start:
                     state.append(source, length)
-                elif entry.nbytes is None or 4 * (source.length - length) > length:
+                elif entry.kept is None or 4 * (source.length - length) > length:
                     state = source.fork(length, capacity=capacity)
                 else:
-                    state = self._take_over(entry, length)
-            self._entries.append(_Entry(state, weakref.ref(version), variant))
-            if self.nbytes:  # the program may have taken more memory since the last call
-                self._shrink(self._limit())
+                    state = self._take_over(entry, source, length)
+            self._entries.append(_Entry(state, weakref.ref(version), variant, is_kept=False))
         state.reserve(capacity)
         return state
 
-    def _pieces(self, codes: np.ndarray, version: WeightsVersion, variant: Hashable) -> list[tuple[_Entry, int]]:
+    def _pieces(
+        self, codes: np.ndarray, version: WeightsVersion, variant: Hashable
+    ) -> list[tuple[_Entry, SequenceState, int]]:
         """The whole state that matches furthest, then the branches that go on from it, each with where it stops."""
-        matches = [
-            (entry, common_length(entry.state.codes, codes))
+        candidates = [
+            (entry, state, state.codes, state.start)
             for entry in self._entries
-            if entry.version() is version and entry.variant == variant
+            if entry.version() is version and entry.variant == variant and (state := entry.state()) is not None
         ]
-        # Among equal matches, a state that can be taken over and has the shortest end comes first.
-        matches.sort(key=lambda match: (-match[1], match[0].nbytes is None, match[0].state.length))
-        pieces: list[tuple[_Entry, int]] = []
-        covered = 0
-        while usable := next((match for match in matches if match[0].state.start <= covered < match[1]), None):
-            matches.remove(usable)
-            if (length := usable[0].state.resume_point(usable[1])) > covered:
-                pieces.append((usable[0], covered := length))
-        return pieces
+        # Among equal matches, a state that can be taken over and has the shortest end wins.
+        candidates.sort(key=lambda candidate: (candidate[0].kept is None, len(candidate[2])))
+        pieces: list[tuple[_Entry, SequenceState, int]] = []
+        while True:
+            covered = furthest = pieces[-1][2] if pieces else 0
+            for entry, state, held, start in candidates:
+                if (
+                    start <= covered
+                    and _agree_at(held, codes, furthest)
+                    and (length := state.resume_point(max(start, common_length(held, codes)))) > furthest
+                ):
+                    best, furthest = (entry, state, length), length
+            if furthest == covered:
+                return pieces
+            pieces.append(best)
 
-    def _take_over(self, entry: _Entry, length: int) -> SequenceState:
-        state = entry.state
+    def _take_over(self, entry: _Entry, state: SequenceState, length: int) -> SequenceState:
         if length < state.length:
-            entry.state = state.fork(state.length, start=length)
-            entry.nbytes = entry.state.nbytes
+            branch = _Entry(state.fork(state.length, start=length), entry.version, entry.variant, is_kept=True)
+            self._entries[self._entries.index(entry)] = branch
         else:
             self._entries.remove(entry)
         state.truncate(length)
         return state
 
-    def release(self, state: SequenceState, *, keep: bool = True) -> None:
-        """End the use of an acquired state, which must not be touched afterwards unless `keep` is false."""
+    def release(self, states: Sequence[SequenceState], *, keep: bool = True) -> None:
+        """End the use of acquired states, which must not be touched afterwards unless `keep` is false."""
         with SHARING_LOCK:
-            entry = next((entry for entry in self._entries if entry.state is state), None)
-            if entry is None:
-                return
-            self._entries.remove(entry)
-            if not keep or not state.length:
-                return
-            limit = self._limit(state)
-            token_bytes = (state.nbytes - state.codes.nbytes) // state.capacity + state.codes.itemsize
-            if not (length := state.resume_point(min(state.length, limit // token_bytes))):
-                return
-            if length < state.length or state.capacity > 2 * length or state.nbytes > limit:
-                entry.state = state.fork(length)  # which has no unused room
-            entry.nbytes = entry.state.nbytes
-            self._entries = [other for other in self._entries if not _is_covered(other, entry)] + [entry]
+            released = {id(state) for state in states}
+            ending = [entry for entry in self._entries if entry.kept is None and id(entry.state()) in released]
+            self._entries = [
+                entry for entry in self._entries if entry.kept is not None or id(entry.state()) not in released
+            ]
+            filled = [(entry, state) for entry in ending if keep and (state := entry.state()) and state.length]
+            if filled:
+                limit = self._limit(*(state for _, state in filled))
+                for entry, state in filled[-_MAX_ENTRIES:]:
+                    self._keep(entry, state, limit)
+                self._shrink(limit)
+
+    def _keep(self, entry: _Entry, state: SequenceState, limit: int) -> None:
+        """Keep as much of a state as fits the limit, in place of the entries that hold nothing more."""
+        token_bytes = (state.nbytes - state.codes.nbytes) // state.capacity + state.codes.itemsize
+        if not (length := state.resume_point(min(state.length, limit // token_bytes))):
+            return
+        if length < state.length or state.capacity > 2 * length or state.nbytes > limit:
+            state = state.fork(length)  # which has no unused room
+        key = entry.version, entry.variant
+        self._entries = [
+            other
+            for other in self._entries
+            if other.kept is None or not _covers(state, other.kept) or (other.version, other.variant) != key
+        ]
+        self._entries.append(_Entry(state, *key, is_kept=True))
+        if self.nbytes > limit:  # before the next state of a batch is copied
             self._shrink(limit)
 
-    def has_room_for(self, states: list[SequenceState]) -> bool:
+    def has_room_for(self, states: Sequence[SequenceState]) -> bool:
         return sum(state.nbytes for state in states) <= self._limit(*states)
 
     def _limit(self, *states: SequenceState) -> int:
         """The bytes that may be kept now, if these states of running calls were kept too."""
         if self.limit != "auto":
             return self.limit
-        like = states[0] if states else next(entry.state for entry in self._entries if entry.nbytes)
-        devices = {layer.tensors[0].device for layer in like.layers.values()}
-        free = min(map(free_bytes, devices))
-        return int(AUTO_SHARE * (free + self.nbytes + sum(state.nbytes for state in states)))
+        like = states[0] if states else next(entry.kept for entry in self._entries if entry.kept)
+        free = min(map(free_bytes, {layer.tensors[0].device for layer in like.layers.values()}))
+        # The host has not yet given any memory for a state's unused room.
+        used = sum(state.nbytes * state.length // state.capacity for state in states)
+        return int(AUTO_SHARE * (free + self.nbytes + used))
 
     def _shrink(self, limit: int) -> None:
-        kept = [entry for entry in self._entries if entry.nbytes is not None]
-        excess = self.nbytes - limit
+        self._entries = [entry for entry in self._entries if entry.version() and entry.state()]
+        kept, excess = [entry for entry in self._entries if entry.kept], self.nbytes - limit
         while kept and (excess > 0 or len(kept) > _MAX_ENTRIES):
-            self._entries.remove(oldest := kept.pop(0))
-            excess -= oldest.nbytes or 0
+            # Where there are only too many, a small one goes, so that a batch of short texts does not push out a chat.
+            dropped = kept[0] if excess > 0 else min(kept[: len(kept) // 2], key=attrgetter("nbytes"))
+            kept.remove(dropped)
+            self._entries.remove(dropped)
+            excess -= dropped.nbytes
 
 
-def _is_covered(entry: _Entry, by: _Entry) -> bool:
-    """Whether a kept entry holds nothing that another does not."""
-    if entry.nbytes is None or (entry.version, entry.variant) != (by.version, by.variant):
+PrefixAccess = Callable[[], PrefixCache | None]
+
+
+def _agree_at(first: np.ndarray, second: np.ndarray, index: int) -> bool:
+    """A look at one token, which spares most pairs of texts a comparison of all."""
+    return index < len(first) and index < len(second) and first.item(index) == second.item(index)
+
+
+def _covers(state: SequenceState, other: SequenceState) -> bool:
+    length = other.length
+    if not _agree_at(state.codes, other.codes, length - 1):
         return False
-    length = entry.state.length
-    return common_length(entry.state.codes, by.state.codes) == length == by.state.resume_point(length)
+    return common_length(state.codes, other.codes) == length == state.resume_point(length)

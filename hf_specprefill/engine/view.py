@@ -140,7 +140,15 @@ def has_hooks(module: nn.Module) -> bool:
 
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether this instance has been given a `forward` that may do anything."""
-    return "forward" in vars(module) and not _rebind_forward(shallow_copy(module))
+    if "forward" not in vars(module):
+        return False
+    return not _rebind_forward(shallow_copy(module)) or not _only_moves_tensors(vars(module).get("_hf_hook"))
+
+
+def _only_moves_tensors(hook: Any) -> bool:
+    """Whether a module's accelerate hook, if it has one, is one of accelerate's own."""
+    is_own = hook is None or type(hook).__module__.startswith("accelerate.")
+    return is_own and all(map(_only_moves_tensors, getattr(hook, "hooks", ())))
 
 
 def has_global_hooks() -> bool:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..decoding.stats import Stats
 from ..drafters import Drafter
 from ..engine.engine import EngineHolder
-from ..engine.prefixes import Limit, PrefixCache
+from ..engine.prefixes import Limit, PrefixAccess, PrefixCache
 
 if TYPE_CHECKING:
     from ..compression import Compressor
@@ -46,14 +46,16 @@ class Attachment:
         self.prefixes.clear()
         self.engine.clear()
 
-    def prefixes_for(self, drafter: Drafter | None) -> PrefixCache | None:
+    def prefixes_for(self, drafter: Drafter | None) -> PrefixAccess:
         """The prefix cache for a call with this drafter, unless the call is to read and leave nothing there."""
         defaults = self.defaults or Defaults()
         drafters = [one for one in (drafter, defaults.drafter) if one is not None]
         for one in drafters:
             one.clear_on_reset(self.prefixes)
         self.prefixes.limit = defaults.prefix_cache
-        return self.prefixes if defaults.prefix_cache and not any(one.is_private for one in drafters) else None
+        self.prefixes.trim()
+        is_off = not defaults.prefix_cache or any(one.is_private for one in drafters)
+        return (lambda: None) if is_off else self.prefixes.until_cleared()
 
     def warn_once(self, reason: str) -> None:
         if reason not in self._warned:

@@ -20,7 +20,7 @@ from ..decoding.stats import Stats
 from ..drafters import Drafter, Target
 from ..drafters.costs import MAX_NODES
 from ..drafters.suffix import SuffixIndex
-from ..engine.prefixes import PrefixCache
+from ..engine.prefixes import PrefixAccess
 from ..errors import Unsupported
 from .accelerated import AcceleratedCall, Request
 from .attachment import Attachment, Defaults
@@ -46,7 +46,7 @@ class Call:
     compressor: Compressor | None
     question: str | list[str] | None
     kernels: bool
-    prefixes: PrefixCache | None
+    prefixes: PrefixAccess
     declined: str | None
     """Why the caller does not want our loop, if so."""
     decoded: bool = False
@@ -82,7 +82,7 @@ class Call:
             try:
                 check_options(request.config, request.inputs)
                 engine = self.attachment.engine.get(self.model, self.kernels)
-                call = AcceleratedCall(self.model, engine, self.prefixes, self.speculation, request, self.stats)
+                call = AcceleratedCall(self.model, engine, self.prefixes(), self.speculation, request, self.stats)
                 call.prefill()
             except Unsupported as reason:
                 self.fall_back(str(reason), quiet=request.config.is_assistant)

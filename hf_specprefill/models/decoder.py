@@ -121,4 +121,4 @@ def _is_known(module: nn.Module) -> bool:
         if not getattr(function, "__globals__", {}).get("__name__", "").startswith(_LIBRARIES):
             return False
         function = getattr(function, "__wrapped__", None)
-    return cls.__name__ in _KNOWN_CLASSES
+    return cls.__name__ in _KNOWN_CLASSES and "_hf_hook" not in vars(module)

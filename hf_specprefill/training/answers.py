@@ -75,7 +75,7 @@ def answer(
                 _append(row, hidden_states[index], tokens[index], probabilities[index], temperature, seed)
             if row.given or row.tokens[-1] in ends or len(row.tokens) >= max_new_tokens:
                 state.truncate(len(row.prompt))
-                prefixes.release(state)
+                prefixes.release([state])
                 yield row
             else:
                 running.append((row, state))

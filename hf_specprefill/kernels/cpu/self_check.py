@@ -46,10 +46,10 @@ def _results(backend: TorchBackend, rounding: torch.dtype, dtype: torch.dtype) -
 
     logits = random(3, 1001)
     logits[:, [997, 5, 512]] = logits.new_tensor([9, 8, 7])
-    tokens, probabilities = backend.top(logits, 3)
+    best, probabilities = backend.top(logits, 3)
     yield logits.new_tensor(
         [
-            [[token == expected for token, expected in zip(row, (997, 5, 512), strict=True)] for row in tokens],
+            [[token == expected for token, expected in zip(row, (997, 5, 512), strict=True)] for row in best],
             probabilities,
         ]
     )
