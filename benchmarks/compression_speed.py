@@ -1,15 +1,18 @@
 """The timings in docs/compression-results.md. Run one command at a time on an otherwise idle machine."""
 
 import copy
+import functools
 import gzip
 import json
 import multiprocessing
 import random
 import resource
 import statistics
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 import typer
@@ -19,7 +22,16 @@ import hf_specprefill as sp
 from hf_specprefill.evaluation.accuracy import generated
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-SMALL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+# On the opening of Nowlan's "Armageddon 2419 A.D.". The last three avoid the story's own words.
+QUESTIONS = (
+    "For which corporation was Rogers working in 1927?",
+    "What did the radioactive gas do to the narrator?",
+    "What is inertron?",
+    "Why did the storyteller lose consciousness underground?",
+    "How does the young woman manage such enormous hops?",
+    "Which foreign power governs the continent?",
+)
 
 
 def chat(tokenizer, text):
@@ -31,6 +43,65 @@ def timed(function, *arguments, **options):
     start = time.perf_counter()
     function(*arguments, **options)
     return time.perf_counter() - start
+
+
+def opening_of(book: Path, tokenizer: Any, tokens: int, skipped: int = 0) -> str:
+    ids = tokenizer.encode(gzip.decompress(book.read_bytes()).decode(), verbose=False)
+    return tokenizer.decode(ids[skipped : skipped + tokens])
+
+
+@functools.cache
+def _default_compressor() -> Any:
+    return sp.load_compressor(keep=0.1)
+
+
+def _time_compress(text: str, question: str) -> float:
+    _default_compressor().reset()
+    return timed(_default_compressor().compress, text, question)
+
+
+@app.command()
+def scoring(book: Path, baseline: Path, tokens: int = 2500) -> None:
+    """compress() on stretches of a gzipped book, in turn with the release that is checked out at BASELINE."""
+    tokenizer = AutoTokenizer.from_pretrained(SMALL)
+    sys.path.insert(0, str(baseline))  # for the worker, which imports the package anew
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+        worker.submit(_time_compress, opening_of(book, tokenizer, 300), "Who?").result()
+        _time_compress(opening_of(book, tokenizer, 300), "Who?")
+        times = []
+        for number, question in enumerate(QUESTIONS):
+            text = opening_of(book, tokenizer, tokens, number * 500)
+            times.append((worker.submit(_time_compress, text, question).result(), _time_compress(text, question)))
+            print(f"{times[-1][0]:.2f} s, now {times[-1][1]:.2f} s: {question}", flush=True)
+    before, now = map(statistics.mean, zip(*times, strict=True))
+    print(f"mean {before:.2f} s, now {now:.2f} s: {before / now:.1f}x")
+
+
+@app.command()
+def first_token(book: Path, model: str = LARGE, tokens: int = 4000, keep: float = 0.1, stock_runs: int = 2) -> None:
+    """The first token of answers about a gzipped book's opening, with all caches empty, against stock fp32."""
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    prompts = [chat(tokenizer, f"{opening_of(book, tokenizer, tokens)}\n\n{question}") for question in QUESTIONS]
+    ours, stock = (AutoModelForCausalLM.from_pretrained(model, dtype=dtype) for dtype in ("auto", "float32"))
+    compressor = sp.load_compressor(sp.enable(ours), keep=keep)
+    for warmed in (ours, stock):
+        warmed.generate(**chat(tokenizer, "Hello."), max_new_tokens=1)
+    fast, slow = [], []
+    for number, inputs in enumerate(prompts):
+        compressor.reset()
+        sp.clear_cache(ours)
+        fast.append(timed(ours.generate, **inputs, max_new_tokens=1, prompt_compressor=compressor))
+        stats = sp.last_stats(ours)
+        assert stats.fallback is None and stats.reused_tokens == 0
+        print(
+            f"{fast[-1]:.1f} s, {stats.prefilled_tokens} of {stats.prompt_tokens} tokens ({stats.backend})", flush=True
+        )
+        # Stock's time does not depend on the question, so a few runs are spread among ours.
+        if number in {len(prompts) * (2 * run + 1) // (2 * stock_runs) for run in range(stock_runs)}:
+            slow.append(timed(stock.generate, **inputs, max_new_tokens=1))
+            print(f"stock fp32: {slow[-1]:.1f} s", flush=True)
+    before, now = statistics.mean(slow), statistics.mean(fast)
+    print(f"mean {before:.1f} s, now {now:.1f} s: {before / now:.1f}x")
 
 
 @app.command()
@@ -69,7 +140,7 @@ def needle(book: Path, model: str = SMALL, tokens: int = 32768, keep: float | No
     tokenizer = AutoTokenizer.from_pretrained(model)
     target = AutoModelForCausalLM.from_pretrained(model)
     compressor = sp.load_compressor(target, keep=keep)
-    paragraphs = tokenizer.decode(tokenizer.encode(gzip.decompress(book.read_bytes()).decode())[:tokens]).split("\n\n")
+    paragraphs = opening_of(book, tokenizer, tokens).split("\n\n")
     for depth in range(depths):
         code, place = random.Random(depth).randrange(10**5, 10**6), len(paragraphs) * (2 * depth + 1) // (2 * depths)
         text = "\n\n".join([*paragraphs[:place], f"The passcode of the cellar is {code}.", *paragraphs[place:]])
@@ -81,7 +152,7 @@ def needle(book: Path, model: str = SMALL, tokens: int = 32768, keep: float | No
 
 def _compress_once(tokens, keep):
     compressor = sp.load_compressor(keep=keep)
-    count = compressor.scorer.vocabulary.count
+    count = compressor.count_tokens
     (example,) = generated.generate("needle", 1, tokens, count)
     seconds = timed(compressor.compress, example.context, example.question)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

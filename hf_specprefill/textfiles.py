@@ -1,49 +1,62 @@
-"""Reading users' text and JSON Lines files as people save them: gzip, a BOM, UTF-16, CRLF, blank lines."""
+"""Reading users' text and JSON Lines files as people save them: compressed, with a BOM, in UTF-16, with CRLF."""
 
 from __future__ import annotations
 
-import codecs
-import gzip
 import io
 import json
 import os
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from xopen import xopen
+
 MAX_RECORD_CHARACTERS = 1 << 26
 
-# The little-endian UTF-32 mark starts with the UTF-16 one, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# A path, or a binary stream such as standard input.
+Source = str | os.PathLike[str] | IO[bytes]
 
 
-def encoding_of(start: bytes) -> str:
-    """The codec that a file's byte order mark names; UTF-8 without one."""
-    return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
+def name_of(source: Source) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "standard input"
 
 
 @contextmanager
-def open_text(path: str | os.PathLike[str], *, newline: str | None = None) -> Iterator[IO[str]]:
-    """Open plain or gzipped text. Undecodable content raises a ValueError that names the file."""
-    with open(path, "rb") as raw:
-        stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+def open_bytes(source: Source) -> Iterator[io.BufferedReader]:
+    """Open plain or compressed data. Damage raises a ValueError that names the file."""
+    name = name_of(source)
+    with ExitStack() as stack:
+        if isinstance(source, str | os.PathLike):
+            # Opened by number, the file is judged by its content: browsers unpack a download and leave it named .gz.
+            file = stack.enter_context(open(source, "rb"))
+            source = stack.enter_context(open(file.fileno(), "rb", closefd=False))
+        unpacked: Any = xopen(source, "rb", threads=0)
         try:
-            start = stream.peek(64)[:64]
-            encoding = encoding_of(start)
-            if encoding == "utf-8-sig" and b"\0" in start:
-                raise ValueError(f"{path} is binary, or UTF-16 without a byte order mark: save it as UTF-8")
+            yield io.BufferedReader(unpacked)
+        except ValueError:
+            raise
+        except Exception as error:
+            # Each decompressor has errors of its own. The system's errors have a number, and say enough.
+            if unpacked is source or getattr(error, "errno", None):
+                raise
+            raise ValueError(f"{name} is a damaged compressed file: {error}") from None
+
+
+@contextmanager
+def open_text(source: Source, *, newline: str | None = None) -> Iterator[IO[str]]:
+    """Open text in UTF-8, UTF-16 or UTF-32. Anything else raises a ValueError that names the file."""
+    with open_bytes(source) as stream:
+        start = stream.peek(256)[:256]
+        encoding = json.detect_encoding(start)
+        if "\0" in start.decode(encoding, "ignore"):
+            raise ValueError(f"{name_of(source)} is binary, not text")
+        try:
             yield io.TextIOWrapper(stream, encoding=encoding, newline=newline)
         except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not valid {error.encoding.upper()} text: save it as UTF-8") from None
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise ValueError(f"{path} is a damaged gzip file: {error}") from None
+            raise ValueError(
+                f"{name_of(source)} is not valid {error.encoding.upper()} text: save it as UTF-8"
+            ) from None
 
 
 def read_lines(path: str | os.PathLike[str]) -> Iterator[tuple[int, str]]:

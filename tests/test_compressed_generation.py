@@ -64,6 +64,7 @@ def test_everything_else_sees_the_callers_prompt(model, falls_back, original_pos
     assert seen == [output.sequences[:, :end].tolist() for end in range(12, 17)]
     assert streamer.puts[0] == inputs["input_ids"].tolist()
     assert output.get(CACHE) is None
+    assert (sp.last_stats(model).fallback is not None) == falls_back
 
 
 def test_a_default_compressor_can_be_turned_off(model):

@@ -21,6 +21,11 @@ from hf_specprefill.drafters.stored import FILENAME, StoredDrafter
 from hf_specprefill.evaluation import memory, pass_cost, speed_report, sweep
 from hf_specprefill.training.settings import read_settings
 
+# Defaults that have changed on purpose. The default scorer now depends on the method, and LLMLingua's class runs on
+# the accelerator as LLMLingua does. Every call that gives these arguments means what it did.
+SCORER_FLAGS = ("generate --scorer", "compress --scorer", "eval --scorer")
+LLMLINGUA_DEFAULTS = ["model_name=None", "device_map=None"]
+
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
@@ -59,12 +64,15 @@ def test_the_comparison_of_signatures(today, expected):
 
 def test_names_and_signatures():
     today, released = python_names(), json.loads((RELEASED / "names.json").read_text())
+    released["hf_specprefill.PromptCompressor"][:2] = LLMLINGUA_DEFAULTS
     assert not released.keys() - today.keys()
     assert not {name: today[name] for name, old in released.items() if old and not accepts(today[name] or [], old)}
 
 
 def test_command_flags():
     today, released = command_flags(), json.loads((RELEASED / "flags.json").read_text())
+    for flag in SCORER_FLAGS:
+        released[flag]["default"] = None
     assert {flag: today.get(flag) for flag in released} == released
     commands = {flag.split()[0] for flag in released}
     assert not [flag for flag in today.keys() - released if flag.split()[0] in commands and today[flag]["required"]]

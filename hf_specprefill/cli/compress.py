@@ -6,19 +6,21 @@ from typing import Annotated, Any
 
 import typer
 
-from ..defaults import DEFAULT_SCORER
-from .inputs import read_document
-from .models import Device, load_model
+from .inputs import Scorer, hide_progress_in_pipes, list_files, read_documents
+from .models import Device, choose_device
 
 
 def command(
-    files: Annotated[list[Path] | None, typer.Argument(help="Text files; standard input for - or none.")] = None,
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(help="Text, HTML or PDF files, or folders of them; standard input for - or none."),
+    ] = None,
     question: Annotated[str, typer.Option("--question", "-q", help="Without one, all parts are sampled.")] = "",
     keep: Annotated[float | None, typer.Option(help="The share of tokens to keep, such as 0.25.")] = None,
     budget: Annotated[int | None, typer.Option(help="The number of tokens to keep.")] = None,
     pin: Annotated[list[str] | None, typer.Option(help="Text that must stay; repeat for several.")] = None,
     method: Annotated[str, typer.Option(help="auto, specprefill or ehpc.")] = "auto",
-    scorer: Annotated[str, typer.Option(help="The scoring model.")] = DEFAULT_SCORER,
+    scorer: Scorer = None,
     heads: Annotated[str | None, typer.Option(help="A file or repository written by find-heads.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="Count tokens as this model does, not as the scorer.")] = None,
     delimiter: Annotated[str | None, typer.Option(help="What stands in each gap; a line of ... by default.")] = None,
@@ -27,33 +29,35 @@ def command(
     html: Annotated[
         Path | None, typer.Option(help="Also write a page that shows the scores and what was kept.")
     ] = None,
+    only_kept: Annotated[bool, typer.Option("--only-kept", help="Leave dropped text out of that page.")] = False,
 ) -> None:
     """Shorten a text to what a question needs, for any model or API.
 
     Example: hf-specprefill compress report.txt --question "Who signed the lease?" --keep 0.1 --html kept.html
     """
     from .. import hub
-    from ..compression.loading import in_fast_precision, load_compressor
-    from ..compression.options import Options, check_text
+    from ..compression.loading import load_compressor
+    from ..compression.options import Options
     from ..compression.page import render_page
 
     options: dict[str, Any] = {"keep": keep, "budget": budget, "method": method} | (
         {} if delimiter is None else {"delimiter": delimiter}
     )
     Options().changed(options)
-    files = files or [Path("-")]
+    if only_kept and not html:
+        raise ValueError("--only-kept needs --html")
+    listed = list_files(files or [Path("-")])
     for written in filter(None, (out, html)):
-        if written.exists() and any(path.exists() and written.samefile(path) for path in files):
+        if written.exists() and any(path.exists() and written.samefile(path) for path in listed):
             raise ValueError(f"{written} is also an input, which would be lost: write to another file")
-    texts = [read_document(path) for path in files]
-    check_text("the input", *texts)
-    reader, own_tokenizer = load_model(scorer, "auto", device)
+    texts = read_documents(listed)
+    hide_progress_in_pipes()
     compressor = load_compressor(
-        scorer=in_fast_precision(reader), scorer_tokenizer=own_tokenizer, tokenizer=tokenizer, heads=heads, **options
+        scorer=scorer, tokenizer=tokenizer, heads=heads, device=choose_device(device), **options
     )
     result = compressor.compress(texts, question, pin or ())
     if html:
-        hub.write_text(html, render_page(texts, question, result))
+        hub.write_text(html, render_page(texts, question, result, only_kept))
     if out:
         hub.write_text(out, result.text)
     else:

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from ..defaults import DEFAULT_SCORER
-from .models import Device, Dtype, load_model
+from .inputs import Scorer, hide_progress_in_pipes
+from .models import Device, Dtype, choose_device, load_model
 
 
 def command(
@@ -18,9 +19,12 @@ def command(
     model: Annotated[
         str | None, typer.Option(help="The target. Without one, only the survival of the answer is measured.")
     ] = None,
-    scorer: Annotated[str, typer.Option(help="The scoring model.")] = DEFAULT_SCORER,
+    scorer: Scorer = None,
     methods: Annotated[
-        str, typer.Option(help="Any of full, auto, specprefill, ehpc, bm25, bm25-passages, truncate, random.")
+        str,
+        typer.Option(
+            help="Any of full, auto, specprefill, ehpc, cross-encoder, bm25, bm25-passages, truncate, random."
+        ),
     ] = "full,auto,bm25,truncate,random",
     keep: Annotated[
         list[float] | None, typer.Option(help="The share kept, 0.25 by default; repeat for several.")
@@ -29,8 +33,14 @@ def command(
     max_characters: Annotated[int | None, typer.Option(min=1, help="Skip rows with a longer context.")] = None,
     length: Annotated[int, typer.Option(min=64, max=500_000, help="Tokens in a generated task's context.")] = 4096,
     metric: Annotated[
-        str | None, typer.Option(help="In place of each task's own, such as exact_match or rouge_l.")
+        str | None,
+        typer.Option(
+            help="In place of each task's own: one of ours, such as exact_match, or NAME[:KEY] of the evaluate library."
+        ),
     ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let the evaluate library download a metric's code and run it.")
+    ] = False,
     dtype: Dtype = "auto",
     device: Device = None,
     out: Annotated[Path | None, typer.Option(help="Save each result here; the same command then resumes.")] = None,
@@ -40,22 +50,25 @@ def command(
     Example: hf-specprefill eval hotpotqa.jsonl needle --model HuggingFaceTB/SmolLM2-360M-Instruct --out run.jsonl
     """
     from ..compat.loading import load_tokenizer
-    from ..compression.loading import in_fast_precision
-    from ..compression.options import METHODS
     from ..evaluation.accuracy import generated, report, runner
     from ..evaluation.accuracy.examples import Example, read_examples
-    from ..evaluation.accuracy.journal import Journal
+    from ..evaluation.accuracy.journal import Journal, saved_settings
+    from ..evaluation.accuracy.metrics import check_metric
     from ..integration.api import enable
 
     steps = runner.plan([method.strip() for method in methods.split(",")], keep or [0.25])
-    tokenizer = load_tokenizer(model or scorer)
+    if metric:
+        check_metric(metric, trust_remote_code)
+    # A run that began with another default scorer goes on with it.
+    scorer = scorer or saved_settings(out).get("scorer")
+    tokenizer = load_tokenizer(model or scorer or DEFAULT_SCORER)
     examples: list[Example] = []
     for task in tasks:
         if Path(task).exists():
-            found = (
+            short = (
                 row for row in read_examples(Path(task)) if len(row.context) <= (max_characters or len(row.context))
             )
-            examples += islice(found, rows)
+            examples += islice(short, rows)
         elif task in generated.TASKS:
             examples += generated.generate(task, rows, length, lambda text: len(tokenizer.tokenize(text)))
         else:
@@ -65,9 +78,6 @@ def command(
     examples = [example.scored_by(metric) for example in examples] if metric else examples
     journal = Journal(out, {"model": model, "scorer": scorer, "dtype": dtype})
     target = enable(load_model(model, dtype, device)[0], drafter=None) if model else None
-    reader = (
-        in_fast_precision(load_model(scorer, "auto", device)[0])
-        if any(method in METHODS for method, _ in steps)
-        else None
-    )
-    print(report.table(runner.Runner(tokenizer, reader, target).run(examples, steps, journal)))
+    hide_progress_in_pipes()
+    evaluator = runner.Evaluator(tokenizer, scorer, target, choose_device(device))
+    print(report.table(evaluator.run(examples, steps, journal)))

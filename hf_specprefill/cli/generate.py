@@ -7,9 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..defaults import DEFAULT_SCORER
 from .colours import coloured
-from .inputs import read_document
+from .inputs import Scorer, list_files, read_documents
 from .models import Device, DrafterSource, Dtype, Model, load_model
 
 
@@ -17,13 +16,14 @@ def command(
     model: Model,
     prompt: Annotated[str, typer.Argument(help="The user's message.", show_default=False)],
     files: Annotated[
-        list[Path] | None, typer.Option("--file", help="A document to ask about; - is standard input. May be repeated.")
+        list[Path] | None,
+        typer.Option("--file", help="A document or a folder to ask about; - is standard input. May be repeated."),
     ] = None,
     keep: Annotated[
-        float | None, typer.Option(help="The share of it to keep; 1 is lossless. [default: 0.25 from 1,024 tokens on]")
+        float | None, typer.Option(help="The share of it to keep; 1 never compresses. [default: as much as fits]")
     ] = None,
     budget: Annotated[int | None, typer.Option(help="The number of its tokens to keep.")] = None,
-    scorer: Annotated[str, typer.Option(help="The model that chooses them.")] = DEFAULT_SCORER,
+    scorer: Scorer = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     seed: int | None = None,
@@ -46,6 +46,7 @@ def command(
     from ..compression.options import Options
     from ..evaluation.workloads import encode, sampling_options
     from ..integration.api import enable, last_stats, load_compressor, load_drafter
+    from ..models.families import max_positions
 
     if not prompt.strip():
         raise ValueError("the prompt is empty")
@@ -53,16 +54,14 @@ def command(
     if not files and (keep is not None or budget is not None):
         raise ValueError("--keep and --budget need a --file")
     Options(keep=keep, budget=budget)
-    documents = [read_document(path) for path in files or ()]
-    for path, document in zip(files or (), documents, strict=True):
-        if not document.strip():
-            raise ValueError(f"{path} is empty")
+    documents = read_documents(list_files(files or []), allow_empty=False)
     loaded, tokenizer = load_model(model, dtype, device)
     enable(loaded, load_drafter(loaded, drafter, tokenizer=tokenizer))
     chat = [{"role": "user", "content": "\n\n".join([*documents, prompt])}]
-    if documents and keep != 1:
-        compressor = load_compressor(loaded, scorer=scorer, tokenizer=tokenizer, keep=keep, budget=budget)
-        ids = torch.tensor([token_ids(chat, tokenizer)], device=loaded.device)
+    prompt_ids = token_ids(chat, tokenizer) if documents and keep != 1 else []
+    if prompt_ids and (limit := _limit(len(prompt_ids), max_positions(loaded), max_new_tokens, keep, budget)):
+        compressor = load_compressor(loaded, scorer=scorer, tokenizer=tokenizer, **limit)
+        ids = torch.tensor([prompt_ids], device=loaded.device)
         inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         inputs.update(prompt_compressor=compressor, question=prompt)
     else:
@@ -81,6 +80,25 @@ def command(
         typer.echo(text, color=True)
         typer.echo(f"Drafted by: {legend or 'nothing'}", err=True, color=True)
     typer.echo(_summary(stats), err=True)
+
+
+def _limit(
+    tokens: int, context_window: int | None, new_tokens: int, keep: float | None, budget: int | None
+) -> dict[str, Any]:
+    """The compressor's limit, or nothing if the prompt is to stay whole. The user is told before anything is cut."""
+    if keep is not None or budget is not None:
+        typer.echo(
+            f"Compressing the prompt of {tokens:,} tokens, as asked. The model will not see all of it.", err=True
+        )
+        return {"keep": keep, "budget": budget}
+    if context_window is None or tokens <= (room := max(context_window - new_tokens, context_window // 2)):
+        return {}
+    typer.echo(
+        f"The prompt has {tokens:,} tokens, and only {room:,} fit in the model's window beside the answer. "
+        "Compressing it: the model will not see all of it.",
+        err=True,
+    )
+    return {"max_prompt_tokens": room}
 
 
 def _summary(stats: Any) -> str:

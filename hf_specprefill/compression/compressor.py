@@ -5,51 +5,59 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 
-from .assembly import Piece, spans_of, text_of
+from ..checks import check_count
+from .assembly import Document, Piece, join_documents, spans_of, text_of
+from .chat.messages import MessageList
+from .chat.policy import LEAST_SAVING, ChatPolicy
+from .chat.prompts import TokenPrompt
+from .chat.template import ChatFormat
+from .cross_encoder import CrossEncoder
 from .heads import HeadSet, heads_for
-from .lru import BoundedCache
-from .messages import Chat
+from .memory import Memory
 from .options import MAX_CHARACTERS, Ceiling, Options, PinnedTooLong, check_text
 from .pilot import find_heads
-from .prompts import Prompt
 from .reader import Reader
 from .results import Compressed, CompressedPrompt, Span
+from .scorers.auto import AutoScorer
 from .scorers.base import Scorer
 from .scorers.ehpc import EhpcScorer
 from .scorers.fused import FusedScorer
+from .scorers.reranking import RerankingScorer
 from .scorers.specprefill import SpecPrefillScorer
-from .shortening import Document, Shortener
-from .structure import DOCUMENT_BREAK, Range
-from .template import ChatFormat
+from .shortening import Shortener
+from .structure import Range
 from .tokens import Counter, Vocabulary
 
 Pin = str | tuple[int, int] | tuple[int, int, int] | Span
 
-_REMEMBERED_CHARACTERS = 1 << 24
+_MEMORY_BYTES = 32 << 20
 
 
 class Compressor:
     """Shortens long prompts for one target. `load_compressor` makes one.
 
-    `counter` counts as the target does, and `window` is the target's, where it is known.
+    `counter` counts as the target does, and `window` is the target's context window, where it is known.
+    `default_reader` loads the causal model that the published methods need, if the user has named no scorer.
     """
 
     def __init__(
         self,
-        scorer: Reader | Scorer,
+        scorer: CrossEncoder | Reader | Scorer,
         counter: Counter,
         options: Options,
         window: int | None = None,
         heads: HeadSet | None = None,
+        default_reader: Callable[[], Reader] | None = None,
     ) -> None:
         self.scorer = scorer
         self._counter, self._window, self._heads = counter, window, heads
-        self._memory: BoundedCache[tuple[Any, str]] = BoundedCache(_REMEMBERED_CHARACTERS)
+        self._default_reader, self._memory = default_reader, Memory(_MEMORY_BYTES)
+        self._scorers = [scorer]  # shared with every copy, so that the default reader is loaded once
         self._configure(options)
 
     def __repr__(self) -> str:
@@ -69,54 +77,51 @@ class Compressor:
     def reset(self) -> None:
         """Forget every text that was read or shortened."""
         self._memory.clear()
-        if isinstance(self.scorer, Reader):
-            self.scorer.cache.clear()
+        for scorer in self._scorers:
+            if isinstance(scorer, Reader | CrossEncoder):
+                scorer.cache.clear()
 
     def count_tokens(self, text: str) -> int:
         """The length of a text, as the limits count it."""
         return self._counter.count(text)
 
-    def compress(self, context: str | Sequence[str], question: str = "", pin: Iterable[Pin] = ()) -> Compressed:
+    def compress(
+        self, context: str | Sequence[str], question: str = "", pin: Iterable[Pin] = (), *, require: Iterable[int] = ()
+    ) -> Compressed:
         """Shorten a text, or several that are then joined by blank lines, to what `question` needs.
 
         A pin is a string (all its occurrences), `(start, end)` in a single text, `(document, start, end)` or a `Span`.
+        The documents numbered in `require` keep their best part, while there is room, however low it scores.
         """
         texts = list(context) if isinstance(context, list | tuple) else [context]
         check_text("the context", *texts)
         question = "" if question is None else question
         check_text("the question", question)
-        return self._compress(_pinned(texts, pin), question)
-
-    def _compress(self, documents: list[Document], question: str) -> Compressed:
-        def texts(pieces: list[list[Piece]]) -> list[str]:
-            return [text_of(kept, document.text) for kept, document in zip(pieces, documents, strict=True)]
+        documents = _documents(texts, pin, {check_count("each of require", one, 0, len(texts) - 1) for one in require})
 
         def join(pieces: list[list[Piece]]) -> str:
-            return DOCUMENT_BREAK.join(filter(None, texts(pieces)))
+            return join_documents(documents, pieces, self.options.delimiter)
 
         count, ceiling = self._counter.count, self._ceiling(0)
-        whole: list[list[Piece]] = [
-            [Span(number, 0, len(document.text), 1.0)] if document.text else []
-            for number, document in enumerate(documents)
-        ]
-        tokens, asked = count(join(whole)), count(question) if ceiling.name else 0
-        pinned = min(tokens, sum(document.pinned_tokens(self._counter) for document in documents))
-        ceiling.check(asked + pinned)
-        allowance = int(min(self.options.allowance(tokens - pinned), ceiling.tokens - asked - pinned))
-        if pinned + allowance >= tokens:
-            spans = [span for kept in whole for span in spans_of(kept)]
-            return Compressed(join(whole), spans, tokens, tokens, texts=texts(whole))
-        result = self._shortener.shorten(documents, question, tokens, pinned, allowance, lambda kept: count(join(kept)))
+        asked = count(question) if ceiling.name else 0
+        ceiling.check(asked)
+        result = self._shortener.shorten(
+            documents, question, self.options.allowance, ceiling.tokens - asked, lambda pieces: count(join(pieces))
+        )
         ceiling.check(asked + result.tokens)
-        spans = [span for kept in result.pieces for span in spans_of(kept)]
-        return Compressed(join(result.pieces), spans, tokens, result.tokens, result.candidates, texts(result.pieces))
+        spans = [span for pieces in result.pieces for span in spans_of(pieces)]
+        kept = [text_of(pieces, one.text) for pieces, one in zip(result.pieces, documents, strict=True)]
+        return Compressed(join(result.pieces), spans, result.original_tokens, result.tokens, result.candidates, kept)
 
     def compress_messages(
         self, messages: Sequence[Mapping[str, Any]], tools: Any = None, question: str | None = None
     ) -> list[dict[str, Any]]:
         """New messages of the same shape, with long turns and old tool results shortened. `tools` is only counted."""
         check_text("the question", question or "")
-        return Chat(messages, tools, self._shortener, self.options, self._memory).compress(question, self._ceiling(0))
+        chat = MessageList(messages, tools, self._counter)
+        memory = None if self.options.stable_prefix is False else self._memory
+        policy = ChatPolicy(chat.contents, question, self._shortener, self.options, chat.prompt_tokens, memory)
+        return chat.edited(policy.apply(self._ceiling(0)))
 
     def compress_ids(
         self, token_ids: list[int], *, question: str | None = None, new_tokens: int = 0
@@ -135,14 +140,21 @@ class Compressor:
                 f"positions='original' needs the whole prompt ({len(token_ids)} tokens) and {new_tokens} new tokens "
                 f"to fit the target's window of {self._window}: use positions='contiguous'"
             )
-        prompt = Prompt(list(token_ids), self._counter, self._chat_format, question)
+        keeps_positions = self.options.positions == "original"
+        prompt = TokenPrompt(list(token_ids), self._counter, self._chat_format, keeps_positions)
+        shortener = dataclasses.replace(self._shortener, delimiter="") if keeps_positions else self._shortener
+        memory = self._memory if self.options.stable_prefix else None
+        policy = ChatPolicy(prompt.contents, question, shortener, self.options, prompt.prompt_tokens, memory)
+        least_saving = LEAST_SAVING if prompt.is_chat else 0
+        prompt.warn()
         try:
-            return prompt.compress(self._shortener, self.options, self._ceiling(new_tokens))
+            edits = policy.apply(self._ceiling(new_tokens), least_saving)
         except PinnedTooLong:
             if self.options.max_prompt_tokens is not None or len(token_ids) >= (self._window or 0):
                 raise
-        # A generous max_new_tokens is no reason to refuse a prompt that stock generation would take.
-        return prompt.compress(self._shortener, self.options, self._ceiling(0))
+            # A generous max_new_tokens is no reason to refuse a prompt that stock generation would take.
+            edits = policy.apply(self._ceiling(0), least_saving)
+        return prompt.edited(edits, policy.request)
 
     def __call__(self, input_ids: torch.Tensor, *, question: str | None = None) -> torch.Tensor:
         """Shorten `input_ids` of shape [length] or [1, length]; the result has the same rank and device."""
@@ -169,23 +181,33 @@ class Compressor:
 
     def _configure(self, options: Options) -> None:
         check_text("the delimiter", options.delimiter)
-        if found := self._counter.markers.search(options.delimiter):
-            raise ValueError(f"the delimiter holds the control token {found.group()}")
+        if marker := self._counter.markers.search(options.delimiter):
+            raise ValueError(f"the delimiter holds the control token {marker.group()}")
         self.options = options
         self._shortener = Shortener(self._scorer_for(options), self._counter, options.delimiter)
 
     def _scorer_for(self, options: Options) -> Scorer:
-        reader = self.scorer
+        self.scorer = reader = self._scorers[0]
+        if isinstance(reader, CrossEncoder):
+            if options.method == "auto":
+                return AutoScorer(RerankingScorer(reader, options))
+            if self._default_reader is None:
+                raise ValueError(f"method={options.method!r} needs a causal model as its scorer, not a cross-encoder")
+            if len(self._scorers) == 1:
+                self._scorers.append(self._default_reader())
+            self.scorer = reader = self._scorers[1]
         if not isinstance(reader, Reader):
-            return reader
+            return cast(Scorer, reader)
         if options.method == "specprefill":
             return SpecPrefillScorer(reader, options)
-        self._heads = self._heads or heads_for(reader.model, lambda: find_heads(reader))
-        return (EhpcScorer if options.method == "ehpc" else FusedScorer)(reader, self._heads, options)
+        self._heads = self._heads or heads_for(reader.model, functools.partial(find_heads, reader))
+        if options.method == "ehpc":
+            return EhpcScorer(reader, self._heads, options)
+        return AutoScorer(FusedScorer(reader, self._heads, options))
 
 
-def _pinned(texts: list[Any], pins: Iterable[Pin]) -> list[Document]:
-    documents = [Document(text) for text in texts]
+def _documents(texts: list[Any], pins: Iterable[Pin], required: set[int]) -> list[Document]:
+    documents = [Document(text, is_required=number in required) for number, text in enumerate(texts)]
     for pin in [pins] if isinstance(pins, str) else pins or ():
         places = list(_places(texts, pin))
         if not places:

@@ -27,6 +27,7 @@ class Options:
     delimiter: str = "\n...\n"
     positions: str = "contiguous"
     pin_code: bool = True
+    stable_prefix: bool | None = None
     read_tokens: int | None = None
     look_ahead: int = 8
     chunk: int = 32
@@ -48,6 +49,12 @@ class Options:
         if not isinstance(self.delimiter, str):
             raise ValueError(f"delimiter must be a string, not {self.delimiter!r}")
         check_flag("pin_code", self.pin_code)
+        if self.stable_prefix is not None:
+            check_flag("stable_prefix", self.stable_prefix)
+
+    @property
+    def is_stated(self) -> bool:
+        return self.keep is not None or self.budget is not None
 
     def changed(self, changes: Mapping[str, Any]) -> Options:
         if unknown := sorted(set(changes) - set(self.__dataclass_fields__)):
@@ -56,8 +63,7 @@ class Options:
 
     def allowance(self, tokens: int) -> int:
         """How many of a compressible context's `tokens` may stay, before `max_prompt_tokens` is applied."""
-        is_stated = self.keep is not None or self.budget is not None
-        passes = not is_stated and (self.max_prompt_tokens is not None or tokens < SHORT_CONTEXT_TOKENS)
+        passes = not self.is_stated and (self.max_prompt_tokens is not None or tokens < SHORT_CONTEXT_TOKENS)
         return tokens if passes else self.share_of(tokens)
 
     def share_of(self, tokens: int) -> int:
@@ -81,7 +87,7 @@ class Ceiling:
         if pinned > self.tokens:
             raise PinnedTooLong(
                 f"{self.name} allows {max(0, int(self.tokens))} tokens, but the text that is never cut "
-                f"(question, pins, system text and template) takes {pinned}"
+                f"(question, pins, system text, tool calls and template) takes {pinned}"
             )
 
 

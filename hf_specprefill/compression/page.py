@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from .results import Compressed, Span
 
+_GAP = "\n...\n"
 _HEAD = """<!doctype html>
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -25,7 +26,7 @@ mark { color: #000; font-weight: 600; border-bottom: 2px solid #0b5cad }
 """
 
 
-def render_page(documents: Sequence[str], question: str, result: Compressed) -> str:
+def render_page(documents: Sequence[str], question: str, result: Compressed, only_kept: bool = False) -> str:
     parts = [
         _HEAD,
         f"<p>Question: <b>{escape(question) or 'none'}</b></p>\n",
@@ -34,9 +35,15 @@ def render_page(documents: Sequence[str], question: str, result: Compressed) -> 
     ]
     scores = [unit.score for unit in result.candidates] or [0.0]
     low, high = min(scores), max(scores)
+    units, kept = (_by_document(spans, len(documents)) for spans in (result.candidates, result.spans))
     for number, text in enumerate(documents):
+        if only_kept and not kept[number]:
+            continue
         parts.append('<pre dir="auto">\n')
-        for start, end, unit, is_kept in _stretches(number, len(text), result):
+        for start, end, unit, is_kept in _stretches(len(text), units[number], kept[number]):
+            if only_kept and not is_kept:
+                parts += [_GAP] if parts[-1] != _GAP and text[start:end].strip() else []
+                continue
             tag, shown = "mark" if is_kept else "span", escape(text[start:end])
             heat = 0.8 * (unit.score - low) / (high - low or 1) if unit else 0
             attributes = f' style="--heat:{heat:.2f}" title="score {unit.score:.3g}"' if unit else ""
@@ -45,9 +52,15 @@ def render_page(documents: Sequence[str], question: str, result: Compressed) -> 
     return "".join(parts)
 
 
-def _stretches(document: int, length: int, result: Compressed) -> Iterator[tuple[int, int, Span | None, bool]]:
+def _by_document(spans: list[Span], count: int) -> list[list[Span]]:
+    groups: list[list[Span]] = [[] for _ in range(count)]
+    for span in spans:
+        groups[span.document].append(span)
+    return groups
+
+
+def _stretches(length: int, units: list[Span], kept: list[Span]) -> Iterator[tuple[int, int, Span | None, bool]]:
     """Ranges that cover a document, each with the unit that it lies in and whether it was kept."""
-    units, kept = ([span for span in spans if span.document == document] for spans in (result.candidates, result.spans))
     cuts = sorted({0, length, *(edge for span in (*units, *kept) for edge in (span.start, span.end))})
     for start, end in pairwise(cuts):
         yield start, end, _around(units, start), _around(kept, start) is not None

@@ -10,16 +10,19 @@ from .structure import Unit
 _MOST_SKIPS = 64
 
 
-def with_needs(units: Sequence[Unit], wanted: Iterable[int], kept: Collection[int] = ()) -> set[int]:
+def with_needs(
+    units: Sequence[Unit], wanted: Iterable[int], kept: Collection[int] = (), whole_records: bool = False
+) -> set[int]:
     """`wanted` and all that they need, less what is already kept."""
-    found: set[int] = set()
+    group: set[int] = set()
     pending = list(wanted)
     while pending:
         index = pending.pop()
-        if index not in found and index not in kept:
-            found.add(index)
+        if index not in group and index not in kept:
+            group.add(index)
             pending += units[index].needs
-    return found
+            pending += units[index].fields if whole_records else ()
+    return group
 
 
 def select(
@@ -27,29 +30,42 @@ def select(
 ) -> set[int]:
     """Add units to `forced`, best first, while their `costs` and a delimiter for each gap stay within `allowance`.
 
-    A unit comes with all that it needs or not at all. Only if nothing fits that way does it come without its titles,
-    signatures or header; JSON always comes with its openers.
+    A unit comes with all that it needs and with its whole record, or not at all. The best one may come with less of
+    its record, since it would otherwise lose its place to worse ones.
     """
     kept = set(forced)
-    for bare in (False, True):
-        left = allowance + (0 if forced else gap_cost)  # n runs have n - 1 gaps
-        skips = 0
-        for index in order:
-            if left <= 0 or skips > _MOST_SKIPS + units[-1].document:
-                break
-            # An opener alone would say that its array or object is empty.
-            if index in kept or (units[index].close is not None and not (bare and units[index].parent is None)):
-                continue
-            group = _with_openers(units, index) - kept if bare else with_needs(units, [index], kept)
-            cost = sum(costs[member] + gap_cost * _new_runs(units, member, group, kept) for member in group)
-            if cost <= left:
+    left = allowance + (0 if forced else gap_cost)  # n runs have n - 1 gaps between them
+    skips = 0
+    for index in order:
+        if left <= 0 or skips > _MOST_SKIPS + units[-1].document:
+            break
+        # An opener alone would say nothing.
+        if index in kept or units[index].close is not None:
+            continue
+        groups = [with_needs(units, [index], kept, whole_records=True)]
+        if len(kept) == len(forced):
+            siblings = [field for parent in units[index].needs[:1] for field in units[parent].fields]
+            smaller: list[list[int]] = [[*siblings, *units[index].fields], units[index].fields, []]
+            groups += [with_needs(units, [index, *fields], kept) for fields in smaller]
+        for group in groups:
+            if (cost := _cost(units, group, kept, costs, gap_cost)) <= left:
                 kept |= group
                 left -= cost
-            else:
-                skips += 1
-        if len(kept) > len(forced):
-            break
-    return kept
+                break
+        else:
+            skips += 1
+    return kept if len(kept) > len(forced) or forced else _without_headers(units, order, costs, gap_cost, left)
+
+
+def _without_headers(
+    units: Sequence[Unit], order: Sequence[int], costs: Sequence[int], gap_cost: int, left: int
+) -> set[int]:
+    """When no unit fits with its headers: the best one that fits alone, which then stands under no wrong header."""
+    for index in order[:_MOST_SKIPS]:
+        group = _with_openers(units, index)
+        if units[index].close is None and _cost(units, group, set(), costs, gap_cost) <= left:
+            return group
+    return set()
 
 
 def _with_openers(units: Sequence[Unit], index: int) -> set[int]:
@@ -57,8 +73,7 @@ def _with_openers(units: Sequence[Unit], index: int) -> set[int]:
     return {index} if parent is None else {index} | _with_openers(units, parent)
 
 
-def _new_runs(units: Sequence[Unit], index: int, group: set[int], kept: set[int]) -> int:
-    """How the number of unbroken runs changes when the members of `group` are added from the left."""
-    if units[index].parent is not None:
-        return 0
-    return 1 - (index - 1 in kept or index - 1 in group) - (index + 1 in kept)
+def _cost(units: Sequence[Unit], group: set[int], kept: set[int], costs: Sequence[int], gap_cost: int) -> int:
+    """The tokens of a group, and of the change in the number of unbroken runs when it is added from the left."""
+    runs = sum(1 - (index - 1 in kept or index - 1 in group) - (index + 1 in kept) for index in group)
+    return sum(costs[index] for index in group) + gap_cost * runs

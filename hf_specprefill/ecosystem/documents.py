@@ -26,10 +26,10 @@ def shorten(
     for span in result.spans:
         spans[span.document].append([span.start, span.end])
     shortened = []
-    for text, own, known, start in zip(result.texts, spans, metadata, starts, strict=True):
-        added = {**{name: value for name, value in known.items() if name != SOURCE}, KEPT: own}
+    for text, kept, known, start in zip(result.texts, spans, metadata, starts, strict=True):
+        added = {**{name: value for name, value in known.items() if name != SOURCE}, KEPT: kept}
         # A text that was shortened before is no longer one stretch of its source.
         if isinstance(start, int) and start >= 0 and KEPT not in known:
-            added[SOURCE] = [[start + offset for offset in span] for span in own]
+            added[SOURCE] = [[start + offset for offset in span] for span in kept]
         shortened.append((text, added))
     return shortened

@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import re
 
 from transformers import AutoTokenizer
 
@@ -84,6 +85,28 @@ def between_spans(result, documents):
     places = [(span.document, edge) for span in result.spans for edge in (span.start, span.end)]
     assert places == sorted(places)
     return [*gaps, result.text[position:]]
+
+
+def is_marked_part(part, whole):
+    """Whether a JSON value says nothing that the whole does not, and has a mark exactly where it lacks something."""
+    if part == whole or type(part) is not type(whole):
+        return part == whole
+    if isinstance(part, dict):
+        members = {key: value for key, value in part.items() if key != "..."}
+        is_marked = ("..." in part) == (len(members) < len(whole))
+        return is_marked and all(key in whole and is_marked_part(members[key], whole[key]) for key in members)
+    if isinstance(part, list):
+        places = {0}  # where in the whole the items so far can end
+        for item in part:
+            if item == "...":
+                places = set(range(min(places, default=len(whole)) + 1, len(whole) + 1))
+            else:
+                places = {place + 1 for place in places if place < len(whole) and is_marked_part(item, whole[place])}
+        return len(whole) in places
+    if not isinstance(part, str):
+        return False
+    pieces = [re.escape(piece.strip()) for piece in part.split("\n...\n")]
+    return bool(re.fullmatch(rf"\s*{'.+'.join(pieces)}\s*", whole, re.DOTALL))
 
 
 def chat_ids(tokenizer, messages, **options):

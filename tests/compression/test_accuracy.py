@@ -9,7 +9,7 @@ from tiny import tiny_model
 from hf_specprefill.evaluation.accuracy import generated, metrics, report
 from hf_specprefill.evaluation.accuracy.examples import Example, read_examples
 from hf_specprefill.evaluation.accuracy.journal import Journal
-from hf_specprefill.evaluation.accuracy.runner import Runner, plan
+from hf_specprefill.evaluation.accuracy.runner import Evaluator, plan
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_run_resumes_after_an_interruption(tmp_path, chat_tokenizer, monkeypat
     examples = [Example("qa", prose(seed=seed), QUESTION, ("4711",)) for seed in range(2)]
     steps, path = plan(["bm25", "full", "truncate"], [0.2]), tmp_path / "run.jsonl"
     model = tiny_model(vocab_size=len(chat_tokenizer))
-    runner = Runner(chat_tokenizer, None, model)
+    runner = Evaluator(chat_tokenizer, None, model)
     whole = runner.run(examples, steps, Journal(path, {"model": "tiny"}))
     assert [(result.method, result.kept) for result in whole[1:3]] == [("truncate", 0), ("bm25", 1)]
     assert whole[0].kept_tokens < 256 < whole[0].original_tokens

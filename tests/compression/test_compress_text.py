@@ -12,6 +12,8 @@ from hf_specprefill.compression import Span, load_compressor
 from hf_specprefill.compression.options import MAX_CHARACTERS
 from hf_specprefill.evaluation.accuracy.baselines import PassageBM25, Random
 
+JSON_GLUE = {",", "\\n...\\n", '"...",', ',"...",', ',"..."', ',"...":"..."'}
+
 
 @pytest.mark.parametrize("method", ["auto", "specprefill", "ehpc"])
 @pytest.mark.parametrize("kind", TEXTS)
@@ -20,7 +22,7 @@ def test_spans_are_verbatim_and_within_the_limit(attentive, count, method, kind)
     result = attentive.with_options(method=method, keep=0.3, look_ahead=2).compress(text, QUESTION)
     assert result.original_tokens == count(text)
     assert 0.1 * count(text) < result.kept_tokens == count(result.text) <= 0.3 * count(text)
-    allowed = {"", "\n...\n"} | ({",", "\\n...\\n"} if kind in ("json", "mixed") else set())
+    allowed = {"", "\n...\n", "...\n", "\n..."} | (JSON_GLUE if kind in ("json", "mixed") else set())
     assert set(between_spans(result, [text])) <= allowed
 
 
@@ -46,7 +48,7 @@ def test_no_cut_is_inside_a_word_number_or_character(attentive, method):
         assert edges
         assert not [edge for edge in edges if edge and re.fullmatch(inside, TEXTS[kind][edge - 1 : edge + 1])]
     emoji = compressor.compress(TEXTS["emoji"], QUESTION).text
-    assert emoji and not re.sub("👩‍👩‍👧‍👦|🇳🇴|👍🏽|❤️|\n...\n", "", emoji)
+    assert emoji and not re.sub("👩‍👩‍👧‍👦|🇳🇴|👍🏽|❤️|\n?\\.\\.\\.\n?", "", emoji)
 
 
 def test_auto_finds_the_question_s_words_even_with_a_random_scorer(attentive):

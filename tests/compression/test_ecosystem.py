@@ -77,7 +77,7 @@ def test_llmlingua(lexical, count, limit):
     prompt, asked = result["compressed_prompt"], [QUESTION] * limit.get("concate_question", True)
     assert prompt == "\n\n".join(["Be brief.", *filter(None, result["compressed_prompt_list"]), *asked])
     assert FACT in prompt
-    assert result["origin_tokens"] == count("\n\n".join(["Be brief.", *TEXTS, *asked]))
+    assert result["origin_tokens"] == count("\n\n".join(["Be brief.", *TEXTS, QUESTION]))
     assert result["compressed_tokens"] == count(prompt) <= limit.get("target_token", 0.2 * result["origin_tokens"])
     assert result["ratio"] == f"{result['origin_tokens'] / count(prompt):.1f}x"
     assert (result["rate"][-1], result["saving"][:10]) == ("%", ", Saving $")
@@ -85,9 +85,10 @@ def test_llmlingua(lexical, count, limit):
 
 def test_llmlingua_keeps_what_is_forced_or_fits(lexical):
     compressor = sp.PromptCompressor(compressor=lexical)
-    assert (
-        compressor(TEXTS, question=QUESTION, rate=0.6, force_context_ids=[0])["compressed_prompt_list"][0] == TEXTS[0]
-    )
+    free, forced = (compressor(TEXTS, question=QUESTION, rate=0.1, force_context_ids=ids) for ids in (None, [0]))
+    assert not free["compressed_prompt_list"][0] and 0 < len(forced["compressed_prompt_list"][0]) < len(TEXTS[0]) / 2
+    assert FACT in forced["compressed_prompt"] and forced["compressed_tokens"] <= 0.1 * forced["origin_tokens"]
+    assert compressor([], "Be brief.", QUESTION)["compressed_prompt"] == f"Be brief.\n\n{QUESTION}"
     assert compressor(FACT, target_token=500)["compressed_prompt"] == FACT
     assert compressor([])["compressed_prompt"] == ""
 
@@ -97,8 +98,9 @@ def test_llmlingua_keeps_what_is_forced_or_fits(lexical):
     [
         ({"reorder_context": "sort"}, "option reorder_context"),
         ({"rate": 2}, "rate must"),
+        ({"rate": 0.01, "question": QUESTION}, "no room"),
         ({"target_token": 3, "question": QUESTION}, "no room"),
-        ({"target_token": 30, "force_context_ids": [1]}, "no room"),
+        ({"target_token": 3, "force_context_ids": [1]}, "no room"),
     ],
 )
 def test_llmlingua_refuses(lexical, options, message):
@@ -106,6 +108,46 @@ def test_llmlingua_refuses(lexical, options, message):
         sp.PromptCompressor(compressor=lexical).compress_prompt(TEXTS, **options)
     with pytest.raises(ValueError, match="use_llmlingua2"):
         sp.PromptCompressor(use_llmlingua2=True)
+
+
+def test_llmlingua_s_own_defaults_are_accepted_and_a_long_instruction_is_extra(lexical, count):
+    compressor = sp.PromptCompressor(compressor=lexical, use_llmlingua2=False, model_config={})
+    result = compressor(TEXTS, prose(4), QUESTION, target_token=60, rank_method="llmlingua", force_tokens=[])
+    assert result["compressed_prompt"].startswith(prose(4)) and FACT in result["compressed_prompt"]
+    assert count("\n\n".join(filter(None, result["compressed_prompt_list"]))) <= 60
+    assert compressor.get_token_length(FACT) == count(FACT)
+
+
+def test_llmlingua_s_tagged_segments(lexical, count):
+    shorten = sp.PromptCompressor(compressor=lexical).structured_compress_prompt
+    tagged = (
+        f"<llmlingua, compress=False>If a < b:\n</llmlingua><llmlingua, rate=0.2>{TEXTS[1]}</llmlingua>\n{TEXTS[0]}"
+    )
+    prompt = shorten(tagged, question=QUESTION, rate=1, concate_question=False)["compressed_prompt"]
+    middle = prompt.removeprefix("If a < b:\n").removesuffix(f"\n{TEXTS[0]}")
+    assert FACT in middle and count(middle) <= 0.2 * count(TEXTS[1]) and prompt.startswith("If a < b:")
+    assert count(shorten(tagged, question=QUESTION, target_token=150)["compressed_prompt_list"][0]) <= 150
+    for broken in ("<llmlingua, rate=0.2>open", "<llmlingua, speed=2>a</llmlingua>"):
+        with pytest.raises(ValueError, match="<llmlingua> tag"):
+            shorten(broken)
+
+
+def test_llmlingua_s_json(lexical, tmp_path):
+    data = {"id": 7, "title": TEXTS[0], "body": TEXTS[1], "tags": [f"tag {n}" for n in range(60)], "aside": "No."}
+    (path := tmp_path / "config.yaml").write_text(
+        "id: {rate: 0.1}\ntitle: {rate: 0.1, compress: false}\nbody: {rate: 0.2}\ntags: {rate: 0.3}\n"
+        "aside: {rate: 0.1, pair_remove: true}"
+    )
+    kept = sp.PromptCompressor(compressor=lexical).compress_json(data, path, question=QUESTION)["compressed_prompt"]
+    assert list(kept) == ["id", "title", "body", "tags"] and (kept["id"], kept["title"]) == (7, TEXTS[0])
+    assert FACT in kept["body"] and len(kept["body"]) < 400 and "..." in kept["tags"] and 3 < len(kept["tags"]) < 20
+
+
+def test_llmlingua_s_recover_restores_a_quotation_across_a_cut(lexical):
+    original, compressed = "One goes first. Two is in C:\\dir. Three ends it.", "One goes first.\n...\nThree ends it."
+    recover = sp.PromptCompressor(compressor=lexical).recover
+    assert recover(original, compressed, "It says: One goes first. ... Three ends it.") == f"It says: {original}"
+    assert recover(original, compressed, "Three ends it...") == "Three ends it..."
 
 
 def test_the_pipeline_task(scorer_model, chat_tokenizer, heads, attentive, tmp_path):

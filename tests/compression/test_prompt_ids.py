@@ -57,7 +57,8 @@ def test_granite_s_tool_results_and_documents_are_cut_inside_their_tags():
     tokenizer = hub_tokenizer(TEMPLATED[2])
     call = {"role": "assistant", "content": "", "tool_calls": [{"name": "flights", "arguments": {"to": "Zanzibar"}}]}
     documents = [{"doc_id": n, "text": prose(3, FACT if n == 1 else "No.", n)} for n in range(4)]
-    ids = chat_ids(tokenizer, [user(QUESTION), call, {"role": "tool", "content": tool_result()}], documents=documents)
+    results = [{"role": "tool", "content": content} for content in (tool_result(), "No more flights.")]
+    ids = chat_ids(tokenizer, [user(QUESTION), call, results[0], call, results[1]], documents=documents)
     prompt = hub_compressor(TEMPLATED[2]).compress_ids(ids)
     text = tokenizer.decode(prompt.token_ids)
     assert len(prompt.token_ids) < len(ids) / 2 and CALL in text and "flights" in prompt.report.question
@@ -128,7 +129,8 @@ def test_code_in_the_last_turn_is_cut_only_on_request_or_need(lexical, chat_toke
 def test_a_ceiling_releases_old_requests_but_never_the_last(lexical, chat_tokenizer):
     old = [turn for n in range(12) for turn in (user(prose(1, "Hi.", n)), {"role": "assistant", "content": "Fine."})]
     ids = chat_ids(chat_tokenizer, [*old, user(QUESTION)])
-    kept = lexical.with_options(max_prompt_tokens=400).compress_ids(ids).token_ids
+    with pytest.warns(UserWarning, match="oldest short turns"):
+        kept = lexical.with_options(max_prompt_tokens=400).compress_ids(ids).token_ids
     assert len(kept) <= 400 < len(ids) and QUESTION in chat_tokenizer.decode(kept)
     with pytest.raises(ValueError, match="max_prompt_tokens allows 30 tokens"):
         lexical.with_options(max_prompt_tokens=30).compress_ids(ids)
@@ -192,6 +194,7 @@ def test_generate_answers_a_prompt_several_times_its_window(chat_tokenizer, head
         torch.tensor([ids]), prompt_compressor=compressor, assistant_model=drafter, max_new_tokens=8
     )
     stats = sp.last_stats(model)
+    assert stats.fallback is None and (stats.drafted > 0) == drafted
     assert stats.prefilled_tokens <= 256 - 8 < len(ids) / 4 and stats.compression.question == QUESTION
     short = compressor.compress_ids(ids, new_tokens=8).token_ids
     expected = model.generate(torch.tensor([short]), max_new_tokens=8)[0, len(short) :]
@@ -215,6 +218,7 @@ def test_generate_keeps_original_positions(chat_tokenizer):
         inputs, attention_mask=torch.ones_like(inputs), prompt_compressor=compressor, max_new_tokens=3
     )
     assert output[0, -3:].tolist() == tokens[-3:]
+    assert sp.last_stats(model).fallback is None and sp.last_stats(model).prefilled_tokens == len(prompt.token_ids)
     with pytest.raises(ValueError, match="window"):
         compressor.compress_ids(ids * 2)
 

@@ -4,7 +4,7 @@ import json
 import textwrap
 
 import pytest
-from compression_samples import FACT, QUESTION, log, prose, python_source, table, tool_result
+from compression_samples import FACT, QUESTION, is_marked_part, log, prose, python_source, table, tool_result
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -80,15 +80,6 @@ def test_json_keeps_whole_records(lexical, dumps):
     assert {"id": "F20", "to": "Zanzibar", "seats": [20, 21], "open": True} in kept["flights"]
 
 
-def is_part_of(part, whole):
-    if isinstance(part, dict):
-        return all(key in whole and is_part_of(value, whole[key]) for key, value in part.items())
-    if isinstance(part, list):
-        rest = iter(whole)
-        return all(any(type(item) is type(other) and is_part_of(item, other) for other in rest) for item in part)
-    return all(piece.strip() in whole for piece in part.split("\n...\n")) if isinstance(part, str) else part == whole
-
-
 STRINGS = st.text(st.sampled_from([*'ab .,"\\\n}]好。😀']), max_size=90)
 VALUES = st.recursive(
     st.none() | st.integers() | STRINGS, lambda inner: st.lists(inner) | st.dictionaries(STRINGS, inner), max_leaves=30
@@ -101,20 +92,20 @@ def test_json_stays_valid_and_says_nothing_new(chat_tokenizer, values, keep, asc
     text = json.dumps(value, ensure_ascii=ascii_only, indent=indent)
     place = int(where * (len(text) - 1))
     result = load_compressor(chat_tokenizer, scorer=Random(), keep=keep).compress(text, "a", pin=[(place, place + 1)])
-    assert is_part_of(json.loads(result.text or "{}"), value)
+    assert is_marked_part(json.loads(result.text), value)
 
 
 @pytest.mark.parametrize("budget", range(40, 400, 60))
 def test_a_full_array_never_comes_back_as_an_empty_one(chat_tokenizer, budget):
     text = json.dumps({f"k{n}": [prose(1, seed=n)] * 3 for n in range(9)})
     kept = json.loads(load_compressor(chat_tokenizer, scorer=Random(), budget=budget).compress(text, "a").text)
-    assert kept and all(value and all(value) for value in kept.values())
+    assert kept and all(set(value) - {"..."} for key, value in kept.items() if key != "...")
 
 
 def test_a_large_object_keeps_its_name(lexical):
     text = json.dumps([{"name": f"doc{n}", "body": prose(4, FACT if n == 2 else "No.", n)} for n in range(4)])
     kept = json.loads(lexical.with_options(budget=90).compress(text, QUESTION).text)
-    assert [item["name"] for item in kept if FACT in item["body"]] == ["doc2"]
+    assert [item["name"] for item in kept if item != "..." and FACT in item["body"]] == ["doc2"]
 
 
 @pytest.mark.parametrize("separator", [",", "\t", ";", " | ", "   ", ", "])

@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from ..structure import Grid, Layout
+from ..structure import Grid, TextLayout
 
 
 @runtime_checkable
@@ -18,11 +18,11 @@ class Scorer(Protocol):
     def grid(self) -> Grid | None:
         """Where to cut prose, or None for sentences."""
 
-    def score(self, layout: Layout, question: str, budget: int) -> np.ndarray:
+    def score(self, layout: TextLayout, question: str, budget: int) -> np.ndarray:
         """One number for each of `layout.units`; the highest are kept, up to about `budget` tokens."""
 
 
-def windows(count: int, room: int) -> Iterator[slice]:
+def equal_parts(count: int, room: int) -> Iterator[slice]:
     """The fewest slices of at most `room` items, of equal size so that their softmax weights compare."""
     parts = -(-count // room)
     return (slice(count * part // parts, count * (part + 1) // parts) for part in range(parts))

@@ -8,11 +8,14 @@ from collections import Counter
 
 import numpy as np
 
-from ..structure import Layout
-from .lexical import peak_at_one, terms
+from ..structure import TextLayout
+from .lexical import match, peak_at_one, terms
 
 # Titles and delimiters take some of the room that a stretch's unit leaves.
 _ROOM_FOR_EACH_UNIT = 1.4
+_FEWEST_LINES = 12
+_RARE_SHARE = 0.05
+_SUBJECT_WEIGHT = 2.0
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 _ASKS_FOR_SUMMARY = re.compile(
@@ -22,6 +25,17 @@ _ASKS_FOR_SUMMARY = re.compile(
     r"|\bzusammenfass|\bfassen? .{0,60}zusammen\b|总结|總結|概括|摘要|要約|요약",
     re.IGNORECASE,
 )
+# The words of a request for a summary that say nothing of its subject.
+_ONLY_ASKS = re.compile(
+    r"\b(?:summar\w+|sum|tl|dr|tldr|overview|synopsis|abstract|recap|write|give|provide|make|produce|create|need|want"
+    r"|please|main|key|points|ideas|themes|takeaways|brief\w*|short|concise\w*|text|document|article|story|report|log"
+    r"|logs|file|output|following|words|sentences?|paragraphs?|bullets?|page|one|two|three|\d{1,3})\b",
+    re.IGNORECASE,
+)
+_SEVERE = re.compile(
+    r"\b(?:ERROR|FATAL|CRITICAL|PANIC|WARN(?:ING)?|FAIL(?:ED|URE)?|Traceback)\b|\w(?:Error|Exception)\b"
+)
+_LETTERS = re.compile(r"(?<![\w-])[^\W\d_]+(?![\w-])")
 _NAMES_A_TOPIC = re.compile(r"\b(?:about|regarding|concerning) (?!\d|the (?:text|document|article|story)\b)\w", re.I)
 
 
@@ -30,13 +44,60 @@ def wants_summary(question: str) -> bool:
     return bool(_ASKS_FOR_SUMMARY.search(question)) and not _NAMES_A_TOPIC.search(question)
 
 
+def subject_of(request: str) -> str:
+    """What a request for a summary singles out, such as "the errors"."""
+    return _ONLY_ASKS.sub(" ", request)
+
+
 def spread_order(count: int) -> np.ndarray:
     """`count` numbers in [0, 1) of which any top few lie at evenly spread indices."""
     return (-np.arange(1, count + 1) * _GOLDEN_RATIO) % 1
 
 
-def coverage_scores(layout: Layout) -> np.ndarray:
-    """Scores that put the best unit of every stretch above the second best of any."""
+def coverage_scores(layout: TextLayout, subject: str = "") -> np.ndarray:
+    """Scores that put the best unit of every stretch above the second best of any, after the subject and rare lines."""
+    scores = _by_stretch(layout) + rare_lines(layout)
+    if terms(subject):
+        lexical = match(layout, subject)
+        on_subject = peak_at_one(lexical.by_unit + lexical.by_passage / 2)
+        # What every unit matches is no subject.
+        scores += _SUBJECT_WEIGHT * (on_subject - np.median(on_subject)).clip(0)
+    return scores
+
+
+def rare_lines(layout: TextLayout) -> np.ndarray:
+    """In a text whose lines mostly follow a few patterns, a score of up to 2 for the lines that do not.
+
+    A line's pattern is its words without the numbers, ids and names that vary from line to line.
+    """
+    scores = np.zeros(len(layout.units))
+    rows = [index for index, unit in enumerate(layout.units) if unit.kind in ("log", "record")]
+    if len(rows) < _FEWEST_LINES:
+        return scores
+    texts = [layout.text_of(layout.units[index]) for index in rows]
+    words = [set(_LETTERS.findall(text)) for text in texts]
+    holders, rare = Counter(word for held in words for word in held), max(2, _RARE_SHARE * len(rows))
+    patterns = [
+        (frozenset(word for word in held if holders[word] > rare), bool(_SEVERE.search(text)))
+        for held, text in zip(words, texts, strict=True)
+    ]
+    # A line is also rare if most of its words are, whatever it shares with the others.
+    patterns = [
+        (frozenset(held), is_severe) if 2 * len(common) < len(held) else (common, is_severe)
+        for held, (common, is_severe) in zip(words, patterns, strict=True)
+    ]
+    counts, seen = Counter(patterns), set()
+    is_repetitive = 2 * sum(count for count in counts.values() if count > rare) > len(rows)
+    severe = sum(is_severe for _, is_severe in patterns)
+    for index, pattern in zip(rows, patterns, strict=True):
+        is_rare = is_repetitive and counts[pattern] <= rare
+        is_alarming = pattern[1] and 2 * severe < len(rows)
+        scores[index] = (is_rare + is_alarming) * (0.5 if pattern in seen else 1)
+        seen.add(pattern)
+    return scores
+
+
+def _by_stretch(layout: TextLayout) -> np.ndarray:
     sizes = np.array([unit.end - unit.start for unit in layout.units])
     typical_size = (sizes**2).sum() / sizes.sum()
     count = max(1, int(layout.room / (typical_size * _ROOM_FOR_EACH_UNIT)))
@@ -48,7 +109,7 @@ def coverage_scores(layout: Layout) -> np.ndarray:
     return 1 / (1 + ranks + spread_order(count)[stretches])
 
 
-def _salience(layout: Layout) -> np.ndarray:
+def _salience(layout: TextLayout) -> np.ndarray:
     """The tf-idf similarity of each unit to the whole text."""
     bags = [set(terms(layout.text_of(unit))) for unit in layout.units]
     holders = Counter(term for bag in bags for term in bag)

@@ -8,8 +8,8 @@ from torch import Tensor
 from ..heads import HeadSet, by_layer
 from ..options import Options
 from ..reader import Question, Reader
-from ..structure import Layout
-from .base import sum_by_unit, windows
+from ..structure import TextLayout
+from .base import equal_parts, sum_by_unit
 
 
 class EhpcScorer:
@@ -23,11 +23,11 @@ class EhpcScorer:
         """Everywhere, which makes each word a unit."""
         return range(len(text))
 
-    def score(self, layout: Layout, question: str, budget: int) -> np.ndarray:
+    def score(self, layout: TextLayout, question: str, budget: int) -> np.ndarray:
         text, starts = layout.joined()
         ids, places = self._reader.vocabulary.locate(text)
         asked = self._reader.question(question)
-        parts = windows(len(ids), self._reader.text_room())
+        parts = equal_parts(len(ids), self._reader.text_room())
         values = [value for part in parts for value in self.token_scores(ids[part], asked).tolist()]
         sums, counts = sum_by_unit(starts, places, values)
         return sums / counts

@@ -1,4 +1,4 @@
-"""`method="auto"`: evaluator heads from several layers, read at the question's own rows, fused with BM25.
+"""`auto` with a causal scorer: evaluator heads from several layers, read at the question's own rows, fused with BM25.
 
 The text is read in blocks that do not depend on the question, each on its own. Cost is then linear, a block's keys
 serve every later question, and BM25 can choose which blocks are worth reading. Weights compare across blocks because
@@ -15,10 +15,10 @@ from torch import Tensor
 from ..heads import HeadSet, by_layer
 from ..options import Options
 from ..reader import Question, Reader
-from ..structure import Layout, Range
+from ..structure import Range, TextLayout
 from ..structure.layout import divide, paragraphs
-from .base import sum_by_unit, windows
-from .coverage import coverage_scores, spread_order, wants_summary
+from .base import equal_parts, sum_by_unit
+from .coverage import spread_order
 from .lexical import Match, match, passages_of, peak_at_one
 
 _BLOCK_BYTES = 2200  # about 500 tokens in most scripts
@@ -36,9 +36,7 @@ class FusedScorer:
         self._heads = by_layer(heads.auto or heads.ehpc)
         self._read_tokens = options.read_tokens
 
-    def score(self, layout: Layout, question: str, budget: int) -> np.ndarray:
-        if wants_summary(question):
-            return coverage_scores(layout)
+    def score(self, layout: TextLayout, question: str, budget: int) -> np.ndarray:
         lexical = match(layout, question)
         attention = peak_at_one(self._attention(layout, question, lexical, self._tokens_to_read(lexical, budget)))
         passages = passages_of(layout)
@@ -52,18 +50,18 @@ class FusedScorer:
         enough = max(_FEWEST_TOKENS_READ, 2 * budget)
         return self._read_tokens or (enough if lexical.confidence >= _CONFIDENT else 2 * enough)
 
-    def _attention(self, layout: Layout, question: str, lexical: Match, tokens_to_read: int) -> np.ndarray:
+    def _attention(self, layout: TextLayout, question: str, lexical: Match, tokens_to_read: int) -> np.ndarray:
         """For each unit, the attention on it over the root of its length; zero where its block was not read."""
         text, starts = layout.joined()
         asked = self._reader.question(question)
         places: list[int] = []
         values: list[float] = []
         for start, end in _best_first(blocks(text), starts, lexical.scores):
-            ids, found = self._reader.vocabulary.locate(text[start:end])
+            ids, offsets = self._reader.vocabulary.locate(text[start:end])
             if places and len(places) + len(ids) // 2 > tokens_to_read:
                 break
-            places += [start + place for place in found]
-            for part in windows(len(ids), self._reader.text_room()):
+            places += [start + place for place in offsets]
+            for part in equal_parts(len(ids), self._reader.text_room()):
                 values += self.token_scores(ids[part], asked).tolist()
         sums, counts = sum_by_unit(starts, places, values)
         return sums / np.sqrt(counts)
@@ -79,20 +77,20 @@ class FusedScorer:
 def blocks(text: str) -> list[Range]:
     """Runs of whole paragraphs, or of the lines and sentences of a long one, of about equal size."""
     size = _BLOCK_BYTES * len(text) // len(text.encode())
-    found: list[Range] = []
+    ranges: list[Range] = []
     for paragraph in paragraphs(text, 0, len(text)):
         for start, end in divide(text, *paragraph, size):
-            if found and (start + end) // 2 - found[-1][0] <= size:
-                start = found.pop()[0]
-            found.append((start, end))
+            if ranges and (start + end) // 2 - ranges[-1][0] <= size:
+                start = ranges.pop()[0]
+            ranges.append((start, end))
     # A short block would draw more attention for each of its tokens.
-    if len(found) > 1 and found[-1][1] - found[-2][0] <= 1.4 * size:
-        found[-2:] = [(found[-2][0], found[-1][1])]
-    return found
+    if len(ranges) > 1 and ranges[-1][1] - ranges[-2][0] <= 1.4 * size:
+        ranges[-2:] = [(ranges[-2][0], ranges[-1][1])]
+    return ranges
 
 
-def _best_first(found: list[Range], starts: np.ndarray, scores: np.ndarray) -> Iterator[Range]:
+def _best_first(ranges: list[Range], starts: np.ndarray, scores: np.ndarray) -> Iterator[Range]:
     """Blocks by the best unit that starts in them; ties are spread over the text."""
-    best = np.zeros(len(found))
-    np.maximum.at(best, (np.searchsorted([start for start, _ in found], starts, side="right") - 1).clip(0), scores)
-    return (found[index] for index in np.lexsort((spread_order(len(found)), -best)))
+    best = np.zeros(len(ranges))
+    np.maximum.at(best, (np.searchsorted([start for start, _ in ranges], starts, side="right") - 1).clip(0), scores)
+    return (ranges[index] for index in np.lexsort((spread_order(len(ranges)), -best)))

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..options import Options
 from ..reader import Question, Reader
-from ..structure import Layout
-from .base import sum_by_unit, windows
+from ..structure import TextLayout
+from .base import equal_parts, sum_by_unit
 
 _POOLING = 13
 
@@ -23,11 +23,11 @@ class SpecPrefillScorer:
         chunk = self._options.chunk
         return [place + 1 for place in self._reader.vocabulary.locate(text)[1][chunk - 1 :: chunk]]
 
-    def score(self, layout: Layout, question: str, budget: int) -> np.ndarray:
+    def score(self, layout: TextLayout, question: str, budget: int) -> np.ndarray:
         text, starts = layout.joined()
         ids, places = self._reader.vocabulary.locate(text)
         asked = self._reader.question(question)
-        parts = windows(len(ids), self._reader.text_room(self._options.look_ahead))
+        parts = equal_parts(len(ids), self._reader.text_room(self._options.look_ahead))
         values = [value for part in parts for value in self.token_scores(ids[part], asked).tolist()]
         sums, counts = sum_by_unit(starts, places, values)
         return sums / counts

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .layout import Layout, Range, lines
+from .layout import Range, TextLayout, lines
 
 _SAMPLE_LINES = 2000
 _LONGEST_STATEMENT_LINES = 12
@@ -51,7 +51,7 @@ def is_code(text: str, start: int, end: int, share: float) -> bool:
     return len(matching) >= 2 and sum(map(len, matching)) >= share * sum(map(len, telling))
 
 
-def add_code(layout: Layout, start: int, end: int, needs: Sequence[int]) -> None:
+def add_code(layout: TextLayout, start: int, end: int, needs: Sequence[int]) -> None:
     """Add a listing. A unit needs the headers of the blocks around it, their closing braces, and the imports."""
     text = layout.text
     statements = _statements(text, lines(text, start, end))
@@ -122,7 +122,7 @@ def _closes_block(text: str, statement: _Statement) -> bool:
     return line.startswith(("}", ")", "]")) or line == "end"
 
 
-def _require_imports(layout: Layout, first_unit: int, imports: list[int]) -> None:
+def _require_imports(layout: TextLayout, first_unit: int, imports: list[int]) -> None:
     """Every unit needs all imports. Where they would take over half of the room, it needs those that it mentions."""
     texts = {index: layout.text_of(layout.units[index]) for index in imports}
     others = [unit for index, unit in enumerate(layout.units[first_unit:], first_unit) if index not in texts]

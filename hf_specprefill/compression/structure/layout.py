@@ -11,14 +11,16 @@ import numpy as np
 import regex
 
 Range = tuple[int, int]
-Kind = Literal["prose", "title", "code", "json", "record"]
+Kind = Literal["prose", "title", "code", "json", "record", "log"]
 # Given a stretch of prose, the offsets in it at which a method wants to cut in place of sentence ends.
 Grid = Callable[[str], Iterable[int]]
 
 DOCUMENT_BREAK = "\n\n"
 
-_LONGEST_UNIT = 600
+LONGEST_UNIT = 600
+LONGEST_FIELD = 160
 _SHORTEST_UNIT = 24
+_MOST_HEADERS = 3
 _LONGEST_WORD = 4000
 
 _LINE = re.compile(r"[^\r\n]+")
@@ -43,6 +45,7 @@ class Unit:
     """Characters `start` to `end` of a document. Units are in order and do not overlap.
 
     `needs` lists the units that are kept whenever this one is: a title, a signature, a table's header.
+    `fields` lists the rest of a record that this unit opens. They are kept with it, unless nothing would then fit.
     `passage` numbers the paragraph, function or record that it belongs to.
     In JSON, `parent` is the unit that opens the enclosing value, and `close` is where an opener's value closes.
     """
@@ -55,19 +58,20 @@ class Unit:
     needs: list[int] = field(default_factory=list)
     parent: int | None = None
     close: int | None = None
+    fields: list[int] = field(default_factory=list)
 
 
-class Layout:
+class TextLayout:
     """The units of some documents. `room` is about how many characters will be kept, which no unit should exceed."""
 
     def __init__(self, documents: Sequence[str], room: int, grid: Grid | None = None) -> None:
         self.documents = documents
         self.room = room
         self.grid = grid
-        self.longest = max(_SHORTEST_UNIT, min(_LONGEST_UNIT, room * 3 // 4))
+        self.longest = max(_SHORTEST_UNIT, min(LONGEST_UNIT, room * 3 // 4))
         self.units: list[Unit] = []
         self.document = 0
-        self._passage = 0
+        self._passage = self._first_of_passage = 0
 
     @property
     def text(self) -> str:
@@ -84,6 +88,11 @@ class Layout:
 
     def begin_passage(self) -> None:
         self._passage += 1
+        self._first_of_passage = len(self.units)
+
+    def passage_start(self, default: int) -> int:
+        """Where the passage that units are being added to starts, or `default` if it has none yet."""
+        return self.units[self._first_of_passage].start if self._first_of_passage < len(self.units) else default
 
     def add(self, start: int, end: int, kind: Kind, needs: Iterable[int] = (), parent: int | None = None) -> int:
         self.units.append(Unit(self.document, start, end, kind, self._passage, list(needs), parent))
@@ -91,13 +100,33 @@ class Layout:
 
     def add_whole(self, start: int, end: int, kind: Kind, needs: Sequence[int] = ()) -> int:
         """Add a line or record as one unit. Only one that could never fit is divided; its first part is returned."""
-        if end - start <= max(self.longest, self.room * 3 // 4):
+        if end - start <= max(LONGEST_UNIT, self.room * 3 // 4):
             return self.add(start, end, kind, needs)
         first, *rest = divide(self.text, start, end, self.longest)
         head = self.add(*first, kind, needs)
         for part in rest:
-            self.add(*part, kind, needs)
+            self.add(*part, kind, [head])
         return head
+
+    def bind_record(self, head: int, fields: Iterable[int] = (), longest: int = LONGEST_UNIT) -> None:
+        """Make one record of `head` and all the units after it, or if those are too long, of it and its `fields`."""
+        opener = self.units[head]
+        if self.units[-1].end - opener.start <= longest:
+            opener.fields = list(range(head + 1, len(self.units)))
+            for index in opener.fields:
+                self.units[index].passage = opener.passage
+            return
+        short = [index for index in fields if self.units[index].end - self.units[index].start <= LONGEST_FIELD]
+        if sum(self.units[index].end - self.units[index].start for index in short) <= LONGEST_UNIT:
+            opener.fields = short
+
+    def headers_of(self, index: int) -> list[int]:
+        """The nearest units that this one stands under, outermost first."""
+        chain: list[int] = []
+        while len(chain) < _MOST_HEADERS and (above := [need for need in self.units[index].needs[:1] if need < index]):
+            index = above[0]
+            chain.insert(0, index)
+        return chain
 
 
 def strip(text: str, start: int, end: int) -> Range:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .layout import Layout, Range, lines
+from .layout import Kind, Range, TextLayout
 
 _FEWEST_RECORDS = 3
 _AGREEMENT = 0.8
@@ -15,7 +15,7 @@ _LONGEST_HEADER_LINES = 3
 _LONGEST_QUOTED_LINES = 50
 _LONGEST_LONE_ENTRY = 600
 
-_LOG_ENTRY = re.compile(
+LOG_ENTRY = re.compile(
     r"\ufeff?[\[(<]?\s?(?:\d{4}[-/]\d\d[-/]\d\d|\d\d:\d\d:\d\d|[A-Z][a-z]{2} [ \d]\d \d\d:\d\d|\d{1,3}(?:\.\d{1,3}){3} "
     r"|\d{9,13}\b|\s*\d+\.\d{3,}\]|[IWEF]\d{4} |(?:TRACE|DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|FATAL|CRITICAL)\b)"
 )
@@ -24,7 +24,7 @@ _SEPARATORS = [
     re.compile(pattern)
     for pattern in (r"\t", r"\|", r",(?! )", r";(?! |$)", r"(?<=[^\s.!?:])  +(?=\S)", r", (?=.{0,200}, )")
 ]
-_RULE = re.compile(r"[\s|:+=-]+$")
+RULE = re.compile(r"[\s|:+=-]+$")
 
 
 @dataclass
@@ -33,33 +33,33 @@ class Table:
 
     records: list[Range]
     header: int
+    kind: Kind = "record"
 
 
-def find_table(text: str, start: int, end: int) -> Table | None:
-    rows = lines(text, start, end)
-    if len(rows) < _FEWEST_RECORDS and not _LOG_ENTRY.match(text, start, end):
+def find_table(text: str, rows: list[Range]) -> Table | None:
+    if len(rows) < _FEWEST_RECORDS and not LOG_ENTRY.match(text, *rows[0]):
         return None
     return _as_log(text, rows) or _as_columns(text, _join_quoted(text, rows))
 
 
-def add_table(layout: Layout, table: Table, needs: Sequence[int]) -> None:
+def add_table(layout: TextLayout, table: Table, needs: Sequence[int]) -> None:
     if table.header:
         layout.begin_passage()
         needs = [layout.add_whole(table.records[0][0], table.records[table.header - 1][1], "record", needs)]
     for record in table.records[table.header :]:
         layout.begin_passage()
-        layout.add_whole(*record, "record", needs)
+        layout.add_whole(*record, table.kind, needs)
 
 
 def _as_log(text: str, rows: list[Range]) -> Table | None:
     """Entries start with a time or a level; the lines between, such as a stack trace, belong to the entry above."""
-    starts = [index for index, row in enumerate(rows) if _LOG_ENTRY.match(text, *row)]
+    starts = [index for index, row in enumerate(rows) if LOG_ENTRY.match(text, *row)]
     is_lone_entry = starts[:1] == [0] and rows[-1][1] - rows[0][0] <= _LONGEST_LONE_ENTRY
     if len(starts) < max(_FEWEST_RECORDS, len(rows) // 5) and not is_lone_entry:
         return None
     ends = [*starts[1:], len(rows)]
     entries = [(rows[first][0], rows[after - 1][1]) for first, after in zip(starts, ends, strict=True)]
-    return Table(rows[: starts[0]] + entries, starts[0] if starts[0] <= _LONGEST_HEADER_LINES else 0)
+    return Table(rows[: starts[0]] + entries, starts[0] if starts[0] <= _LONGEST_HEADER_LINES else 1, "log")
 
 
 def _as_columns(text: str, rows: list[Range]) -> Table | None:
@@ -70,7 +70,7 @@ def _as_columns(text: str, rows: list[Range]) -> Table | None:
         usual, agreeing = Counter(counts).most_common(1)[0]
         if usual and agreeing >= max(_FEWEST_RECORDS, _AGREEMENT * (len(rows) - 1)):
             header = next(index for index, count in enumerate(counts) if count) + 1
-            if header < len(rows) and _RULE.match(bare[header]):
+            if header < len(rows) and RULE.match(bare[header]):
                 header += 1
             return Table(rows, header if header <= _LONGEST_HEADER_LINES + 1 else 0)
     return None

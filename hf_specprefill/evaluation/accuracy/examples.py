@@ -11,7 +11,7 @@ from typing import Any
 
 from ...compression.options import check_text
 from ...textfiles import read_records
-from .metrics import METRICS, class_accuracy
+from .metrics import class_accuracy, metric_named
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,18 @@ class Example:
     answers: tuple[str, ...]
     style: Style = Style()
     classes: tuple[str, ...] = ()
+    steps: tuple[str, ...] = ()  # the answer to each step of a question that has several
 
     @property
     def id(self) -> str:
         """A digest of everything that decides the result."""
-        return hashlib.sha256(json.dumps(astuple(self)).encode()).hexdigest()[:16]
+        fields = astuple(self) if self.steps else astuple(self)[:-1]  # as saved runs from before `steps` have it
+        return hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:16]
 
     def prompt(self, context: str) -> str:
         return self.style.prompt.format(context=context, question=self.question)
 
     def scored_by(self, metric: str) -> Example:
-        if metric not in METRICS:
-            raise ValueError(f"unknown metric {metric!r}; the metrics are {', '.join(METRICS)}")
         return replace(self, style=replace(self.style, metric=metric))
 
     def score(self, reply: str) -> float:
@@ -52,7 +52,7 @@ class Example:
             reply = reply.lstrip("\n").partition("\n")[0]
         if self.style.metric == "class_accuracy":
             return class_accuracy(reply, self.answers, self.classes)
-        return METRICS[self.style.metric](reply, self.answers)
+        return metric_named(self.style.metric)(reply, self.answers)
 
 
 _FEW_SHOT = "{context}\n{question}"
@@ -99,7 +99,9 @@ def _example(row: Any, default_task: str) -> Example:
         raise ValueError("answers is empty")
     task = str(row.get("dataset") or default_task)
     style = next((style for names, style in _STYLES.items() if task.removesuffix("_e") in names), Style())
-    return Example(task, row["context"], question, answers, style, classes)
+    return Example(
+        task, row["context"], question, answers, style, classes, _strings("step_answers", row.get("step_answers") or [])
+    )
 
 
 def _strings(name: str, value: Any) -> tuple[str, ...]:

@@ -30,6 +30,23 @@ class Result:
     score: float | None = None
 
 
+def saved_settings(path: Path | None) -> dict[str, Any]:
+    """The settings of the run that a file holds, if it holds one."""
+    if path is None or not path.is_file():
+        return {}
+    with path.open("rb") as file:
+        settings = _header(file.readline(1 << 16).decode("utf-8-sig", errors="replace")).get("settings")
+    return settings if isinstance(settings, dict) else {}
+
+
+def _header(line: str) -> dict[str, Any]:
+    try:
+        header = json.loads(line)
+    except ValueError:
+        return {}
+    return header if isinstance(header, dict) else {}
+
+
 class Journal:
     """Results by (example, method, keep). With no `path` they are only held in memory."""
 
@@ -54,10 +71,7 @@ class Journal:
     def _read(self, path: Path, settings: dict[str, Any]) -> list[str]:
         """The lines of results, less a last one that an interruption cut short."""
         first, *lines = path.read_bytes().decode("utf-8-sig", errors="replace").split("\n")
-        try:
-            header = json.loads(first)
-        except ValueError:
-            header = None
+        header = _header(first)
         hub.check_format(header, _FORMAT, _VERSION, path)
         if header.get("settings") != settings:
             raise ValueError(f"{path} holds a run with other settings ({header.get('settings')}): choose another file")

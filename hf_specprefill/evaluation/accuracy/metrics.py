@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import string
 from collections import Counter
 from collections.abc import Callable, Sequence
+from numbers import Real
+from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import regex
 
-from ...checks import require
+from ...checks import is_number, require
 
 Metric = Callable[[str, Sequence[str]], float]
 
@@ -30,8 +34,8 @@ def _squad_tokens(text: str) -> list[str]:
 
 
 def _holds(text: str, answer: str) -> bool:
-    wanted, found = (" ".join(words(_ARTICLES.sub(" ", part.lower()))) for part in (answer, text))
-    return f" {wanted} " in f" {found} " if wanted else answer.strip() in text.split()
+    wanted, held = (" ".join(words(_ARTICLES.sub(" ", part.lower()))) for part in (answer, text))
+    return f" {wanted} " in f" {held} " if wanted else answer.strip() in text.split()
 
 
 def contains(reply: str, answers: Sequence[str]) -> float:
@@ -87,3 +91,43 @@ METRICS: dict[str, Metric] = {
     metric.__name__: metric
     for metric in (contains, recall, exact_match, f1, rouge_l, edit_similarity, number_accuracy, class_accuracy)
 }
+
+
+def check_metric(name: str, trust_remote_code: bool) -> None:
+    """Refuse a metric that is unknown, that gives no number, or whose code would be downloaded without consent."""
+    if name not in METRICS and not trust_remote_code and not Path(_source_and_key(name)[0]).exists():
+        raise ValueError(
+            f"{name!r} is not one of {', '.join(METRICS)}, nor a local metric of the evaluate library; "
+            "that library downloads and runs a metric's code, which needs --trust-remote-code"
+        )
+    if name not in METRICS:
+        metric_named(name)("an answer", ["an answer"])
+
+
+@functools.cache
+def metric_named(name: str) -> Metric:
+    """One of ours, or `SOURCE[:KEY]` of the evaluate library. Without a key, the first number of its result counts."""
+    if name in METRICS:
+        return METRICS[name]
+    source, key = _source_and_key(name)
+    module = require("evaluate", "evaluate").load(source)
+
+    def score(reply: str, reference: Any) -> float:
+        result = module.compute(predictions=[reply], references=[reference])
+        numbers = {label: value for label, value in result.items() if is_number(value, Real)}
+        if not numbers or (key and key not in numbers):
+            raise ValueError(f"the metric {source} gives no number {key!r}; it gives {', '.join(numbers) or 'none'}")
+        return float(numbers[key or next(iter(numbers))])
+
+    formats = module.features if isinstance(module.features, list) else [module.features]
+    texts = [one for one in formats if getattr(one.get("predictions"), "dtype", None) == "string"]
+    if not texts:
+        raise ValueError(f"the metric {source} does not compare texts")
+    if any(hasattr(one["references"], "feature") for one in texts):  # it takes several references at once
+        return lambda reply, answers: score(reply, list(answers))
+    return lambda reply, answers: max(score(reply, answer) for answer in answers)
+
+
+def _source_and_key(name: str) -> tuple[str, str]:
+    source, _, key = name.rpartition(":")
+    return (source, key) if source and key.isidentifier() else (name, "")

@@ -11,16 +11,18 @@ from tqdm.auto import tqdm
 
 from ...chats import token_ids
 from ...compression import Compressed, Compressor, load_compressor
+from ...compression.cross_encoder import CrossEncoder
 from ...compression.options import METHODS, Options
 from ...models.families import max_positions
-from .baselines import BASELINES
+from .baselines import BASELINES, PassageReranker
 from .examples import Example
 from .journal import Journal, Result
 from .metrics import contains, recall
 
 FULL = "full"
+_CROSS_ENCODER = "cross-encoder"
 # Deep readers come first, since a shallower one can then reuse their work.
-ALL_METHODS = (FULL, "specprefill", "ehpc", "auto", *BASELINES)
+ALL_METHODS = (FULL, "specprefill", "ehpc", "auto", _CROSS_ENCODER, *BASELINES)
 _JOIN_TOKENS = 4  # tokens may merge differently where the context meets the rest of the prompt
 
 
@@ -34,12 +36,12 @@ def plan(methods: Sequence[str], keeps: Sequence[float]) -> list[tuple[str, floa
     return [(method, keep) for method in chosen for keep in ([1.0] if method == FULL else dict.fromkeys(keeps))]
 
 
-class Runner:
+class Evaluator:
     """Without a `model`, only the survival of the answer's text is measured."""
 
-    def __init__(self, tokenizer: Any, scorer: Any, model: Any = None) -> None:
-        self._tokenizer, self._scorer, self._model = tokenizer, scorer, model
-        self._window = None if model is None else max_positions(model)
+    def __init__(self, tokenizer: Any, scorer: Any, model: Any = None, device: Any = None) -> None:
+        self._tokenizer, self._scorer, self._model, self._device = tokenizer, scorer, model, device
+        self._context_window = None if model is None else max_positions(model)
         self._compressors: dict[str, Compressor] = {}
 
     def run(self, examples: Sequence[Example], steps: Sequence[tuple[str, float]], journal: Journal) -> list[Result]:
@@ -57,7 +59,9 @@ class Runner:
         result = functools.partial(
             Result,
             *(example.id, example.task, method, keep, shorter.original_tokens, shorter.kept_tokens),
-            kept=holds(shorter.text, example.answers),
+            kept=float(recall(shorter.text, example.steps) == 1)
+            if example.steps
+            else holds(shorter.text, example.answers),
             metric=example.style.metric,
         )
         if self._model is None:
@@ -74,18 +78,29 @@ class Runner:
         )
         question = question or (example.context[pin[0][0] :] if pin else "")
         room = None
-        if self._window is not None:
+        if self._context_window is not None:
             frame = len(self._prompt_ids(example, "")) - len(self._tokenizer.tokenize(example.question))
-            room = self._window - example.style.new_tokens - frame - _JOIN_TOKENS
+            room = self._context_window - example.style.new_tokens - frame - _JOIN_TOKENS
         compressor = self._compressor("truncate" if method == FULL else method)
         return compressor.with_options(keep=keep, max_prompt_tokens=room).compress(example.context, question, pin)
 
     def _compressor(self, method: str) -> Compressor:
-        name = "model" if method in METHODS else method
-        if name not in self._compressors:
-            options = {"scorer": self._scorer, "method": method} if method in METHODS else {"scorer": BASELINES[method]}
-            self._compressors[name] = load_compressor(self._tokenizer, **options)
-        return self._compressors[name].with_options(method=method) if method in METHODS else self._compressors[name]
+        if method not in self._compressors:
+            self._compressors[method] = self._load(method)
+        return self._compressors[method]
+
+    def _load(self, method: str) -> Compressor:
+        if method in BASELINES:
+            return load_compressor(self._tokenizer, scorer=BASELINES[method])
+        if method == _CROSS_ENCODER:
+            if not isinstance(encoder := self._compressor("auto").scorer, CrossEncoder):
+                raise ValueError("the method cross-encoder needs a cross-encoder as --scorer")
+            return load_compressor(self._tokenizer, scorer=PassageReranker(encoder))
+        # The methods share one model and its cache, except that by default `auto` has a cross-encoder.
+        for other, compressor in self._compressors.items():
+            if other in METHODS and (self._scorer is not None or "auto" not in (method, other)):
+                return compressor.with_options(method=method)
+        return load_compressor(self._tokenizer, scorer=self._scorer, method=method, device=self._device)
 
     def _prompt_ids(self, example: Example, context: str) -> list[int]:
         prompt = example.prompt(context)

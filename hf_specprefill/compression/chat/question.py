@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from .shortening import Document
-from .structure import Range, code_ranges
-from .structure.layout import lines, paragraphs, strip
-from .structure.prose import sentences
+from ..structure import Range
+from ..structure.layout import lines, paragraphs, strip
+from ..structure.prose import sentences
+from .contents import SHORT_TURN, instruction_blocks
 
-SHORT_TURN = 600
 _LONGEST_EDGE = 1000
 _LONGEST_PLAIN_EDGE = 300
 _LONGEST_ASIDE = 200
@@ -29,25 +28,15 @@ _ORDERS = re.compile(
     re.IGNORECASE,
 )
 _LABELS = re.compile(r"^\W{0,3}(?:question|query|q)\W{0,2}:\s*|\s*\b(?:answer|a):\s*\Z", re.IGNORECASE | re.MULTILINE)
-# Tool calls and schemas, and system text that a template puts inside a turn.
-_NEVER_CUT = {
-    "<tool_call>": "</tool_call>",
-    "<tools>": "</tools>",
-    "<<SYS>>": "<</SYS>>",
-    "[AVAILABLE_TOOLS]": "[/AVAILABLE_TOOLS]",
-    "[SYSTEM_PROMPT]": "[/SYSTEM_PROMPT]",
-    "[TOOL_CALLS]": "</s>",
-}
 
 
 @dataclass(frozen=True)
 class Turn:
-    """Only `text[start:end]` may be cut, less its `pins`, and less its `edges` while the prompt can fit with them.
+    """Only characters `start` to `end` of a text may be cut, less its `pins`, and less its `edges` while they fit.
 
     Without `is_request`, `request` is only the text of the edges.
     """
 
-    text: str
     start: int
     end: int
     pins: list[Range] = field(default_factory=list)
@@ -55,44 +44,18 @@ class Turn:
     is_request: bool = False
     edges: list[Range] = field(default_factory=list)
 
-    def document(self, pin_code: bool = False) -> Document:
-        body = self.text[self.start : self.end]
-        pins = [(max(self.start, start), min(self.end, end)) for start, end in (*self.pins, *self.edges)]
-        pins = [(start - self.start, end - self.start) for start, end in pins if start < end]
-        return Document(body, pins + (code_ranges(body) if pin_code else []), is_turn=not pins)
-
-    def loosened(self, is_last_request: bool) -> Turn:
-        """The turn with no more pinned than must be."""
-        if not is_last_request:
-            return whole_turn(self.text)
-        return replace(self, edges=[]) if self.is_request else self
-
-
-def whole_turn(text: str) -> Turn:
-    """A turn with no request in it, such as a tool result or a reply."""
-    pins = [span for opening, closing in _NEVER_CUT.items() for span in tagged(text, opening, closing)]
-    return Turn(text, *strip(text, 0, len(text)), pins)
-
-
-def tagged(text: str, opening: str, closing: str) -> list[Range]:
-    """The ranges from each `opening` to the next `closing`, both included."""
-    found = []
-    end = 0
-    while (start := text.find(opening, end)) >= 0 and (stop := text.find(closing, start + len(opening))) >= 0:
-        end = stop + len(closing)
-        found.append((start, end))
-    return found
-
 
 def user_turn(text: str, question: str | None = None) -> Turn:
     """A short turn is all request. In a long one the request is sought at both ends, which stay in any case."""
-    whole = whole_turn(text)
-    start, end, pins = whole.start, whole.end, list(whole.pins)
+    pins = instruction_blocks(text)
+    start, end = _inside(text, pins)
     if end - start <= SHORT_TURN:
-        return Turn(text, end, end, [], _without_labels(text[start:end]), True)
+        return Turn(end, end, [], _without_labels(text[start:end]), start < end)
     head = _segments(text, start, min(end, start + 2 * _LONGEST_EDGE))
     tail = _segments(text, max(start, end - 2 * _LONGEST_EDGE), end)[::-1]
-    opening, closing = _request(text, head), _request(text, tail)
+    # In a turn that is not much longer than its two ends, one end's request must not be found from the other.
+    opening = _request(text, [segment for segment in head if segment[1] < end])
+    closing = _request(text, [segment for segment in tail if segment[0] > start])
     # A request lies outside the document, so that the scorer's work on that can serve the next question.
     if opening:
         start = strip(text, opening[1], end)[0]
@@ -107,7 +70,7 @@ def user_turn(text: str, question: str | None = None) -> Turn:
     if opening and not asked and not closing and tail[0][1] - tail[0][0] <= _LONGEST_ASIDE:
         requests.append(text[tail[0][0] : tail[0][1]])
     request = "\n".join(asked or requests or [text[first:last] for first, last in edges])
-    return Turn(text, start, end, pins, _without_labels(request), bool(requests) or place >= 0, edges)
+    return Turn(start, end, pins, _without_labels(request), bool(requests) or place >= 0, edges)
 
 
 def latest_request(turns: Sequence[Turn], tool_call: str = "") -> str:
@@ -115,6 +78,19 @@ def latest_request(turns: Sequence[Turn], tool_call: str = "") -> str:
     requests = [turn.request for turn in turns if turn.is_request or turn is turns[-1]]
     count = 2 if requests and len(requests[-1]) <= _FOLLOW_UP else 1
     return "\n".join(filter(None, [*requests[-count:], tool_call]))
+
+
+def _inside(text: str, blocks: list[Range]) -> Range:
+    """The turn without the instruction blocks at its ends, which an agent's harness adds around the user's words."""
+    start, end = strip(text, 0, len(text))
+    blocks = [(first, last) for first, last in blocks if not _ASKS.search(text[first : text.rfind("<", first, last)])]
+    for first, last in sorted(blocks):
+        if first == start:
+            start = strip(text, last, end)[0]
+    for first, last in sorted(blocks, reverse=True):
+        if last == end and first >= start:
+            end = strip(text, start, first)[1]
+    return start, end
 
 
 def _without_labels(request: str) -> str:
@@ -145,17 +121,17 @@ def _focus(text: str, request: Range, is_tail: bool) -> str:
 
 def _segments(text: str, start: int, end: int) -> list[Range]:
     """Short paragraphs whole, and of a long one the lines, or the sentences of a long line that holds no JSON."""
-    found: list[Range] = []
+    segments: list[Range] = []
     for paragraph in paragraphs(text, start, end):
         for first, last in [paragraph] if paragraph[1] - paragraph[0] <= SHORT_TURN else lines(text, *paragraph):
             whole = last - first <= SHORT_TURN or re.search(r'[{\[]\s*"|"\s*[}\]]|":', text[first:last])
-            found += [(first, last)] if whole else sentences(text, first, last, SHORT_TURN)
-    return found
+            segments += [(first, last)] if whole else sentences(text, first, last, SHORT_TURN)
+    return segments
 
 
 def _request(text: str, segments: list[Range]) -> Range | None:
     """From one end of a turn inwards, as far as the last segment that asks for something, past short asides only."""
-    found = None
+    request = None
     asked = False
     for first, last in segments:
         span = min(first, segments[0][0]), max(last, segments[0][1])
@@ -163,7 +139,7 @@ def _request(text: str, segments: list[Range]) -> Range | None:
             break
         asks = bool(_ASKS.search(text[first:last]))
         if asks or _ORDERS.match(text[first:last]):
-            found, asked = span, asked or asks
+            request, asked = span, asked or asks
         elif asked or last - first > _LONGEST_ASIDE:
             break
-    return found
+    return request

@@ -1,0 +1,1 @@
+"""Chats: reading their contents from messages or from token ids, and the one policy that shortens both."""

@@ -1,0 +1,88 @@
+"""A cross-encoder: a model that reads a question and a passage together and gives one number for their match."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Encoding, Tokenizer
+
+from .memory import Memory
+from .tokens import Vocabulary
+
+_LONGEST_PAIR = 512
+_LONGEST_QUESTION = 400  # characters
+# A CPU gains nothing from larger batches, and pays for all padding.
+_CPU_BATCH_TOKENS, _CPU_PADDING = 1024, 0.1
+_ACCELERATOR_BATCH_TOKENS = 16384
+_BYTES_AN_ENTRY = 200
+
+
+class CrossEncoder:
+    def __init__(self, model: Any, vocabulary: Vocabulary, cache_bytes: int) -> None:
+        if model.config.num_labels > 2:
+            raise ValueError(f"{type(model).__name__} cannot be a scorer: it has {model.config.num_labels} labels")
+        if vocabulary.tokenizer.vocab_size > model.get_input_embeddings().num_embeddings:
+            raise ValueError(
+                "the tokenizer has more tokens than the scorer: pass the scorer's own as scorer_tokenizer="
+            )
+        self.model, self.vocabulary = model, vocabulary
+        self.cache = Memory(cache_bytes)
+        self.tokens_read = 0
+        self._backend = Tokenizer.from_str(vocabulary.tokenizer.backend_tokenizer.to_str())
+        self._backend.no_padding()
+        # RoBERTa's positions start at 2.
+        positions = getattr(model.config, "max_position_embeddings", _LONGEST_PAIR)
+        self._backend.enable_truncation(min(_LONGEST_PAIR, positions - 2))
+
+    def scores(self, pairs: Sequence[tuple[str, str]]) -> np.ndarray:
+        """The logit of each (question, passage). Batches depend on the pairs alone, and so does every bit of it."""
+        key = hashlib.sha256(json.dumps(pairs).encode()).digest()
+        if (known := self.cache.get(key)) is not None:
+            return known
+        encodings = self._backend.encode_batch_fast([(_shortened(question), passage) for question, passage in pairs])
+        scores = np.zeros(len(pairs))
+        for batch in self._batches([len(encoding) for encoding in encodings]):
+            scores[batch] = self._run([encodings[index] for index in batch])
+        self.cache.put(key, scores, _BYTES_AN_ENTRY + scores.nbytes)
+        return scores
+
+    def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
+        """Pairs of about equal length."""
+        on_cpu = self.model.device.type == "cpu"
+        most, padding = (_CPU_BATCH_TOKENS, _CPU_PADDING) if on_cpu else (_ACCELERATOR_BATCH_TOKENS, 1.0)
+        batch: list[int] = []
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+            width = lengths[batch[0]] if batch else 0
+            if batch and ((len(batch) + 1) * width > most or lengths[index] < (1 - padding) * width - 4):
+                yield batch
+                batch = []
+            batch.append(index)
+        if batch:
+            yield batch
+
+    @torch.inference_mode()
+    def _run(self, encodings: list[Encoding]) -> np.ndarray:
+        tokenizer = self.vocabulary.tokenizer
+        self.tokens_read += sum(map(len, encodings))
+        for encoding in encodings:
+            encoding.pad(len(encodings[0]), pad_id=tokenizer.pad_token_id or 0)
+        columns = {"input_ids": "ids", "attention_mask": "attention_mask"}
+        if getattr(self.model.config, "type_vocab_size", 0) > 1:
+            columns["token_type_ids"] = "type_ids"
+        inputs = {
+            name: torch.tensor([getattr(encoding, column) for encoding in encodings], device=self.model.device)
+            for name, column in columns.items()
+        }
+        logits = self.model(**inputs).logits.float().cpu().numpy()
+        return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+
+
+def _shortened(question: str) -> str:
+    """A long question loses its middle, since it is read again with every passage."""
+    half = _LONGEST_QUESTION // 2
+    return question if len(question) <= _LONGEST_QUESTION else f"{question[:half]} {question[-half:]}"

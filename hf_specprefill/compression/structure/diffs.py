@@ -1,0 +1,45 @@
+"""Unified diffs: a changed line needs its hunk's header, which needs its file's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from .layout import Range, TextLayout, lines
+
+_EXTENDED = r"(?:index|old|new|deleted|similarity|dissimilarity|rename|copy|Binary) "
+_OLD_AND_NEW = r"--- .*\n\+\+\+ .*"
+_FILE_HEADER = rf"(?:diff -|Index: ).*(?:\n(?:{_EXTENDED}|=====).*)*(?:\n{_OLD_AND_NEW})?|{_OLD_AND_NEW}"
+# Line counts are not trusted, since people and models quote diffs with lines left out.
+_HUNK = rf"@@+ -\d.*(?:\n(?:\r?\n)*(?!{_OLD_AND_NEW})[ +\\-].*)*"
+_DIFF = re.compile(rf"^(?:(?P<file>{_FILE_HEADER})|{_HUNK})(?:\n{_HUNK})*", re.MULTILINE)
+
+
+def find_diffs(text: str, start: int, end: int) -> Iterator[Range]:
+    """The changes to each file, with its header."""
+    for match in _DIFF.finditer(text, start, end):
+        if "\n" in match.group():
+            yield match.span()
+
+
+def add_diff(layout: TextLayout, start: int, end: int, needs: Sequence[int]) -> None:
+    text = layout.text
+    rows = lines(text, start, end)
+    hunks = [index for index, row in enumerate(rows) if text.startswith("@@", row[0])]
+    if header := rows[: hunks[0]] if hunks else rows:
+        layout.begin_passage()
+        needs = [layout.add_whole(header[0][0], header[-1][1], "code", needs)]
+    for first, after in zip(hunks, [*hunks[1:], len(rows)], strict=False):
+        layout.begin_passage()
+        hunk = layout.add_whole(*rows[first], "code", needs)
+        change: int | None = None
+        for row in rows[first + 1 : after]:
+            # The lines that one change removes and adds make sense only together.
+            if text[row[0]] not in "+-":
+                change = None
+            unit = layout.add_whole(*row, "code", [hunk])
+            if text[row[0]] in "+-":
+                change = unit if change is None else change
+                layout.bind_record(change)
+                layout.units[unit].fields += [change] * (unit in layout.units[change].fields)
+        layout.bind_record(hunk)
