@@ -77,7 +77,7 @@ def command(
         raise ValueError("there are no rows to evaluate")
     examples = [example.scored_by(metric) for example in examples] if metric else examples
     journal = Journal(out, {"model": model, "scorer": scorer, "dtype": dtype})
-    target = enable(load_model(model, dtype, device)[0], drafter=None) if model else None
+    target = enable(load_model(model, dtype, device)[0], drafter=None, prefix_cache=0) if model else None
     hide_progress_in_pipes()
     evaluator = runner.Evaluator(tokenizer, scorer, target, choose_device(device))
     print(report.table(evaluator.run(examples, steps, journal)))

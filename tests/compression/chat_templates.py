@@ -88,6 +88,17 @@ FAMILIES = {
         ),
         r"\[/?[A-Z_]{4,}\]|</?s>",
     ),
+    "mistral-v11": (
+        template(
+            "<s>",
+            "",
+            system="[SYSTEM_PROMPT]$[/SYSTEM_PROMPT]" + schemas("[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
+            user="[INST]$[/INST]",
+            assistant=f"${CALLS}[TOOL_CALLS]{{{{ c.function.name }}}}[ARGS]{ARGUMENTS}{{% endfor %}}</s>",
+            tool="[TOOL_RESULTS]{{ m.tool_call_id }}[TOOL_CONTENT]$[/TOOL_RESULTS]",
+        ),
+        r"\[/?[A-Z_]{4,}\]|</?s>",
+    ),
     "gpt-oss": (
         template(
             "<|start|>system<|message|>Reasoning: medium<|end|>",
@@ -205,6 +216,17 @@ AMBIGUOUS = {
             assistant="<start_of_turn>model\n$<end_of_turn>\n",
         ),
         r"<\w+>",
+    ),
+    "smollm3": (
+        template(
+            "<|im_start|>system\n{{ system }}<|im_end|>\n",
+            "<|im_start|>assistant\n",
+            system="",
+            user="<|im_start|>user\n$<|im_end|>\n",
+            assistant="<|im_start|>assistant\n$<|im_end|>\n",
+            tool="<|im_start|>user\n$<|im_end|>\n",
+        ),
+        r"<\|im_\w+\|>",
     ),
     "llama3.1": (
         template(

@@ -246,6 +246,15 @@ def test_what_a_template_merges_into_a_user_turn_stays_with_a_warning(family, to
     assert rules in prompt and (not tools or json.dumps(tools) in prompt) and prose(9, seed=2) not in prompt
 
 
+@pytest.mark.filterwarnings("error:hf_specprefill")
+def test_where_results_are_written_as_user_turns_the_call_before_them_tells_them_apart():
+    call = say("assistant", '<tool_call>{"name": "look", "arguments": {}}</tool_call>')
+    chat = [say("user", f"{prose(9)}\n\n{QUESTION}"), call, say("tool", orders(4)), call, say("tool", log(20))]
+    prompt = through_ids("smollm3", chat, keep=0.1)
+    assert FACT in prompt and prose(9) not in prompt
+    assert '"order":"W7102X","total":42' in prompt and log(20) in prompt
+
+
 @pytest.mark.parametrize("family", ["glm", "phi3", "gpt-oss"])
 def test_markup_that_the_template_does_not_write_is_kept_with_a_warning(family):
     tokenizer = family_tokenizer(family)

@@ -9,9 +9,11 @@ import pytest
 from compression_samples import FACT, QUESTION, prose
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
+import hf_specprefill as sp
 from hf_specprefill.cli.inputs import list_files, read_documents
 from hf_specprefill.cli.main import main
 from hf_specprefill.compression import HeadSet
+from hf_specprefill.evaluation.accuracy.runner import Evaluator
 
 
 @pytest.fixture
@@ -64,6 +66,20 @@ def test_find_heads_saves_what_it_prints(run, tmp_path, model_folder):
     code, out, _ = run("find-heads", model_folder, "--pages", 1, "--out", tmp_path)
     heads = HeadSet.load(tmp_path)
     assert code == 0 and out == heads.to_json() and len({layer for layer, _ in heads.ehpc}) == 1
+
+
+def test_eval_reads_every_prompt_anew(run, model_folder, monkeypatch):
+    reply, stats = Evaluator._reply, []
+
+    def recorded(self, example, context):
+        text = reply(self, example, context)
+        stats.append(sp.last_stats(self._model))
+        return text
+
+    monkeypatch.setattr(Evaluator, "_reply", recorded)
+    options = ["--rows", 1, "--length", 200, "--methods", "full,truncate", "--keep", 0.8]
+    assert run("eval", "needle", "--model", model_folder, *options)[0] == 0
+    assert [(one.fallback, one.reused_tokens) for one in stats] == [(None, 0)] * 2
 
 
 def test_eval_reports_every_task_and_method(run, tmp_path, model_folder):

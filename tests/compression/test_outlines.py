@@ -35,6 +35,13 @@ FORMATS = {
         ["@@ -{n},2 +{n},2 @@", "-{r} = None", "+{r} = {n}"],
         [],
     ),
+    "context diff": (
+        ["*** a/{g}.py", "--- b/{g}.py"],
+        ["***************", "*** {n} ****", "! {r} = None", "--- {n} ----", "! {r} = {n}"],
+        [],
+    ),
+    "mail": (["From: {g}@example.org", "Subject: On the {g}", ""], ["The {r} weighs {n} kilos.", ""], []),
+    "blocks": (["# file: {g}.tf"], ['disk "{r}" {{', "  size = {n}", "  zone = 2", "}}"], []),
     "git log": (["commit 9f3a{g}", "Author: {g}", ""], ["    Raise {r} to {n}"], [""]),
 }
 
@@ -57,7 +64,8 @@ def generate(name, rng):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_kept_records_are_whole_and_stand_under_their_own_headers(chat_tokenizer, name):
-    compressor = load_compressor(chat_tokenizer, scorer=AutoScorer(Random()))
+    # A named row is found whatever the scores are, but a sentence of prose is left to them.
+    compressor = load_compressor(chat_tokenizer, scorer=AutoScorer(PassageBM25() if name == "mail" else Random()))
     for seed in range(6):
         rng = random.Random(f"{name} {seed}")
         text, records = generate(name, rng)

@@ -14,6 +14,7 @@ from compression_samples import (
     python_source,
     tool_result,
 )
+from parity import stock
 from tiny import tiny_model
 from tokenizers import SentencePieceBPETokenizer
 from transformers import PreTrainedTokenizerFast, pipeline
@@ -199,6 +200,24 @@ def test_generate_answers_a_prompt_several_times_its_window(chat_tokenizer, head
     short = compressor.compress_ids(ids, new_tokens=8).token_ids
     expected = model.generate(torch.tensor([short]), max_new_tokens=8)[0, len(short) :]
     assert output[0].tolist() == ids + expected.tolist()
+
+
+def test_the_next_turn_reuses_the_prefix_of_a_compressed_prompt(chat_tokenizer):
+    model = tiny_model(vocab_size=512, max_position_embeddings=1024, pad_token_id=None)
+    options = {"tokenizer": chat_tokenizer, "scorer": PassageBM25(), "keep": 0.2, "stable_prefix": True}
+    compressor = sp.load_compressor(sp.enable(model), **options)
+    first = [user(f"{prose()}\n\n{QUESTION}")]
+    lengths = []
+    for chat in (first, [*first, {"role": "assistant", "content": "Far away."}, user("How far is that?")]):
+        ids = chat_ids(chat_tokenizer, chat)
+        output = model.generate(torch.tensor([ids]), prompt_compressor=compressor, max_new_tokens=4)
+        short = torch.tensor([compressor.compress_ids(ids).token_ids])
+        lengths.append(short.shape[1])
+        stats = sp.last_stats(model)
+        expected = stock(model, input_ids=short, max_new_tokens=4)
+        assert output[0, len(ids) :].equal(expected[0, lengths[-1] :])
+    assert stats.fallback is None and stats.reused_tokens >= lengths[0] - 2 > 0
+    assert stats.reused_tokens + stats.prefilled_tokens == lengths[1] < len(ids) / 2
 
 
 def test_generate_keeps_original_positions(chat_tokenizer):

@@ -32,7 +32,7 @@ def probe(tokenizer: Any) -> list[Frame]:
     frames: list[Frame] = []
     for messages, tools in _chats() if tokenizer.chat_template else ():
         try:
-            prompt = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=True)
+            prompt = _render(tokenizer, messages, tools)
         except (TemplateError, TypeError, ValueError, LookupError):
             continue
         parts = ["", *_TEXT.split(prompt), ""]
@@ -40,6 +40,15 @@ def probe(tokenizer: Any) -> list[Frame]:
         for place, text in enumerate(texts):
             frames.append(Frame(roles[place], text, roles[place + 1], "user" not in roles[: place + 1]))
     return list(dict.fromkeys(frames))
+
+
+def _render(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) -> str:
+    prompt: str = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=True)
+    if _text("call") in prompt or not any("tool_calls" in message for message in messages):
+        return prompt
+    # A template that ignores calls leaves an empty turn, whose markup would be taken for part of the next opener.
+    reply = {"role": "assistant", "content": _text("assistant")}
+    return _render(tokenizer, [reply if "tool_calls" in message else message for message in messages], tools)
 
 
 def _text(role: str) -> str:

@@ -16,7 +16,7 @@ from ..results import CompressedPrompt, CompressionReport, Span
 from ..structure import Range
 from ..structure.layout import paragraphs, strip
 from ..tokens import Vocabulary
-from .contents import REASONING_TAG, SHORT_TURN, Content, Role
+from .contents import REASONING_TAG, SHORT_TURN, Content, Role, parts_of_reply
 from .policy import Edits
 from .template import ChatFormat, Region
 
@@ -42,6 +42,7 @@ class TokenPrompt:
         }
         self._control_starts = sorted(self._controls)
         regions = chat.regions(self._text, self._controls)
+        regions = list(self._with_results(regions)) if chat.writes_results_as_user else regions
         self.is_chat = any(region.role in ("user", "schema") for region in regions)
         self.doubts: list[str] = []
         self.contents: list[Content] = []
@@ -79,6 +80,16 @@ class TokenPrompt:
         plain = {getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "sep", "unk")}
         is_raw = all(self._controls[first] in plain for first, _ in self._controls_in(start, end))
         return Region("user" if is_raw else "unparsed", start, end)
+
+    def _with_results(self, regions: list[Region]) -> Iterator[Region]:
+        """SmolLM3's template writes a tool's result as a user turn, so the turns after a call are its results."""
+        is_after_call = False
+        for region in regions:
+            if region.role == "assistant":
+                reply = self._text[region.start : region.end]
+                is_after_call = any(role == "call" for role, _, _ in parts_of_reply(reply))
+            is_after_call = is_after_call or region.role == "call"
+            yield replace(region, role="tool") if is_after_call and region.role == "user" else region
 
     def _with_documents(self, regions: list[Region]) -> Iterator[Region]:
         """Granite's template lists the `documents` of a call inside the system turn."""

@@ -36,7 +36,10 @@ class Region:
 
 
 class ChatFormat:
-    """`merged_system` is set if the template puts system text into the "first" or "last" user turn without a marker."""
+    """`merged_system` is set if the template puts system text into the "first" or "last" user turn without a marker.
+
+    `writes_results_as_user` is set if nothing tells a tool's result from a user's turn.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._controls = vocabulary.markers
@@ -54,7 +57,7 @@ class ChatFormat:
             if _RESULT_MARKER.search(token):
                 if _CLOSING_MARKER.search(token):
                     closers["tool"].add(re.escape(token))
-                else:
+                elif not any(token in frame.text for frame in frames if frame.after == "tool"):
                     openers.setdefault(token, "tool")
             elif CALL_TAG.fullmatch(token) and not _CLOSING_MARKER.search(token):
                 openers.setdefault(token, "call")
@@ -69,6 +72,9 @@ class ChatFormat:
         self._has_end_of_turn = bool(enders[0] & enders[1] - {""}) and len(enders[0]) == 1
         merged = [one for one in frames if (one.before, one.after) == ("system", "user") and not self._starts(one.text)]
         self.merged_system = ("first" if merged[0].is_first_turn else "last") if merged else None
+        after_reply = [one for one in frames if one.before == "assistant"]
+        asking, answering = ({one.text for one in after_reply if one.after == role} for role in ("user", "tool"))
+        self.writes_results_as_user = bool(answering) and answering <= asking
 
     def regions(self, prompt: str, controls: Container[int]) -> list[Region]:
         """The contents of a prompt, and what could not be parsed after the first. `controls` locates control tokens."""

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .layout import Range, TextLayout, lines
+from .records import are_fields
 
 _SAMPLE_LINES = 2000
 _LONGEST_STATEMENT_LINES = 12
+_MOST_FIELDS = 40
 
 _IMPORT = re.compile(
     r"\ufeff?(?:import[ (]|from [\w.]+ import |#\s*include\b|use [\w:{]|using [\w.= ]+;|package [\w.]+;?$"
@@ -73,11 +75,19 @@ def add_code(layout: TextLayout, start: int, end: int, needs: Sequence[int]) -> 
         if closed and closed[0] == statement.indent and _closes_block(text, statement):
             layout.units[closed[1]].needs.append(unit)
             layout.units[unit].needs.append(closed[1])
+            inner = range(closed[1] + 1, unit)
+            # A block that only gives values to names, such as a struct or a CSS rule, is a record.
+            if len(inner) <= _MOST_FIELDS and are_fields(text, [_range_of(layout, one) for one in inner]):
+                layout.bind_record(closed[1])
         if statement.indent == 0 and _IMPORT.match(text, statement.start, statement.end):
             imports.append(unit)
         blocks.append((statement.indent, unit))
         index = last + 1
     _require_imports(layout, first_unit, imports)
+
+
+def _range_of(layout: TextLayout, index: int) -> Range:
+    return layout.units[index].start, layout.units[index].end
 
 
 def _statements(text: str, rows: list[Range]) -> list[_Statement]:

@@ -1,4 +1,4 @@
-"""Unified diffs: a changed line needs its hunk's header, which needs its file's."""
+"""Unified and context diffs: a changed line needs its hunk's header, which needs its file's."""
 
 from __future__ import annotations
 
@@ -8,10 +8,14 @@ from collections.abc import Iterator, Sequence
 from .layout import Range, TextLayout, lines
 
 _EXTENDED = r"(?:index|old|new|deleted|similarity|dissimilarity|rename|copy|Binary) "
-_OLD_AND_NEW = r"--- .*\n\+\+\+ .*"
+_OLD_AND_NEW = r"(?:--- .*\n\+\+\+ .*|\*\*\* .*\n--- .*(?=\n\*{15}))"
 _FILE_HEADER = rf"(?:diff -|Index: ).*(?:\n(?:{_EXTENDED}|=====).*)*(?:\n{_OLD_AND_NEW})?|{_OLD_AND_NEW}"
 # Line counts are not trusted, since people and models quote diffs with lines left out.
-_HUNK = rf"@@+ -\d.*(?:\n(?:\r?\n)*(?!{_OLD_AND_NEW})[ +\\-].*)*"
+_UNIFIED_HUNK = rf"@@+ -\d.*(?:\n(?:\r?\n)*(?!{_OLD_AND_NEW})[ +\\-].*)*"
+_CONTEXT_HUNK = rf"\*{{15}}.*\n\*\*\* \d.*(?:\n(?:\r?\n)*(?!{_OLD_AND_NEW})[ +!\\-].*)*"
+_HUNK = rf"(?:{_UNIFIED_HUNK}|{_CONTEXT_HUNK})"
+_HUNK_STARTS = ("@@", "*" * 15)
+_SIDE = re.compile(r"(?:\*{3}|-{3}) [\d,]+ (?:\*{4}|-{4})")  # of a context hunk: its old lines, or its new ones
 _DIFF = re.compile(rf"^(?:(?P<file>{_FILE_HEADER})|{_HUNK})(?:\n{_HUNK})*", re.MULTILINE)
 
 
@@ -25,7 +29,7 @@ def find_diffs(text: str, start: int, end: int) -> Iterator[Range]:
 def add_diff(layout: TextLayout, start: int, end: int, needs: Sequence[int]) -> None:
     text = layout.text
     rows = lines(text, start, end)
-    hunks = [index for index, row in enumerate(rows) if text.startswith("@@", row[0])]
+    hunks = [index for index, row in enumerate(rows) if text.startswith(_HUNK_STARTS, row[0])]
     if header := rows[: hunks[0]] if hunks else rows:
         layout.begin_passage()
         needs = [layout.add_whole(header[0][0], header[-1][1], "code", needs)]
@@ -33,11 +37,15 @@ def add_diff(layout: TextLayout, start: int, end: int, needs: Sequence[int]) -> 
         layout.begin_passage()
         hunk = layout.add_whole(*rows[first], "code", needs)
         change: int | None = None
+        side = hunk
         for row in rows[first + 1 : after]:
+            if _SIDE.match(text, *row):
+                side, change = layout.add_whole(*row, "code", [hunk]), None
+                continue
             # The lines that one change removes and adds make sense only together.
             if text[row[0]] not in "+-":
                 change = None
-            unit = layout.add_whole(*row, "code", [hunk])
+            unit = layout.add_whole(*row, "code", [side])
             if text[row[0]] in "+-":
                 change = unit if change is None else change
                 layout.bind_record(change)

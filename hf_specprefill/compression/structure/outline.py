@@ -6,12 +6,12 @@ A line stands under the nearest one that is less indented, and under a line of a
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from itertools import pairwise
 
 from .layout import LONGEST_UNIT, Range, TextLayout
 from .prose import BULLET, add_sentences, count_title_lines, is_words
-from .records import LOG_ENTRY, add_table, find_table
+from .records import FIELD, LOG_ENTRY, add_table, are_fields, find_table
 from .titles import Titles
 
 _LONGEST_PLAIN_RECORD = 300
@@ -19,7 +19,6 @@ _DEEPEST = 24
 
 # The branches that `tree` and its like draw count as indentation.
 _INDENT = re.compile(r"(?:[\s\u2500-\u257f]|[|`+\\]-- (?=\w)|\|(?=  +(?:[|`+\\]-- |\|  +[|`+\\]-)))*")
-_FIELD = re.compile(r"\W{0,40}([^\W\d][\w ./()'-]{0,40}?)[\"*]{0,2}[ \t.]*(?::(?:\W|$)|=)")
 _FIRST_WORD = re.compile(r"\W*\w*")
 _SEPARATOR = re.compile(r"[,;:|=\t]|(?<=\S)  (?=.*\S)|^\W")
 _DIGIT = re.compile(r"\d")
@@ -61,7 +60,7 @@ def _add_body(
     text = layout.text
     depths = [_depth(text, row) for row in rows]
     table = find_table(text, rows)
-    if table and (table.kind == "log" or not (_is_nested(text, rows, depths) or _are_fields(text, rows))):
+    if table and (table.kind == "log" or not (_is_nested(text, rows, depths) or are_fields(text, rows))):
         add_table(layout, table, needs)
         return []
     if may_have_head and _has_head(text, rows, depths):
@@ -112,7 +111,7 @@ def _add_line(layout: TextLayout, row: Range, needs: list[int]) -> int:
 def _bind(layout: TextLayout, head: int, leaves: list[int]) -> None:
     """Lines with different names are the fields of one record. Other lines are one only if they are very short."""
     rows = [(layout.units[index].start, layout.units[index].end) for index in leaves]
-    if _are_fields(layout.text, rows):
+    if are_fields(layout.text, rows):
         layout.bind_record(head, leaves)
     else:
         layout.bind_record(head, longest=_LONGEST_PLAIN_RECORD)
@@ -132,11 +131,6 @@ def _is_nested(text: str, rows: list[Range], depths: list[int]) -> bool:
 
 def _is_numbered(text: str, row: Range) -> bool:
     return text[row[0] : row[1]].lstrip()[:1].isdigit() and not BULLET.match(text, *row)
-
-
-def _are_fields(text: str, rows: Sequence[Range]) -> bool:
-    names = {match[1] for row in rows if (match := _FIELD.match(text, *row))}
-    return 3 * len(names) >= 2 * len(rows) > 0
 
 
 def _separators(line: str) -> frozenset[str]:
@@ -170,7 +164,7 @@ def _has_head(text: str, rows: list[Range], depths: list[int]) -> bool:
         return False
     first, second = (text[start:end] for start, end in peers[:2])
     is_long_row = len(second.split()) > 2 * len(first.split())
-    return _differ(first, second) or is_long_row or _are_fields(text, peers)
+    return _differ(first, second) or is_long_row or are_fields(text, peers)
 
 
 def _group_heads(text: str, rows: list[Range]) -> list[int]:
@@ -186,7 +180,7 @@ def _group_heads(text: str, rows: list[Range]) -> list[int]:
         for kind_of in kinds_of:
             # A row of a table may start with the same word as a later row, and have no other kind for all that.
             is_row = kind_of is _first_word and _separators(texts[model]) & set(",;|\t")
-            if is_row and not _FIELD.match(texts[model]):
+            if is_row and not FIELD.match(texts[model]):
                 continue
             kind = kind_of(texts[model])
             alike = [place for place in range(model, len(outer)) if kind_of(texts[place]) == kind]

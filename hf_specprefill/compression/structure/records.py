@@ -1,4 +1,4 @@
-"""Logs and tables: whole records, each of which needs the header."""
+"""Logs and tables: whole records, each of which needs the header. Also the test for a record of named fields."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ LOG_ENTRY = re.compile(
     r"\ufeff?[\[(<]?\s?(?:\d{4}[-/]\d\d[-/]\d\d|\d\d:\d\d:\d\d|[A-Z][a-z]{2} [ \d]\d \d\d:\d\d|\d{1,3}(?:\.\d{1,3}){3} "
     r"|\d{9,13}\b|\s*\d+\.\d{3,}\]|[IWEF]\d{4} |(?:TRACE|DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|FATAL|CRITICAL)\b)"
 )
+FIELD = re.compile(r"\W{0,40}([^\W\d][\w ./()'-]{0,40}?)[\"*]{0,2}[ \t.]*(?::(?:\W|$)|=)")
 _QUOTED = re.compile(r'"[^"]*"')
 _SEPARATORS = [
     re.compile(pattern)
@@ -49,6 +50,12 @@ def add_table(layout: TextLayout, table: Table, needs: Sequence[int]) -> None:
     for record in table.records[table.header :]:
         layout.begin_passage()
         layout.add_whole(*record, table.kind, needs)
+
+
+def are_fields(text: str, rows: Sequence[Range]) -> bool:
+    """Whether most of these lines give a value to a name of their own."""
+    names = {match[1] for row in rows if (match := FIELD.match(text, *row))}
+    return 3 * len(names) >= 2 * len(rows) > 0
 
 
 def _as_log(text: str, rows: list[Range]) -> Table | None:

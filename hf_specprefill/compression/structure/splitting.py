@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby, pairwise
@@ -14,7 +15,7 @@ from .layout import Grid, Range, TextLayout, lines, paragraphs, strip
 from .markup import Element, add_element, find_elements
 from .outline import add_lines
 from .prose import add_grid, add_prose, is_prose
-from .records import LOG_ENTRY, add_table, find_table
+from .records import FIELD, LOG_ENTRY, add_table, are_fields, find_table
 from .titles import HEADING, LONGEST_TITLE, SECTION_LEVEL, UNDERLINE, Titles, banners
 
 _FENCE = re.compile(r"^ {0,3}(`{3,}|~{3,})([^`\r\n]*)\r?$", re.MULTILINE)
@@ -140,6 +141,7 @@ def _add_paragraphs(layout: TextLayout, start: int, end: int, titles: Titles) ->
         if text[span[0] : span[1]] != "\ufeff"
         for rows, is_heading in _between_headings(text, lines(text, *span), titles.in_settings)
     ]
+    heads = _heads_of_texts(text, blocks)
     for is_running, group in groupby(blocks, key=lambda block: block[0] in ("prose", "heading")):
         run = list(group)
         if is_running and layout.grid:
@@ -154,10 +156,24 @@ def _add_paragraphs(layout: TextLayout, start: int, end: int, titles: Titles) ->
                 add_code(layout, first, last, titles.needs())
             elif kind == "prose":
                 add_prose(layout, first, last, titles)
+            elif first in heads:
+                with titles.adding_head(layout):
+                    add_lines(layout, rows, titles)
             elif len(rows) == 1 and (entry := find_table(text, rows)):
                 add_table(layout, entry, titles.needs())
             else:
                 add_lines(layout, rows, titles)
+
+
+def _heads_of_texts(text: str, blocks: list[tuple[str, list[Range]]]) -> set[int]:
+    """Where the recurring blocks of fields start that have running text under them, as in mails, tickets or reviews."""
+    starts: dict[str, list[int]] = defaultdict(list)
+    have_text: Counter[str] = Counter()
+    for (kind, rows), (following, _) in pairwise([*blocks, ("", [])]):
+        if kind == "lines" and (field := FIELD.match(text, *rows[0])) and are_fields(text, rows):
+            starts[field[1]].append(rows[0][0])
+            have_text[field[1]] += following == "prose"
+    return {start for name, places in starts.items() if have_text[name] > 1 for start in places}
 
 
 def _kind_of(text: str, rows: list[Range], is_heading: bool) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from .layout import Range, TextLayout
 
@@ -55,11 +56,23 @@ class Titles:
             for above in (_PLAIN_LEVEL, SECTION_LEVEL):
                 if level == _PLAIN_LEVEL and self.innermost == (above, len(layout.units) - 1):  # a subtitle
                     level = above + 1
-        while self._open and self._open[-1][0] >= level:
-            self._open.pop()
+        self._close(level)
         self.in_settings = level == SECTION_LEVEL and layout.text.startswith("[", start)
         self._open.append((level, layout.add(start, end, "title", self.needs())))
         return self._open[-1][1]
+
+    @contextmanager
+    def adding_head(self, layout: TextLayout) -> Iterator[None]:
+        """The first unit that is added in this context serves as a title for the paragraphs after it."""
+        self._close(_NUMBERED_LEVEL)
+        first = len(layout.units)
+        yield
+        self._close(_NUMBERED_LEVEL)
+        self._open.append((_NUMBERED_LEVEL, first))
+
+    def _close(self, level: int) -> None:
+        while self._open and self._open[-1][0] >= level:
+            self._open.pop()
 
 
 def banners(text: str, start: int, end: int) -> Iterator[tuple[Range, int]]:
