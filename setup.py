@@ -1,5 +1,6 @@
 """Builds the native code, with the CPU kernels once for each instruction set. Without a compiler it is left out."""
 
+import copy
 import os
 import platform
 from pathlib import Path
@@ -24,13 +25,20 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 
 
 class BuildWithOpenMP(build_ext):
+    def finalize_options(self) -> None:
+        self.parallel = self.parallel or True  # on every core
+        super().finalize_options()
+
     def build_extension(self, extension: Extension) -> None:
+        # The variants are built at the same time and from one source, so each needs its own folder for object files.
+        builder = copy.copy(self)
+        builder.build_temp = os.path.join(self.build_temp, extension.name)
         try:
-            super().build_extension(extension)
+            build_ext.build_extension(builder, extension)
         except CCompilerError:  # Apple's compiler has no OpenMP
             extension.extra_compile_args = [flag for flag in extension.extra_compile_args if flag != "-fopenmp"]
             extension.extra_link_args = SANITIZERS
-            super().build_extension(extension)
+            build_ext.build_extension(builder, extension)
 
 
 def optional(name: str, source: Path, flags: list[str], link: list[str]) -> Extension:

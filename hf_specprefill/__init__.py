@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     )
     from .ecosystem.llmlingua import PromptCompressor
     from .integration.api import clear_cache, disable, enable, last_stats, load_compressor, load_drafter
+    from .quantisation.gguf_loader import load_gguf
+    from .quantisation.gguf_writer import save_gguf
+    from .quantisation.quantize import quantize
     from .training import Recipe, train
 
 __version__ = "0.1.0"
@@ -58,6 +61,9 @@ __all__ = [
     "last_stats",
     "load_compressor",
     "load_drafter",
+    "load_gguf",
+    "quantize",
+    "save_gguf",
     "train",
 ]
 
@@ -66,6 +72,9 @@ _MODULES = (
     "drafters",
     "decoding.stats",
     "integration.api",
+    "quantisation.quantize",
+    "quantisation.gguf_loader",
+    "quantisation.gguf_writer",
     "compression",
     "training",
     "ecosystem.llmlingua",

@@ -11,9 +11,10 @@ from tiny import TEXT, tiny_model
 from trained import dlite, owl
 
 from hf_specprefill.engine.state import SequenceState
-from hf_specprefill.evaluation import gguf_file, machine, pass_cost, peer, speed_report, sweep, workloads
+from hf_specprefill.evaluation import machine, pass_cost, peer, speed_report, sweep, workloads
 from hf_specprefill.evaluation.setups import STOCK
 from hf_specprefill.evaluation.speed import Run, Settings
+from hf_specprefill.quantisation.gguf_writer import write_gguf
 from hf_specprefill.tree import DraftTree
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 16}
@@ -224,14 +225,14 @@ def test_refusals(run, model_folder, options, word):
 
 def test_gguf_holds_the_weights_with_neighbours_paired(model, tmp_path):
     gguf = pytest.importorskip("gguf")
-    gguf_file.write_gguf(model, tmp_path / "model.gguf")
+    write_gguf(model, tmp_path / "model.gguf", matrices=torch.float16)
     tensors = {one.name: torch.tensor(one.data) for one in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
     assert sum(math.prod(one.shape) for one in tensors.values()) == model.num_parameters()
     heads = model.model.layers[1].self_attn
     assert torch.equal(tensors["blk.1.attn_v.weight"], heads.v_proj.weight.half())
     assert torch.equal(tensors["blk.1.attn_k.weight"][12:16], heads.k_proj.weight[[12, 18, 13, 19]].half())
-    assert "model types" in gguf_file.obstacle(tiny_model("gpt2"))
-    assert "sliding" in gguf_file.obstacle(tiny_model("mistral", sliding_window=8))
+    assert "model types" in peer.obstacle(tiny_model("gpt2"))
+    assert "sliding" in peer.obstacle(tiny_model("mistral", sliding_window=8))
 
 
 @pytest.mark.parametrize(
@@ -255,7 +256,7 @@ def test_llama_cpp_computes_the_same_model(llama_cpp, family, settings):
 
 def test_llama_cpp_with_other_logits_is_refused(llama_cpp, model, monkeypatch):
     write = peer.write_gguf
-    monkeypatch.setattr(peer, "write_gguf", lambda _, path: write(tiny_model(seed=1), path))
+    monkeypatch.setattr(peer, "write_gguf", lambda _, path, **options: write(tiny_model(seed=1), path, **options))
     with pytest.raises(ValueError, match="other logits"):
         peer.LlamaCpp(model, 100)
 

@@ -106,7 +106,7 @@ def test_a_damaged_model_gets_one_line(run, model_folder, damage, tmp_path):
 
 
 def test_exit_codes(run, model_folder, monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     run("generate", code=2)

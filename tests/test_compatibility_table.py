@@ -10,6 +10,7 @@ import torch
 from parity import ours
 from test_families import DYNAMIC, LONGROPE, encoder_decoder
 from test_options import ACCELERATED, FALLBACK
+from test_quantised_models import dense
 from test_setups import lora, offloaded_model, quantised, with_replaced_forward
 from tiny import tiny_inputs, tiny_model
 from transformers import DynamicCache
@@ -71,6 +72,7 @@ MODELS = {
     "PEFT prompt learning": lambda _: peft.get_peft_model(
         tiny_model(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     ),
+    "quantize or load_gguf": lambda _: sp.quantize(dense()),
     "bitsandbytes 4-bit": lambda folder: quantised(folder, load_in_4bit=True),
     "bitsandbytes 8-bit without outliers": lambda folder: quantised(folder, load_in_8bit=True, llm_int8_threshold=0.0),
     "bitsandbytes 8-bit with outliers": lambda folder: quantised(folder, load_in_8bit=True),

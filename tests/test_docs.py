@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from test_quantised_models import dense
 from tiny import TEXT
 from trained import prompts
 from transformers import AutoModelForCausalLM
@@ -21,7 +22,7 @@ def blocks(page):
 @pytest.mark.download
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem)
 def test_code(page, model_folder, tokenizer, tmp_path, monkeypatch):
-    model = AutoModelForCausalLM.from_pretrained(model_folder)
+    model = dense() if page.stem == "quantisation" else AutoModelForCausalLM.from_pretrained(model_folder)
     context = "The roof leaks. Ann signed the lease in May. The rent is due on Fridays. No pets are allowed."
     names = {"model": model, "tokenizer": tokenizer, "inputs": tokenizer(TEXT, return_tensors="pt"), "tools": None}
     names |= {"context": context, "messages": [{"role": "user", "content": context}], "prompts": prompts(6)}

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 from parity import Scripted, assert_drafts_like_stock
@@ -43,7 +44,8 @@ def backend(request, tmp_path_factory):
     if request.param != "16 lanes" or "avx512" in dispatch.runnable_variants() or not shutil.which("g++") or SANITIZED:
         pytest.skip("this CPU cannot run the variant")
     # Where AVX-512 cannot run, its vector width and tile are tested through the portable code.
-    library = tmp_path_factory.mktemp("wide") / "_wide.so"
+    run_folder = tmp_path_factory.getbasetemp()  # each worker of pytest-xdist has a folder inside the run's
+    library = (run_folder.parent if "PYTEST_XDIST_WORKER" in os.environ else run_folder) / "_wide.so"
     flags = [
         "-std=c++17",
         "-O1",
@@ -55,7 +57,9 @@ def backend(request, tmp_path_factory):
         "-DSP_MODULE=_wide",
     ]
     source = KERNELS / "module.cpp"
-    subprocess.run(["g++", *flags, "-I", sysconfig.get_path("include"), source, "-o", library], check=True)
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            subprocess.run(["g++", *flags, "-I", sysconfig.get_path("include"), source, "-o", library], check=True)
     return NativeBackend(
         "wide", importlib.util.module_from_spec(importlib.util.spec_from_file_location("_wide", library))
     )

@@ -132,6 +132,7 @@ FORMS = {
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "no last line feed": lambda text: text[:-1].encode(),
     "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16 without a byte order mark": lambda text: text.encode("utf-16-le"),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
 }
 
@@ -165,8 +166,8 @@ def test_messages(tmp_path):
         (b'{"text": 3}\n', r"bad\.jsonl:1: expected"),
         (b'{"messages": [3]}\n', r"bad\.jsonl:1: a message"),
         ('{"text": "é"}'.encode("latin-1"), "not valid UTF-8"),
-        ('{"text": "a"}'.encode("utf-16-le"), "without a byte order mark"),
-        (gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-9], "damaged gzip"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is binary"),
+        (gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-9], "damaged compressed file"),
     ],
 )
 def test_a_broken_file_is_named_with_its_line(tmp_path, content, message):

@@ -12,13 +12,16 @@ from typing import Annotated, Any
 import typer
 
 from ..textfiles import read_text
-from .models import Device, Dtype, choose_device, load_model
+from .models import Device, Dtype, Quantize, choose_device, load_model
 
+Load = Callable[[], tuple[Any, Any]]
 Results = Iterator[tuple[dict[str, Any], str]]  # the report so far, as JSON and as text
 
 
 def command(
-    model: Annotated[str | None, typer.Argument(help="A causal language model: a Hub name or a folder.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(help="A causal language model: a Hub name, a folder or a .gguf file.")
+    ] = None,
     prompts: Annotated[
         list[Path] | None, typer.Option(help="JSON Lines, or text with a prompt on each line; may be repeated.")
     ] = None,
@@ -79,6 +82,7 @@ def command(
         ),
     ] = None,
     conversations: Annotated[int | None, typer.Option(min=1, help="For --replay: take only the first ones.")] = None,
+    quantize: Quantize = None,
 ) -> None:
     """Time stock generation and llama.cpp against ours, interleaved prompt by prompt, and compare the tokens.
 
@@ -97,14 +101,17 @@ def command(
     if top_p is not None and not temperature:
         raise ValueError("--top-p needs a --temperature")
     sizes = _numbers("--nodes", nodes or ("1,4,8,16,32,64" if pass_cost else "1,8"), 1024 if pass_cost else 512)
+    if pass_cost and quantize:
+        raise ValueError("--pass-cost takes no --quantize")
+    load = partial(load_model, model or "", dtype, device, quantize=quantize)
     if model is None:
         cached = _numbers("--contexts", contexts, 200_000)
         results = _pass_costs(device, layers, [name for name in baselines.split(",") if name], cached, sizes)
     elif replay is not None:
         saved = None if json_file == Path("-") else json_file
-        results = _replay(model, dtype, device, setups, drafter or [], replay, conversations, saved)
+        results = _replay(load, setups, drafter or [], replay, conversations, saved)
     elif sweep is not None:
-        results = _sweep(model, dtype, device, setups, _numbers("--sweep", sweep, 200_000), sizes, repeats)
+        results = _sweep(load, setups, _numbers("--sweep", sweep, 200_000), sizes, repeats)
     else:
         from ..evaluation import speed, workloads
         from ..evaluation.setups import parse_setups
@@ -112,7 +119,7 @@ def command(
         names = None if setups is None else parse_setups(setups)
         batches = workloads.batched(_choose(model, prompts, per_group, lengths, document), batch_size)
         settings = speed.Settings(max_new_tokens, temperature, tree_size, fresh, share_prefill, top_p, min_new_tokens)
-        make = partial(_benchmark, model, dtype, device, settings, drafter, assistant, keep)
+        make = partial(_benchmark, load, dtype, device, settings, drafter, assistant, keep)
         results = _peaks(make, names or ["stock", "ours"], batches) if memory else _speeds(make(names), batches)
 
     from .. import hub
@@ -146,7 +153,7 @@ def _choose(model: str, files: list[Path] | None, per_group: int, lengths: str |
 
 
 def _benchmark(
-    name: str,
+    load: Load,
     dtype: str,
     device: str | None,
     settings: Any,
@@ -158,7 +165,7 @@ def _benchmark(
     from ..evaluation import peer, speed
     from ..integration.api import load_compressor
 
-    model, tokenizer = load_model(name, dtype, device)
+    model, tokenizer = load()
     if setups is None:
         setups = ["stock", "stock-fp32", "lookup", *["assistant"] * (assistant is not None)]
         setups += [*peer.LOOKUPS] * peer.is_available(model)
@@ -191,14 +198,12 @@ def _peaks(make: Callable[[list[str]], Any], setups: list[str], batches: list[An
         yield report, memory.render(report)
 
 
-def _sweep(
-    name: str, dtype: str, device: str | None, setups: str | None, contexts: list[int], sizes: list[int], repeats: int
-) -> Results:
+def _sweep(load: Load, setups: str | None, contexts: list[int], sizes: list[int], repeats: int) -> Results:
     from tqdm import tqdm
 
     from ..evaluation import peer, sweep
 
-    model, _ = load_model(name, dtype, device)
+    model, _ = load()
     names = ["stock-fp32", *["llama.cpp", "llama.cpp-flash"] * peer.is_available(model)]
     names = names if setups is None else [name.strip() for name in setups.split(",")]
     for report in tqdm(sweep.sweep(model, names, contexts, sizes, repeats), total=len(contexts), unit="length"):
@@ -206,9 +211,7 @@ def _sweep(
 
 
 def _replay(
-    name: str,
-    dtype: str,
-    device: str | None,
+    load: Load,
     setups: str | None,
     drafters: list[str],
     chats: Path,
@@ -225,7 +228,7 @@ def _replay(
         raise ValueError(f"the set-ups of --replay are {', '.join(NAMES)}, not {unknown[0]!r}")
     if len(drafters) > 1:
         raise ValueError("--replay takes one --drafter")
-    model, tokenizer = load_model(name, dtype, device)
+    model, tokenizer = load()
     if not names:
         names = [OURS, NO_REUSE, "stock", *["stock-fp32"] * (model.dtype.itemsize < 4)]
         names += ["llama.cpp", "llama.cpp-lookup"] * peer.is_available(model)

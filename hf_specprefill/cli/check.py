@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
 import typer
 
-from .models import Device, Dtype, Model, load_model
+from .models import Device, Dtype, Model, Quantize, load_model
 
 
-def command(model: Model, dtype: Dtype = "auto", device: Device = None) -> None:
+def command(
+    model: Model,
+    dtype: Dtype = "auto",
+    device: Device = None,
+    quantize: Quantize = None,
+    reference: Annotated[
+        str | None, typer.Option(help="For a .gguf file: the 16-bit model that it was made from.")
+    ] = None,
+) -> None:
     """Show which paths a model takes, and compare its tokens with stock generation. Exits with 1 on a mismatch.
 
     Example: hf-specprefill check HuggingFaceTB/SmolLM2-135M-Instruct
     """
+    from ..evaluation.divergence import all_logits, divergence, sample_texts
     from ..evaluation.parity import check
 
+    loaded, tokenizer = load_model(model, dtype, device, quantize=quantize)
     failed = False
-    for finding in check(*load_model(model, dtype, device)):
+    for finding in check(loaded, tokenizer):
         print(f"{finding.subject:<14}{finding.text}", flush=True)
         failed |= finding.failed
+    if original := reference or (quantize and model):
+        logits = all_logits(loaded, texts := sample_texts(loaded, tokenizer))
+        del loaded  # so that only one of the two is in memory
+        expected = all_logits(load_model(original, "auto", "cpu")[0], texts)
+        print(f"{'quantising':<14}{divergence(expected, logits)}")
     raise typer.Exit(int(failed))

@@ -8,7 +8,7 @@ import typer
 
 from ..defaults import DEFAULT_SCORER
 from .inputs import Scorer, hide_progress_in_pipes
-from .models import Device, Dtype, choose_device, load_model
+from .models import Device, Dtype, Quantize, choose_device, load_model
 
 
 def command(
@@ -44,6 +44,7 @@ def command(
     dtype: Dtype = "auto",
     device: Device = None,
     out: Annotated[Path | None, typer.Option(help="Save each result here; the same command then resumes.")] = None,
+    quantize: Quantize = None,
 ) -> None:
     """Measure what compression costs in answers, against the full prompt and simple baselines.
 
@@ -56,6 +57,8 @@ def command(
     from ..evaluation.accuracy.metrics import check_metric
     from ..integration.api import enable
 
+    if quantize is not None and model is None:
+        raise ValueError("--quantize needs a --model")
     steps = runner.plan([method.strip() for method in methods.split(",")], keep or [0.25])
     if metric:
         check_metric(metric, trust_remote_code)
@@ -76,8 +79,10 @@ def command(
     if not examples:
         raise ValueError("there are no rows to evaluate")
     examples = [example.scored_by(metric) for example in examples] if metric else examples
-    journal = Journal(out, {"model": model, "scorer": scorer, "dtype": dtype})
-    target = enable(load_model(model, dtype, device)[0], drafter=None, prefix_cache=0) if model else None
+    settings = {"model": model, "scorer": scorer, "dtype": dtype} | ({"quantize": quantize} if quantize else {})
+    journal, target = Journal(out, settings), None
+    if model:
+        target = enable(load_model(model, dtype, device, quantize=quantize)[0], drafter=None, prefix_cache=0)
     hide_progress_in_pipes()
     evaluator = runner.Evaluator(tokenizer, scorer, target, choose_device(device))
     print(report.table(evaluator.run(examples, steps, journal)))

@@ -9,7 +9,7 @@ import typer
 
 from .colours import coloured
 from .inputs import Scorer, list_files, read_documents
-from .models import Device, DrafterSource, Dtype, Model, load_model
+from .models import Device, DrafterSource, Dtype, Model, Quantize, load_model
 
 
 def command(
@@ -33,6 +33,7 @@ def command(
     ] = False,
     dtype: Dtype = "auto",
     device: Device = None,
+    quantize: Quantize = None,
 ) -> None:
     """Stream a model's answer, then print its speed to standard error.
 
@@ -55,7 +56,7 @@ def command(
         raise ValueError("--keep and --budget need a --file")
     Options(keep=keep, budget=budget)
     documents = read_documents(list_files(files or []), allow_empty=False)
-    loaded, tokenizer = load_model(model, dtype, device)
+    loaded, tokenizer = load_model(model, dtype, device, quantize=quantize)
     enable(loaded, load_drafter(loaded, drafter, tokenizer=tokenizer))
     chat = [{"role": "user", "content": "\n\n".join([*documents, prompt])}]
     prompt_ids = token_ids(chat, tokenizer) if documents and keep != 1 else []

@@ -9,9 +9,12 @@ import typer
 
 from ..checks import require
 
-Model = Annotated[str, typer.Argument(help="A causal language model: a Hub name or a folder.", show_default=False)]
+Model = Annotated[
+    str, typer.Argument(help="A causal language model: a Hub name, a folder or a .gguf file.", show_default=False)
+]
 Dtype = Annotated[str, typer.Option(help="auto (as stored), bfloat16, float16 or float32.")]
 Device = Annotated[str | None, typer.Option(help="A torch device. [default: the accelerator if there is one]")]
+Quantize = Annotated[str | None, typer.Option(help="Round the weights to q4_0 or q8_0, on the CPU. This is lossy.")]
 DrafterSource = Annotated[str | None, typer.Option("--drafter", help="A saved drafter to use: a folder or Hub name.")]
 
 
@@ -29,17 +32,31 @@ def choose_device(name: str | None) -> Any:
 
 
 def load_model(
-    name: str, dtype: str, device: str | None, adapter: str | None = None, in_4bit: bool = False
+    name: str,
+    dtype: str,
+    device: str | None,
+    adapter: str | None = None,
+    in_4bit: bool = False,
+    *,
+    quantize: str | None = None,
 ) -> tuple[Any, Any]:
     """The model and its tokenizer."""
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
     from transformers.utils.logging import disable_progress_bar
 
+    from ..compat.gguf_files import is_gguf
     from ..compat.loading import from_pretrained, load_tokenizer
+    from ..quantisation import quantize as quantisation
+    from ..quantisation.gguf_loader import load_gguf
 
     if dtype not in ("auto", "bfloat16", "float16", "float32"):
         raise ValueError(f"--dtype must be auto, bfloat16, float16 or float32, not {dtype!r}")
-    place = choose_device(device)
+    if quantize is not None:
+        quantisation.check_format(quantize)
+    is_packed = quantize is not None or is_gguf(name)
+    if is_packed and (in_4bit or device not in (None, "cpu")):
+        raise ValueError("--quantize and .gguf files run on the CPU, and without bitsandbytes")
+    place = choose_device("cpu" if is_packed else device)
     if not sys.stderr.isatty():
         disable_progress_bar()
     options: dict[str, Any] = {}
@@ -47,7 +64,12 @@ def load_model(
         require("bitsandbytes", "bitsandbytes")
         options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": place}
     peft = require("peft", "peft") if adapter else None
-    model = from_pretrained(AutoModelForCausalLM, name, dtype=dtype, **options)
+    if is_gguf(name):
+        model, tokenizer = load_gguf(name, dtype=dtype)
+    else:
+        model, tokenizer = from_pretrained(AutoModelForCausalLM, name, dtype=dtype, **options), load_tokenizer(name)
+    if quantize is not None:
+        quantisation.quantize(model, quantize)
     if peft is not None:
         model = peft.PeftModel.from_pretrained(model, adapter)
-    return model if in_4bit else model.to(place), load_tokenizer(name)
+    return model if in_4bit else model.to(place), tokenizer

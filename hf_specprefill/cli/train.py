@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from .models import Device, Dtype, Model, load_model
+from .models import Device, Dtype, Model, Quantize, load_model
 
 
 def command(
@@ -27,6 +27,7 @@ def command(
     license: Annotated[str | None, typer.Option(help="The model card's licence, such as apache-2.0.")] = None,
     dtype: Dtype = "auto",
     device: Device = None,
+    quantize: Quantize = None,
 ) -> None:
     """Train a draft head for a model. Run the same command again to resume.
 
@@ -34,6 +35,7 @@ def command(
     """
     from accelerate import PartialState
 
+    from ..compat.gguf_files import is_gguf
     from ..drafters.stored import check_destination
     from ..training import train
     from ..training.prompts import read_chats
@@ -44,8 +46,10 @@ def command(
     out = out or Path(f"{head}-{Path(model).name.lower()}")
     check_destination(out)
     chats = read_chats(data)  # before the model loads, so that a bad file is refused at once
-    processes = PartialState(cpu=device == "cpu")
-    loaded, tokenizer = load_model(model, dtype, device or str(processes.device), adapter, load_in_4bit)
+    processes = PartialState(cpu=device == "cpu" or quantize is not None or is_gguf(model))
+    loaded, tokenizer = load_model(
+        model, dtype, device or str(processes.device), adapter, load_in_4bit, quantize=quantize
+    )
     options = {"tokenizer": tokenizer, "work": work, "data_name": data_name or data.name, "license": license}
     record = train(loaded, config, chats, out, recipe=settings, **options).head.config.training
     if processes.is_main_process:

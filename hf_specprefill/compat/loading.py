@@ -7,11 +7,18 @@ import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from huggingface_hub import constants
 from transformers import AutoConfig, AutoTokenizer
 
+from .gguf_files import is_gguf
+from .gguf_tokenizers import read_tokenizer
+
 logger = logging.getLogger(__name__)
+
+# Reading a vocabulary from a GGUF file takes seconds, so `tokenizer_of` takes one that is still in use.
+_GGUF_TOKENIZERS: WeakValueDictionary[tuple[Path, int], Any] = WeakValueDictionary()
 
 
 def from_pretrained(kind: Any, name: str | os.PathLike[str], **options: Any) -> Any:
@@ -23,11 +30,27 @@ def from_pretrained(kind: Any, name: str | os.PathLike[str], **options: Any) -> 
 
 
 def load_tokenizer(name: str | os.PathLike[str], advice: str = "", **options: Any) -> Any:
-    tokenizer = from_pretrained(AutoTokenizer, name, **options)
+    tokenizer = _gguf_tokenizer(Path(name)) if is_gguf(name) else from_pretrained(AutoTokenizer, name, **options)
     # For a folder without tokenizer files, some families build a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise ValueError(f"{name} holds no tokenizer{advice}")
     return tokenizer
+
+
+def _gguf_tokenizer(path: Path) -> Any:
+    try:
+        tokenizer = read_tokenizer(path)
+    except OSError:
+        raise
+    except Exception as error:  # the tokenizers library raises plain exceptions
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"cannot load a tokenizer from {path}: {reason}") from error
+    _GGUF_TOKENIZERS[_file_version(path)] = tokenizer
+    return tokenizer
+
+
+def _file_version(path: Path) -> tuple[Path, int]:
+    return path.absolute(), path.stat().st_mtime_ns
 
 
 def tokenizer_of(model_or_config: Any, advice: str = "") -> Any:
@@ -39,6 +62,8 @@ def tokenizer_of(model_or_config: Any, advice: str = "") -> Any:
     config = getattr(model_or_config, "config", model_or_config)
     if not (name := config.name_or_path):
         raise ValueError(f"this {config.model_type} model was not loaded by name, so it has no tokenizer{advice}")
+    if is_gguf(name):
+        return _GGUF_TOKENIZERS.get(_file_version(Path(name))) or load_tokenizer(name, advice)
     revision = _revision_of(config)
     try:
         tokenizer = load_tokenizer(name, advice, revision=revision, local_files_only=True)

@@ -12,6 +12,7 @@ from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerBase
 
 from ..checks import check_count
+from ..compat.gguf_files import is_gguf
 from ..compat.loading import from_pretrained, load_tokenizer, tokenizer_of
 from ..compat.wrappers import innermost
 from ..defaults import DEFAULT_CROSS_ENCODER, DEFAULT_SCORER
@@ -106,6 +107,8 @@ def load_compressor(
 
 def load_scorer(name: StrPath, device: Any) -> Any:
     """A cross-encoder or a causal language model, as its config says."""
+    if is_gguf(name):
+        raise ValueError(f"to score with {name}, load it with load_gguf and pass the model as the scorer")
     architectures = from_pretrained(AutoConfig, name).architectures or ()
     is_cross_encoder = any(architecture.endswith(_CROSS_ENCODER) for architecture in architectures)
     kind = AutoModelForSequenceClassification if is_cross_encoder else AutoModelForCausalLM

@@ -8,7 +8,10 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from ..compat.loading import tokenizer_of
+from ..kernels.matrix import BlockLayer
 
 
 class Target:
@@ -26,7 +29,9 @@ class Target:
     def of(cls, model: Any, tokenizer: Any = None) -> Target:
         target = cls(model.config, tokenizer)
         with suppress(NotImplementedError):  # a model without a table, or with an offloaded one
-            table = getattr(model.get_input_embeddings(), "weight", None)
+            table = getattr(embedding := model.get_input_embeddings(), "weight", None)
+            if isinstance(embedding, BlockLayer):
+                table = embedding.rows(torch.arange(min(256, embedding.matrix().rows)))
             if table is not None and table.ndim == 2 and table.is_floating_point() and not table.is_meta:
                 target.sketch = [float(f"{value:.3g}") for value in table[32:256:28, :16].flatten().tolist()]
         return target

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.cpu.backend import NativeBackend
+from ..kernels.matrix import BlockLayer
 from ..kernels.reference import TorchBackend
 
 
@@ -36,6 +37,8 @@ class Weights:
     @torch.no_grad()
     def output_rows(self, tokens: Tensor) -> Tensor:
         """The rows [tokens, hidden size] of the target's output layer, in fp32 and on the tokens' device."""
+        if isinstance(self.output, BlockLayer):
+            return self.output.rows(tokens).to(tokens.device)
         return self._output_table[tokens.to(self._output_table.device)].to(tokens.device, torch.float32)
 
     @cached_property
@@ -43,6 +46,6 @@ class Weights:
         weight = self.output.weight
         if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta:
             return weight
-        # A quantised or offloaded layer shows its matrix when it is applied to the identity.
+        # A layer that is offloaded, or quantised by another library, shows its matrix when applied to the identity.
         identity = torch.eye(self.output.in_features, dtype=self._model_dtype, device=self.device)
         return (self.output(identity) - self.output(0 * identity[:1])).T

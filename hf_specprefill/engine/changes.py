@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from ..compat.quantisers import all_stored_tensors
 from ..models.families import follows_length
 from .view import forward_attributes, has_global_hooks
 
@@ -123,8 +124,7 @@ class WeightsWatch:
         self._checksums: dict[nn.Module, np.ndarray] = {}
 
     def _tensors(self) -> list[Tensor]:
-        tensors = chain.from_iterable(self._containers)
-        return [one if type(one) in _PLAIN else one.data for one in tensors if one is not None]
+        return all_stored_tensors(self._containers)
 
     def _current_layout(self) -> list[tuple[Any, ...]]:
         return [
@@ -156,7 +156,7 @@ class WeightsWatch:
         """Remember the embeddings of these tokens and positions, and start a new version if any has changed."""
         current = []
         for table, by_token in self._tables:
-            if _is_plain(weight := table.weight) and not weight.is_meta:
+            if _is_plain(weight := table.weight) and weight.is_floating_point() and not weight.is_meta:
                 rows = np.unique((codes & 0xFFFFFFFF if by_token else codes >> 32).clip(0, len(weight) - 1))
                 current.append((table, rows, _checksums(weight, rows)))
         with self._lock:

@@ -11,7 +11,7 @@ import torch
 from ..kernels.cpu.backend import NativeBackend
 from ..kernels.dispatch import choose_backend, prefills_on_torch
 from ..kernels.reference import TorchBackend
-from ..models.families import check_model, layer_windows
+from ..models.families import check_model, layer_windows, narrow_cache_dtype
 from .changes import Structure, WeightsWatch
 from .forward import ModelForward
 from .passes import Pass, PassOptions, PassResult
@@ -40,6 +40,8 @@ class Engine:
         self._prefill_runner = ModelForward(model, TorchBackend()) if prefills_on_torch(model, backend) else None
         self.is_exact = stack is not None and self._prefill_runner is None
         """Whether a token's bits are known not to depend on the rest of its pass."""
+        self.narrow_cache_dtype = narrow_cache_dtype(model)
+        """The type of the keys and values, where that is narrower than the model's."""
         self.structure, self.weights = Structure(model), WeightsWatch(model)
 
     @property

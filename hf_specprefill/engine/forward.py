@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from ..errors import Unsupported
 from ..kernels.layout import Layout, upload
 from ..kernels.reference import AttentionRule, TorchBackend
-from ..models.families import layer_windows
+from ..models.families import layer_windows, narrow_cache_dtype
 from .passes import Pass, PassResult
 from .state import KeyValueForm
-from .view import View
+from .view import View, may_get_kernels
 
 # Arguments that models pass through to their attention function and that do not change its result.
 _INERT = frozenset(
@@ -51,9 +51,10 @@ class ModelForward:
         self._n_layers = len(windows)
         self._device = torch.device("cpu") if model.device.type == "meta" else model.device
         # Stock SDPA attention drops the soft cap where it accepts it at all, and stock is what we have to equal.
-        view = View(model, partial(_attend, backend, windows, model.config._attn_implementation != "sdpa"))
+        applies_softcap = model.config._attn_implementation != "sdpa"
+        view = View(model, partial(_attend, backend, windows, applies_softcap, narrow_cache_dtype(model)))
         for module in view.copies:
-            if type(module) is nn.Linear and (forward := backend.linear_forward(module)):
+            if may_get_kernels(module) and (forward := backend.linear_forward(module)):
                 view.replace_forward(module, forward)
         self._root = root = view.root
         stacks = (module for module in root.modules() if isinstance(module, nn.ModuleList))
@@ -92,6 +93,7 @@ def _attend(
     backend: TorchBackend,
     windows: list[int | None],
     applies_softcap: bool,
+    cache_dtype: torch.dtype | None,
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -116,6 +118,9 @@ def _attend(
         raise Unsupported("the model's attention and its cache disagree about the sliding window")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     rule = AttentionRule(scale, sliding_window, softcap if applies_softcap else None, s_aux)
+    dtype = value.dtype
+    if cache_dtype is not None:
+        query, key, value = (x.to(cache_dtype) for x in (query, key, value))
     form = KeyValueForm.of(key[0], value[0])
     caches = [state.buffers(layer, form) for state in running.batch.states]
     queries, keys, values = (x[0].transpose(0, 1) for x in (query, key, value))
@@ -125,7 +130,7 @@ def _attend(
         running.queries[layer] = query[0], rule
     if layer + 1 == running.batch.options.depth:
         raise _PassEnded
-    return out[None], None
+    return out[None].to(dtype), None
 
 
 def _tap_layer(layer: int, module: nn.Module, inputs: Any, output: Any) -> None:

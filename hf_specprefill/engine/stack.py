@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..compat.quantisers import all_stored_tensors
 from ..errors import Unsupported
 from ..kernels.cpu.backend import NativeBackend
 from ..kernels.layout import Layout
-from ..kernels.matrix import Matrix
-from ..kernels.operands import operand, optional_operand
+from ..kernels.matrix import Matrix, has_block_layers
+from ..kernels.operands import FORMATS, operand, optional_operand
 from ..kernels.reference import AttentionRule
 from ..models.decoder import Decoder, Projection, attention_windows, describe_decoder
-from ..models.families import layer_windows
+from ..models.families import layer_windows, narrow_cache_dtype
 from .forward import ModelForward, with_slots
 from .passes import Pass, PassResult
 from .state import KeyValueForm, SequenceState
@@ -32,8 +33,14 @@ class _Binding(NamedTuple):
 
 
 class NativeStack:
-    def __init__(self, decoder: Decoder, windows: list[int | None], backend: NativeBackend) -> None:
-        self._decoder, self._backend = decoder, backend
+    def __init__(
+        self,
+        decoder: Decoder,
+        windows: list[int | None],
+        backend: NativeBackend,
+        cache_dtype: torch.dtype | None = None,
+    ) -> None:
+        self._decoder, self._backend, self.cache_dtype = decoder, backend, cache_dtype
         self._rules = [
             AttentionRule(layer.scale, window) for layer, window in zip(decoder.layers, windows, strict=True)
         ]
@@ -48,7 +55,7 @@ class NativeStack:
         """The stack of a model that nothing watches, or None unless it computes what the model's own code does."""
         if (decoder := describe_decoder(model)) is None or attention_windows(model) != layer_windows(model.config):
             return None
-        stack = cls(decoder, attention_windows(model), backend)
+        stack = cls(decoder, attention_windows(model), backend, narrow_cache_dtype(model))
         try:
             stack._bind()
             return stack if _agrees_with_model(model, backend) else None
@@ -60,7 +67,7 @@ class NativeStack:
 
         A logits processor or a streamer can move the weights between two passes, so every pass looks again.
         """
-        tensors = [tensor for parameters in self._parameters for tensor in parameters if tensor is not None]
+        tensors = all_stored_tensors(self._parameters)
         storages = [tensor.untyped_storage() for tensor in tensors]
         addresses, sizes = [tensor.data_ptr() for tensor in tensors], [storage.nbytes() for storage in storages]
         binding = self._binding
@@ -68,6 +75,7 @@ class NativeStack:
             return binding, storages
         decoder, layers, n_heads, forms = self._decoder, [], [], []
         like = decoder.final_norm.weight
+        cache_dtype = self.cache_dtype or like.dtype
         for layer, rule in zip(decoder.layers, self._rules, strict=True):
             matrices = {name: _matrix(projection) for name, projection in layer.projections.items()}
             parts: dict[str, Any] = {name: matrix.operand() for name, matrix in matrices.items()}
@@ -75,9 +83,13 @@ class NativeStack:
             layers.append({**parts, "scale": rule.scale, "window": rule.window, "residual_scale": layer.residual_scale})
             n_heads.append(matrices["query"].rows // decoder.head_dim)
             n_kv_heads = matrices["key"].rows // decoder.head_dim
-            forms.append(KeyValueForm(n_kv_heads, decoder.head_dim, decoder.head_dim, like.dtype, like.device))
+            forms.append(KeyValueForm(n_kv_heads, decoder.head_dim, decoder.head_dim, cache_dtype, like.device))
         handle = self._backend.module.make_stack(
-            layers=layers, final_norm=_norm(decoder.final_norm), hidden_size=len(like), head_dim=decoder.head_dim
+            layers=layers,
+            final_norm=_norm(decoder.final_norm),
+            hidden_size=len(like),
+            cache_format=FORMATS[cache_dtype],
+            head_dim=decoder.head_dim,
         )
         binding = self._binding = _Binding(handle, addresses, sizes, n_heads, forms)
         return binding, storages
@@ -151,11 +163,15 @@ def _agrees_with_model(model: Any, backend: NativeBackend) -> bool:
     assert decoder is not None
     tokens = [decoder.embedding.num_embeddings * n // 7 for n in (1, 2, 3)]
     results = []
-    for runner in (ModelForward(short, backend), NativeStack(decoder, attention_windows(short), backend)):
+    for runner in (
+        ModelForward(short, backend),
+        NativeStack(decoder, attention_windows(short), backend, narrow_cache_dtype(model)),
+    ):
         batch, state = Pass(), SequenceState(capacity=len(tokens))
         batch.add_chain(state, tokens, n_wanted=len(tokens))
         results.append([runner.run(batch).logits, *state.layers[0].tensors])
-    tolerance = max(4 * torch.finfo(model.dtype).eps, 1e-4)
+    # Where activations are rounded to int8, the smallest difference can become a whole step.
+    tolerance = max(4 * torch.finfo(model.dtype).eps, 0.05 if has_block_layers(model) else 1e-4)
     return all(is_close(ours, expected, tolerance) for expected, ours in zip(*results, strict=True))
 
 

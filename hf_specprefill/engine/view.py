@@ -16,6 +16,7 @@ from torch import nn
 from transformers import AttentionInterface, PreTrainedConfig
 
 from ..errors import Unsupported
+from ..kernels.foreign import codes_of
 
 T = TypeVar("T")
 Attend = Callable[..., tuple[torch.Tensor, None]]
@@ -74,7 +75,7 @@ class View:
 
     def _copy(self, module: Any) -> Any:
         # Leaves are shared, since rotary and quantised layers keep state between calls. Linear layers get kernels.
-        if module is None or not (module._modules or type(module) is nn.Linear):
+        if module is None or not (module._modules or may_get_kernels(module)):
             return module
         clone = object.__new__(type(module))
         state = vars(clone)
@@ -109,6 +110,11 @@ class View:
             parent._modules[name] = clone
         self.copies.add(clone)
         return clone
+
+
+def may_get_kernels(module: nn.Module) -> bool:
+    """Whether this is a linear layer whose `forward` a backend may replace in a view."""
+    return type(module) is nn.Linear or (isinstance(module, nn.Linear) and codes_of(module) is not None)
 
 
 def _rebind_forward(clone: nn.Module) -> bool:

@@ -14,6 +14,7 @@ from ..drafters import SuffixDrafter
 from ..engine.engine import Engine
 from ..errors import Unsupported
 from ..integration.api import enable, last_stats
+from ..kernels.matrix import has_block_layers
 from .workloads import encode
 
 _NEAR_TIE = 8  # steps of the model's dtype at the largest logit; rounding alone reaches about three in bf16
@@ -87,7 +88,8 @@ def _compare(subject: str, model: Any, inputs: dict[str, Tensor], sampled: bool)
     compared = min((difference.step + 1 for difference in differences), default=len(stock.logits))
     theirs = torch.stack(stock.logits[:compared])
     error = float((theirs - torch.stack(ours.logits[:compared])).nan_to_num().abs().max())
-    tolerance = max(_NEAR_TIE * torch.finfo(model.dtype).eps, 1e-4) * float(theirs.nan_to_num(neginf=0).abs().max())
+    step = max(torch.finfo(model.dtype).eps, 1 / 127 if has_block_layers(model) else 0)  # of int8 activations
+    tolerance = max(_NEAR_TIE * step, 1e-4) * float(theirs.nan_to_num(neginf=0).abs().max())
     detail = f"logits within {error:.2g}, {stats.accepted} drafts accepted"
     if error > tolerance:
         return Finding(subject, f"MISMATCH: {detail}. Do not enable this model, and please report it.", failed=True)

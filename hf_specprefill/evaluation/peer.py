@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: the same weights in f16, the same token ids and threads, and otherwise its own defaults.
+"""llama.cpp as a peer: the same weights, token ids and threads, and otherwise its own defaults.
 
 It is driven through its C interface. The bindings' `Llama` class would slow it down, by keeping the logits of every
 prompt token when it drafts.
@@ -18,8 +18,11 @@ import numpy as np
 import torch
 
 from ..checks import require
+from ..compat.gguf_files import is_gguf, open_gguf
 from ..drafters.suffix import common_prefix
-from .gguf_file import obstacle, write_gguf
+from ..kernels.matrix import has_block_layers
+from ..quantisation.gguf_loader import is_quantised
+from ..quantisation.gguf_writer import llama_cpp_obstacle, write_gguf
 
 LOOKUPS = {"llama.cpp": 0, "llama.cpp-lookup": 10, "llama.cpp-lookup2": 2}
 """Drafted tokens by set-up: the bindings' default is 10, and they recommend 2 for a CPU."""
@@ -28,7 +31,20 @@ _BATCH = 512
 
 
 def is_available(model: Any) -> bool:
-    return all(map(find_spec, ("llama_cpp", "gguf"))) and obstacle(model) is None
+    return find_spec("llama_cpp") is not None and obstacle(model) is None
+
+
+def obstacle(model: Any) -> str | None:
+    if model.device.type != "cpu" or getattr(model, "is_quantized", False):
+        return "the model must be on the CPU, and not quantised by another library"
+    return llama_cpp_obstacle(model)
+
+
+def _own_file(model: Any) -> Path | None:
+    """The GGUF file that a model was loaded from, unless it was a 16-bit one and the model has since been quantised."""
+    if not is_gguf(path := Path(model.config.name_or_path)):
+        return None
+    return path if not has_block_layers(model) or is_quantised(open_gguf(path).tensors) else None
 
 
 class LlamaCpp:
@@ -42,7 +58,8 @@ class LlamaCpp:
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         api.llama_backend_init()
         folder = tempfile.TemporaryDirectory()
-        write_gguf(model, path := Path(folder.name) / "model.gguf")
+        if (path := _own_file(model)) is None:
+            write_gguf(model, path := Path(folder.name) / "model.gguf", matrices=torch.float16)
         placement, options = api.llama_model_default_params(), api.llama_context_default_params()
         placement.n_gpu_layers = 0
         options.n_ctx = window + max(LOOKUPS.values()) + 1

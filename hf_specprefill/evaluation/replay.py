@@ -89,7 +89,11 @@ class Replay:
     def _resume(self, path: Path) -> None:
         report = read_json(path)
         hub.check_format(report, FORMAT, VERSION, path)
-        changed = [name for name in ("model", "dtype", "hardware", "drafter") if report.get(name) != self._header[name]]
+        changed = [
+            name
+            for name in ("model", "dtype", "quantisation", "hardware", "drafter")
+            if report.get(name) != self._header[name]
+        ]
         try:
             self._runs = {name: [Run(**run) for run in runs] for name, runs in report["runs"].items()}
         except (AttributeError, KeyError, TypeError) as error:

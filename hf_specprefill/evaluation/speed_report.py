@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 
+from ..quantisation.layers import Packed
 from .machine import hardware, weight_bytes
 from .peer import LOOKUPS
 from .speed import Run, Settings
@@ -27,13 +28,15 @@ def header(name: str, version: int, model: Any) -> dict[str, Any]:
         "format_version": version,
         "model": model.name_or_path,
         "dtype": str(model.dtype).removeprefix("torch."),
+        "quantisation": sorted({module.format_name for module in model.modules() if isinstance(module, Packed)}),
         "hardware": hardware(model.device),
         "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
     }
 
 
 def title(report: dict[str, Any]) -> str:
-    return f"{report['model']}, {report['dtype']}, on {report['hardware']}"
+    formats = ", ".join([*report.get("quantisation", ()), report["dtype"]])
+    return f"{report['model']}, {formats}, on {report['hardware']}"
 
 
 def build(model: Any, settings: Settings, runs: Sequence[Run], bandwidth: float | None = None) -> dict[str, Any]:

@@ -81,7 +81,7 @@ class AcceleratedCall:
             max(prompt.n_positions for prompt in self._prompts) + max_new_tokens,
         )
         if self._past:
-            states = import_cache(cache, self._mask[:, : self._past], engine.windows)
+            states = import_cache(cache, self._mask[:, : self._past], engine)
             for prompt, state in zip(self._prompts, states, strict=True):
                 prompt.state = state
 
@@ -135,7 +135,9 @@ class AcceleratedCall:
         mask = torch.cat([self._mask, self._mask.new_ones(len(self._mask), self._transcript.steps - 1)], 1)
         if consume := not self._prefill.will_keep:
             self._prefill.close(keep=False)
-        export_cache([prompt.state for prompt in self._prompts], mask, self._past, self._cache, consume=consume)
+        export_cache(
+            [prompt.state for prompt in self._prompts], mask, self._past, self._cache, self._engine, consume=consume
+        )
 
 
 def _full_mask(input_ids: Tensor, given: Tensor | None, config: Any, past: int) -> Tensor:

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers import cache_utils
 
+from ..engine.engine import Engine
 from ..engine.state import KeyValueForm, KeyValues, SequenceState
 from ..errors import Unsupported
 
@@ -33,12 +35,12 @@ def cached_length(cache: Any) -> int:
     return int(cache.get_seq_length())
 
 
-def import_cache(source: Any, mask: Tensor, windows: Sequence[int | None]) -> list[SequenceState]:
+def import_cache(source: Any, mask: Tensor, engine: Engine) -> list[SequenceState]:
     """A state for each row, with the real tokens of `source`, which `mask` [rows, columns] marks.
 
     The first pass raises `Unsupported` if the states do not have the model's shape, dtype and device.
     """
-    rows, columns = mask.shape
+    (rows, columns), windows = mask.shape, engine.windows
     if len(source.layers) != len(windows):
         raise Unsupported("the cache and the model have different numbers of layers")
     # Which tokens a cache holds is not known, so these states can never serve as a prefix.
@@ -51,6 +53,8 @@ def import_cache(source: Any, mask: Tensor, windows: Sequence[int | None]) -> li
             raise Unsupported("the cache has dropped tokens that the model attends to")
         for row, (state, real) in enumerate(zip(states, mask, strict=True)):
             keys, values = layer.keys[row], layer.values[row]
+            if engine.narrow_cache_dtype is not None and keys.dtype == torch.float32:
+                keys, values = keys.to(engine.narrow_cache_dtype), values.to(engine.narrow_cache_dtype)
             kept = real[columns - held :].nonzero()[:, 0].to(keys.device)
             state.layers[index] = KeyValues(KeyValueForm.of(keys, values), state.length)
             for buffer, stored in zip(state.layers[index].tensors, (keys, values), strict=True):
@@ -58,7 +62,9 @@ def import_cache(source: Any, mask: Tensor, windows: Sequence[int | None]) -> li
     return states
 
 
-def export_cache(states: Sequence[SequenceState], mask: Tensor, past: int, target: Any, *, consume: bool) -> None:
+def export_cache(
+    states: Sequence[SequenceState], mask: Tensor, past: int, target: Any, engine: Engine, *, consume: bool
+) -> None:
     """Append the columns of `mask` from `past` on to `target`, with zeros for padding.
 
     With `consume`, each layer of the states is freed as soon as it has been copied.
@@ -72,4 +78,4 @@ def export_cache(states: Sequence[SequenceState], mask: Tensor, past: int, targe
             for row, (state, buffer) in enumerate(zip(states, buffers, strict=True)):
                 columns = mask[row, past:].nonzero()[:, 0].to(buffer.device)
                 padded[-1][row].index_copy_(1, columns, buffer[:, state.length - len(columns) : state.length])
-        target.update(*padded, index)
+        target.update(*(x if engine.narrow_cache_dtype is None else x.float() for x in padded), index)

@@ -13,6 +13,7 @@ import torch
 
 from .cpu.backend import NativeBackend
 from .cpu.self_check import agrees_with_reference
+from .matrix import has_block_layers
 from .reference import TorchBackend
 
 VARIANTS = ("avx512", "avx2", "portable")
@@ -23,20 +24,33 @@ _WIDE_MODEL = 1024  # the hidden size from which torch's matrix hardware saves a
 
 def choose_backend(model: Any, kernels: bool = True) -> TorchBackend:
     """The native kernels on a CPU, Triton's on a GPU, else torch. `HF_SPECPREFILL_KERNELS` forces one of them."""
-    forced = os.environ.get("HF_SPECPREFILL_KERNELS")
-    if forced and forced not in (*VARIANTS, "triton", "torch"):
-        raise ValueError(f"HF_SPECPREFILL_KERNELS must be {', '.join(VARIANTS)}, triton or torch, not {forced!r}")
+    forced = _forced()
     if not kernels or forced == "torch":
         return _TORCH
     if forced == "triton" or (not forced and model.device.type == "cuda"):
         return _triton_backend()
     if model.device.type not in ("cpu", "meta") or torch.is_autocast_enabled("cpu"):
         return _TORCH
-    if not forced:
-        return _TORCH if _is_outrun(backend := _best_backend(), model.dtype) else backend
+    backend = cpu_backend()
+    return _TORCH if not forced and _is_outrun(backend, model.dtype) and not has_block_layers(model) else backend
+
+
+def cpu_backend() -> TorchBackend:
+    """The best native kernels that work here, or those that are forced. Without any, it is torch."""
+    if not (forced := _forced()):
+        return _best_backend()
+    if forced not in VARIANTS:
+        return _TORCH
     if forced not in runnable_variants():
         raise ValueError(f"HF_SPECPREFILL_KERNELS={forced}: that variant was not built, or this CPU cannot run it")
     return _verified(forced) or _TORCH
+
+
+def _forced() -> str | None:
+    forced = os.environ.get("HF_SPECPREFILL_KERNELS")
+    if forced and forced not in (*VARIANTS, "triton", "torch"):
+        raise ValueError(f"HF_SPECPREFILL_KERNELS must be {', '.join(VARIANTS)}, triton or torch, not {forced!r}")
+    return forced
 
 
 def prefills_on_torch(model: Any, backend: TorchBackend) -> bool:
@@ -44,9 +58,9 @@ def prefills_on_torch(model: Any, backend: TorchBackend) -> bool:
 
     That depends on the hardware alone and not on a timing, so that every process gives the same answers.
     """
-    if not isinstance(backend, NativeBackend) or os.environ.get("HF_SPECPREFILL_KERNELS"):
+    if not isinstance(backend, NativeBackend) or _forced():
         return False
-    if model.config.hidden_size < _WIDE_MODEL:
+    if model.config.hidden_size < _WIDE_MODEL or has_block_layers(model):
         return False
     if model.dtype == torch.float32:
         return backend.name == "cpu-portable"

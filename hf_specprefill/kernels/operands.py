@@ -9,16 +9,20 @@ import torch
 from torch import Tensor, nn
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_BYTES = 3  # the format of the 8-bit integer tensors that hold quantised weights
 
 Operand = tuple[int, int, torch.Size, torch.UntypedStorage]
 """The address, format and shape of a tensor, and its storage, which lives for as long as the operand does."""
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """Whether a tensor is plain contiguous memory on the CPU. Subclasses are quantised or sharded."""
+    """Whether a tensor is plain contiguous memory on the CPU, of a floating-point type that the kernels know."""
+    return tensor.dtype in FORMATS and is_plain_memory(tensor)
+
+
+def is_plain_memory(tensor: Tensor) -> bool:
     return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and tensor.dtype in FORMATS
+        type(tensor) in (Tensor, nn.Parameter)  # subclasses are quantised or sharded
         and tensor.is_cpu
         and tensor.layout == torch.strided
         and tensor.is_contiguous()
@@ -30,12 +34,13 @@ def is_readable(tensor: Tensor) -> bool:
 
 def operand(tensor: Tensor) -> Operand:
     """Describe a tensor for one native call. A tensor that others can reach may move before the next one."""
-    if not is_readable(tensor):
+    code = _BYTES if tensor.dtype in (torch.uint8, torch.int8) else FORMATS.get(tensor.dtype)
+    if code is None or not is_plain_memory(tensor):
         raise ValueError(
             f"the native kernels cannot read this {type(tensor).__name__} of {tensor.dtype} on {tensor.device}, with "
             f"shape {list(tensor.shape)}"
         )
-    return tensor.data_ptr(), FORMATS[tensor.dtype], tensor.shape, tensor.untyped_storage()
+    return tensor.data_ptr(), code, tensor.shape, tensor.untyped_storage()
 
 
 def optional_operand(tensor: Tensor | None) -> Operand | None:

@@ -47,7 +47,7 @@ class TorchBackend:
     name = "torch"
     description = "the model's own layers with an in-place cache; kernels need a compiler (CPU) or Triton (GPU)"
 
-    def linear_forward(self, module: nn.Linear) -> Callable[..., Tensor] | None:
+    def linear_forward(self, module: nn.Module) -> Callable[..., Tensor] | None:
         """A function to run in place of this layer's `forward`, if the backend has a faster one."""
         return None
 

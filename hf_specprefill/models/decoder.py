@@ -12,11 +12,20 @@ from typing import Any
 from torch import nn
 
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite", "GraniteMoeHybrid")
-_LIBRARIES = ("transformers.", "torch.", "kernels.")
+_LIBRARIES = ("transformers.", "torch.", "kernels.", "bitsandbytes.", "hf_specprefill.")
 _PARTS = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding")
 _KNOWN_CLASSES = frozenset(
     {f"{family}{part}" for family in _FAMILIES for part in _PARTS}
-    | {"Embedding", "Linear", "ModuleList", "SiLU", "SiLUActivation"}
+    | {
+        "Embedding",
+        "Linear",
+        "Linear4bit",
+        "ModuleList",
+        "QuantizedEmbedding",
+        "QuantizedLinear",
+        "SiLU",
+        "SiLUActivation",
+    }
 )
 
 

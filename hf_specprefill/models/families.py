@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import DynamicCache
 
+from ..compat.quantisers import may_quantise_activations
 from ..errors import Unsupported
 
 # Each of these is compared with stock generation in tests/test_families.py.
@@ -21,7 +23,7 @@ MODEL_TYPES = frozenset(
 LAYER_TYPES = frozenset({"attention", "full_attention", "sliding_attention"})
 FIXED_ROTARY_TYPES = frozenset({"default", "linear", "llama3", "yarn"})
 LENGTH_DEPENDENT_ROTARY_TYPES = frozenset({"dynamic", "longrope"})
-QUANTISATIONS = frozenset({"awq", "bitsandbytes", "gptq", "hqq", "mxfp4"})
+QUANTISATIONS = frozenset({"awq", "bitsandbytes", "gguf", "gptq", "hqq", "mxfp4", "torchao"})
 ATTENTION_IMPLEMENTATIONS = ("eager", "sdpa", "flex_attention", "flash_attention_")
 
 # A subclass or instance that replaces one of these may depend on seeing one token at a time.
@@ -78,8 +80,12 @@ def _check_module(module: Any) -> None:
         raise Unsupported(f"the attention layer {cls.__name__} is unknown")
     if cls.__name__ == "Linear8bitLt" and module.state.threshold:
         raise Unsupported("LLM.int8 picks its outlier columns from all the tokens of a pass")
+    if cls.__name__.startswith("Gguf"):
+        raise Unsupported("transformers' own packed GGUF layers have not been verified; use load_gguf")
     if cls.__module__.startswith("torch.ao."):
         raise Unsupported("torch.ao quantisation scales a token by the others in its pass")
+    if any(map(may_quantise_activations, module._parameters.values())):
+        raise Unsupported("this kind of torchao quantisation may scale a token by the others in its pass")
     for hook in module._forward_pre_hooks.values():
         if getattr(getattr(hook, "func", hook), "__module__", "").startswith("peft."):
             raise Unsupported("PEFT applies this adapter by row or by position")
@@ -135,3 +141,9 @@ def layer_windows(config: Any) -> list[int | None]:
     """Each layer's sliding window, as stock generation's cache applies it."""
     layers = DynamicCache(config=config).layers[: config.num_hidden_layers]
     return [getattr(layer, "sliding_window", None) for layer in layers]
+
+
+def narrow_cache_dtype(model: Any) -> torch.dtype | None:
+    """The type of the keys and values, if it is not the model's. `load_gguf` asks for fp16 beside fp32 activations."""
+    is_narrow = model.dtype == torch.float32 and getattr(model.config, "native_cache_dtype", None) == "float16"
+    return torch.float16 if is_narrow else None

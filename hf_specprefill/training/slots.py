@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compat.quantisers import is_foreign
 from ..engine.engine import Engine
 from ..engine.forward import ModelForward
 from ..engine.passes import Pass, PassOptions
@@ -24,8 +25,8 @@ from ..kernels.reference import AttentionRule, TorchBackend, explicit_attention
 class _SlotBackend(TorchBackend):
     """Attention for a slot after each of the last cached tokens. A slot sees the tokens before it, and itself."""
 
-    def linear_forward(self, module: nn.Linear) -> Callable[..., Tensor] | None:
-        is_plain = module.weight.is_cpu and "forward" not in vars(module)
+    def linear_forward(self, module: Any) -> Callable[..., Tensor] | None:
+        is_plain = module.weight.is_cpu and not is_foreign(module.weight) and "forward" not in vars(module)
         return partial(_WidenedLinear.apply, module.weight, module.bias) if is_plain else None
 
     def attend(

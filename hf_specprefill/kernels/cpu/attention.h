@@ -176,14 +176,14 @@ void attend_tile(const Attention& a, const Token* tokens, Index count, Index kv_
         }
 }
 
-// Copy one token's keys and values, each [n_kv_heads, head_dim], into the cache.
-template <class T>
+// Copy one token's keys and values, each [n_kv_heads, head_dim], into a cache of type `C`.
+template <class C, class T>
 void append(const Attention& a, const Token& token, const T* key, const T* value) {
     const Cache& cache = a.caches[token.segment];
     for (Index h = 0; h < a.n_kv_heads; h++) {
         const Index offset = (h * cache.capacity + token.index) * a.head_dim;
-        std::copy_n(key + h * a.head_dim, a.head_dim, (T*)cache.keys + offset);
-        std::copy_n(value + h * a.head_dim, a.head_dim, (T*)cache.values + offset);
+        convert(key + h * a.head_dim, a.head_dim, (C*)cache.keys + offset);
+        convert(value + h * a.head_dim, a.head_dim, (C*)cache.values + offset);
     }
 }
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...compat.quantisers import dequantised
 from ..layout import Layout
 from ..matrix import Matrix
 from ..operands import Buffers, is_readable, operand, optional_operand
@@ -21,10 +24,32 @@ class NativeBackend(TorchBackend):
     def __init__(self, variant: str, module: Any) -> None:
         self.name = f"cpu-{variant}"
         self.module = module
+        self._verified_codes: dict[tuple[Any, ...], bool] = {}
 
-    def linear_forward(self, module: nn.Linear) -> Callable[..., Tensor] | None:
+    def linear_forward(self, module: nn.Module) -> Callable[..., Tensor] | None:
         # The weights are looked up at every call, since they may have been moved or replaced in the meantime.
-        return None if Matrix.of(module) is None else functools.partial(self._linear_forward, module._parameters)
+        if (matrix := Matrix.of(module)) is None:
+            return None
+        if matrix.codes is None:
+            return functools.partial(self._linear_forward, module._parameters)
+        is_understood = self._reads_like_its_library(module._parameters["weight"], matrix)
+        return functools.partial(self._coded_forward, copy.copy(module)) if is_understood else None
+
+    def _reads_like_its_library(self, weight: Any, matrix: Matrix) -> bool:
+        """Another release of the library may store its codes in another way, so one matrix of each kind is tried."""
+        codes = matrix.codes
+        assert codes is not None
+        kind = type(weight), codes.dtype, codes.group, codes.nested is None, codes.zero_points is None
+        if kind not in self._verified_codes:
+            x = torch.arange(matrix.columns, device="cpu").sin().to(codes.dtype)[None]
+            expected = x.float() @ dequantised(weight).float().T
+            difference = self.multiply(x, replace(matrix, bias=None)) - expected
+            self._verified_codes[kind] = bool(difference.norm() <= 0.02 * expected.norm())
+        return self._verified_codes[kind]
+
+    def _coded_forward(self, module: nn.Module, input: Tensor) -> Tensor:
+        matrix, x = Matrix.of(module), input.contiguous()
+        return self.multiply(x, matrix) if matrix and is_readable(x) and matrix.takes(x) else module.forward(x)
 
     def _linear_forward(self, parameters: dict[str, Any], input: Tensor) -> Tensor:
         return self.linear(input, parameters["weight"], parameters["bias"])

@@ -3,6 +3,7 @@
 
 #include "boundary.h"
 #include "decoder.h"
+#include "quantise.h"
 #include "top.h"
 
 namespace {
@@ -77,6 +78,26 @@ PyObject* py_linear(Value arguments) {
     return none();
 }
 
+// Round `weight` into the panels `out` of `format`, which is Q4_0 or Q8_0.
+PyObject* py_quantise(Value arguments) {
+    const Tensor weight(arguments["weight"]);
+    weight.expect(weight.format, {ANY, ANY});
+    const Format format = Format(arguments["format"].integer(int(Format::Q8_0), int(Format::Q4_0)));
+    const Index rows = weight.shape[0], columns = weight.shape[1], panels = (rows + PANEL_ROWS - 1) / PANEL_ROWS;
+    char* out = read_panels(arguments["out"], format, rows, columns);
+    const int n_threads = read_threads(arguments);
+    with_element_type(weight.format, [&](auto element) {
+        using T = decltype(element);
+        const auto quantise = format == Format::Q4_0 ? quantise_panel<Q4_0, T> : quantise_panel<Q8_0, T>;
+        WithoutGil unlocked;
+        run_threads(n_threads, 0, [&](Thread thread) {
+            for (Index panel = thread.begin(panels); panel < thread.end(panels); panel++)
+                quantise((const T*)weight.data, rows, columns, panel, out);
+        });
+    });
+    return none();
+}
+
 // Append `key` and `value` to the caches, and attend. All four tensors are [tokens, heads, head_dim].
 PyObject* py_attend(Value arguments) {
     const Layout layout(arguments["segments"]);
@@ -96,8 +117,8 @@ PyObject* py_attend(Value arguments) {
         WithoutGil unlocked;
         run_threads(n_threads, attention.scratch(), [&](Thread thread) {
             for (Index t = thread.begin(n_tokens); t < thread.end(n_tokens); t++)
-                append(attention, layout.tokens[t], (const T*)key.data + t * key_size,
-                       (const T*)value.data + t * key_size);
+                append<T>(attention, layout.tokens[t], (const T*)key.data + t * key_size,
+                          (const T*)value.data + t * key_size);
             thread.barrier();
             attend(thread, attention, 0, n_tokens, (const T*)query.data, (T*)out.data);
         });
@@ -109,7 +130,7 @@ PyObject* py_attend(Value arguments) {
 struct Stack {
     static constexpr const char* NAME = "hf_specprefill.Stack";
 
-    Format format;
+    Format format, cache_format;
     Index hidden_size, head_dim;
     std::vector<DecoderLayer> layers;
     Norm final_norm;
@@ -142,6 +163,9 @@ inline DecoderLayer read_layer(Value parts, Format format, Index hidden_size, In
 PyObject* py_make_stack(Value arguments) {
     Stack stack{};
     stack.format = Tensor(arguments["final_norm"].at(0)).format;
+    stack.cache_format = Format(arguments["cache_format"].integer(0, N_FORMATS - 1));
+    const bool narrows = stack.format == Format::F32 && stack.cache_format == Format::F16;
+    require(stack.cache_format == stack.format || narrows, "the cache", "has the wrong dtype");
     stack.hidden_size = arguments["hidden_size"].integer(1, INT32_MAX);
     stack.head_dim = arguments["head_dim"].integer(2, INT32_MAX);
     require(stack.head_dim % 2 == 0, "head_dim", "is odd");
@@ -171,7 +195,7 @@ PyObject* py_run_stack(Value arguments) {
     Index workspace_size = 0, scratch = 0;
     for (Index i = 0; i < n_layers; i++) {
         const DecoderLayer& layer = stack.layers[i];
-        caches.push_back(layout.read_caches(arguments["caches"].at(i), stack.format, layer.rule));
+        caches.push_back(layout.read_caches(arguments["caches"].at(i), stack.cache_format, layer.rule));
         states.push_back(optional_tensor(arguments["states"].at(i), stack.format, {n_outputs, width}));
         queries.push_back(
             optional_tensor(arguments["queries"].at(i), stack.format, {n_tokens, layer.rule.n_heads, stack.head_dim}));
@@ -184,14 +208,16 @@ PyObject* py_run_stack(Value arguments) {
         const Activations<T> pass{n_tokens, Tensor(arguments["hidden"]).as<T>({n_tokens, width}),
                                   Tensor(arguments["cos"]).as<T>({n_tokens, stack.head_dim}),
                                   Tensor(arguments["sin"]).as<T>({n_tokens, stack.head_dim}), workspace.get()};
+        using Narrow = std::conditional_t<std::is_same_v<T, float>, F16, T>;
+        const auto run = stack.cache_format == stack.format ? run_layer<T, T> : run_layer<T, Narrow>;
         T* outputs = pass.hidden + n_without_output * width;
         WithoutGil unlocked;
         run_threads(n_threads, scratch, [&](Thread thread) {
             const Index begin = thread.begin(n_outputs) * width, end = thread.end(n_outputs) * width;
             for (Index i = 0; i < n_layers; i++) {
                 const DecoderLayer& layer = stack.layers[i];
-                run_layer(thread, layer, layout.attention(layer.rule, caches[i]), pass,
-                          i + 1 < n_layers ? 0 : n_without_output, (T*)queries[i]);
+                run(thread, layer, layout.attention(layer.rule, caches[i]), pass,
+                    i + 1 < n_layers ? 0 : n_without_output, (T*)queries[i]);
                 // The next layer passes a barrier before it changes `hidden`.
                 if (states[i]) std::copy(outputs + begin, outputs + end, (T*)states[i] + begin);
             }

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "matrix.h"
+#include "blocks.h"
 
 namespace {
 
@@ -98,6 +98,37 @@ inline char* optional_tensor(Value operand, Format format, std::initializer_list
     return operand.is_none() ? nullptr : Tensor(operand).expect(format, sizes);
 }
 
+// The memory of a matrix in a block format, which is [panels, bytes].
+inline char* read_panels(Value operand, Format format, Index rows, Index columns) {
+    char* data = nullptr;
+    with_block_format(format, [&](auto blocks) {
+        require(columns % blocks.COLUMNS == 0, operand.name, "has rows that end inside a block");
+        const Index panels = (rows + PANEL_ROWS - 1) / PANEL_ROWS;
+        data = Tensor(operand).expect(Format::BYTES, {panels, columns / blocks.COLUMNS * blocks.BYTES * PANEL_ROWS});
+    });
+    return data;
+}
+
+// A `Codes.scales_operand()` of foreign.py.
+inline Scales read_scales(Value operand, const Matrix& matrix, Format activations) {
+    Scales scales{};
+    scales.group = operand["group"].integer(1, INT64_MAX / 4);
+    require(scales.group % 32 == 0 && matrix.columns % 32 == 0, operand.name, "has groups that are no multiple of 32");
+    const Index count = (matrix.rows * matrix.columns + scales.group - 1) / scales.group;
+    const Tensor values(operand["scales"]);
+    const Value nested = operand["nested"];
+    scales.format = !nested.is_none() ? Format::BYTES : values.format == activations ? activations : Format::F32;
+    scales.values = values.expect(scales.format, {count});
+    scales.zero_points = (const int8_t*)optional_tensor(operand["zero_points"], Format::BYTES, {count});
+    if (matrix.format == Format::TABLE_CODES) scales.table = Tensor(operand["table"]).as<float>({16});
+    if (!nested.is_none()) {
+        scales.nested_table = Tensor(nested.at(0)).as<float>({256});
+        scales.nested_scales = Tensor(nested.at(1)).as<float>({(count - 1) / Scales::NESTED_GROUP + 1});
+        scales.nested_offset = Tensor(nested.at(2)).as<float>({1});
+    }
+    return scales;
+}
+
 // A `Matrix.operand()` of matrix.py, for activations of type `activations`.
 inline Matrix read_matrix(Value operand, Format activations, Index rows, Index columns) {
     Matrix matrix{};
@@ -106,8 +137,16 @@ inline Matrix read_matrix(Value operand, Format activations, Index rows, Index c
     matrix.columns = operand.at(3).integer(1, INT32_MAX);
     const bool fits = (rows == ANY || rows == matrix.rows) && (columns == ANY || columns == matrix.columns);
     require(fits, operand.name, "has the wrong shape");
-    require(matrix.format == activations, operand.name, "has the wrong dtype");
-    matrix.data = Tensor(operand.at(0)).expect(matrix.format, {matrix.rows, matrix.columns});
+    if (matrix.has_blocks()) {
+        matrix.data = read_panels(operand.at(0), matrix.format, matrix.rows, matrix.columns);
+    } else if (matrix.has_codes()) {
+        const Index bytes = matrix.rows * matrix.columns / (matrix.format == Format::TABLE_CODES ? 2 : 1);
+        matrix.data = Tensor(operand.at(0)).expect(Format::BYTES, {bytes});
+        matrix.scales = read_scales(operand.at(5), matrix, activations);
+    } else {
+        require(matrix.format == activations, operand.name, "has the wrong dtype");
+        matrix.data = Tensor(operand.at(0)).expect(activations, {matrix.rows, matrix.columns});
+    }
     matrix.bias = optional_tensor(operand.at(4), activations, {matrix.rows});
     return matrix;
 }

@@ -21,7 +21,7 @@ struct DecoderLayer {
     float residual_scale;
 
     Index workspace(Index n_tokens) const {
-        return std::min(n_tokens, CHUNK) * (query.columns + 2 * query.rows + 2 * key.rows + gate.rows);
+        return std::min(n_tokens, CHUNK) * (query.columns + 3 * query.rows + 2 * key.rows + gate.rows);
     }
     Index scratch() const { return matmul_scratch(std::max({query.columns, query.rows, gate.rows})); }
 };
@@ -61,9 +61,10 @@ void rotate(T* x, Index n_heads, Index head_dim, const T* cos, const T* sin, con
     }
 }
 
-// Run one layer. The first `n_without_output` tokens only leave their keys and values in the cache.
+// Run one layer. Attention works in the type `C` of the cache, which is no wider than that of the activations.
+// The first `n_without_output` tokens only leave their keys and values in the cache.
 // Unless `observed` is null, it receives the rotated queries of all tokens.
-template <class T>
+template <class T, class C>
 void run_layer(const Thread& thread, const DecoderLayer& layer, const Attention& attention, const Activations<T>& pass,
                Index n_without_output, T* observed) {
     const Index hidden_size = layer.query.columns, query_size = layer.query.rows, key_size = layer.key.rows;
@@ -74,6 +75,9 @@ void run_layer(const Thread& thread, const DecoderLayer& layer, const Attention&
     T* keys = attended + chunk * query_size;
     T* values = keys + chunk * key_size;
     T* gated = values + chunk * key_size;
+    constexpr bool NARROWS = !std::is_same_v<T, C>;
+    C* narrow_queries = (C*)(gated + chunk * layer.gate.rows);
+    C* narrow_attended = NARROWS ? narrow_queries + chunk * query_size : (C*)attended;
 
     for (Index first = 0, count; first < pass.n_tokens; first += count) {
         const bool has_output = first >= n_without_output, has_queries = has_output || observed;
@@ -102,12 +106,18 @@ void run_layer(const Thread& thread, const DecoderLayer& layer, const Attention&
             const T *cos = pass.cos + (first + t) * head_dim, *sin = pass.sin + (first + t) * head_dim;
             if (has_queries) rotate(queries + t * query_size, attention.n_heads, head_dim, cos, sin, layer.query_norm);
             rotate(keys + t * key_size, attention.n_kv_heads, head_dim, cos, sin, layer.key_norm);
-            append(attention, attention.tokens[first + t], keys + t * key_size, values + t * key_size);
+            if (NARROWS && has_queries) convert(queries + t * query_size, query_size, narrow_queries + t * query_size);
+            append<C>(attention, attention.tokens[first + t], keys + t * key_size, values + t * key_size);
         }
         thread.barrier();
         if (!has_output) continue;
-        attend(thread, attention, first, count, queries, attended);
+        attend(thread, attention, first, count, NARROWS ? narrow_queries : (C*)queries, narrow_attended);
         thread.barrier();
+        if constexpr (NARROWS) {
+            const Index begin = thread.begin(count * query_size), end = thread.end(count * query_size);
+            convert(narrow_attended + begin, end - begin, attended + begin);
+            thread.barrier();
+        }
         add_to_hidden(layer.output, attended);
 
         normalise(layer.mlp_norm);

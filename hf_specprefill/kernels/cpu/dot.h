@@ -67,7 +67,7 @@ INLINE void dot_step(const T* w0, const T* w1, const T* w2, const T* w3, Index k
 
 // out[token][row] = the products over `count` values from `start` on, added to `out` unless `start` is 0.
 // Up to three values past the last row are overwritten.
-template <class T, int TOKENS, int STREAMS, bool NEAR>
+template <class T, int TOKENS, int N_STREAMS, bool NEAR>
 __attribute__((noinline)) void dot_tile(const RowGroups<T>& rows, const float* x, Index start, Index count, float* out,
                                         Index out_stride, Prefetcher& prefetcher) {
     const char* next = prefetcher.next;
@@ -85,7 +85,7 @@ __attribute__((noinline)) void dot_tile(const RowGroups<T>& rows, const float* x
             dot_step(padded[0], padded[1], padded[2], padded[3], 0, tokens + whole * TOKENS, total);
         }
         for (Index k = 0; k < whole; k += STEP, tokens += TOKENS * STEP, next += pace) {
-            UNROLL for (int s = 0; s < STREAMS; s++) __builtin_prefetch(next + s * apart, 0, NEAR ? 3 : 2);
+            UNROLL for (int s = 0; s < N_STREAMS; s++) __builtin_prefetch(next + s * apart, 0, NEAR ? 3 : 2);
             dot_step(w0, w1, w2, w3, k, tokens, total);
         }
         UNROLL for (int t = 0; t < TOKENS; t++) {

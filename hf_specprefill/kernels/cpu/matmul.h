@@ -1,10 +1,12 @@
-// x @ weight.T on the model's own row-major weights, accumulated in fp32.
+// x @ weight.T, accumulated in fp32, and how its work is shared among threads.
 //
 // An output is a sum over fixed spans of the columns, so that its bits do not depend on the other tokens.
 #pragma once
 
 #include <optional>
 
+#include "block_matmul.h"
+#include "codes.h"
 #include "dot.h"
 #include "matrix.h"
 #include "threads.h"
@@ -15,9 +17,11 @@ constexpr Index SPAN = 1024;               // the most columns of one dot produc
 constexpr Index BLOCK = 72 / TILE * TILE;  // the most tokens that share one read of the weights
 constexpr Index FEW = 12;                  // the most tokens for which rows are streamed
 constexpr Index LEAD = 768;                // bytes by which a stream is prefetched before its use
-constexpr Index PANEL = 16;                // weight rows that stay in cache while many tokens pass over them
+constexpr Index PANEL = PANEL_ROWS;        // weight rows that stay in cache while many tokens pass over them
 
-constexpr Index matmul_scratch(Index columns) { return BLOCK * round_up(columns, STEP); }
+constexpr Index matmul_scratch(Index columns) {
+    return std::max((BLOCK + PANEL) * round_up(columns, STEP), RoundedTokens<float>::scratch(BLOCK, columns));
+}
 
 // The length of the equal spans into which a row of `columns` values is cut.
 inline Index span_length(Index columns) {
@@ -59,6 +63,16 @@ void stream_rows(const Matrix& matrix, const Tiles& tiles, Index begin, Index en
     }
 }
 
+// Hand over the outputs [first, first + count) of each token.
+template <class T, class Finish>
+void finish_panel(const Matrix& matrix, const float (*sums)[PANEL], Index n_tokens, Index first, Index count,
+                  Finish&& finish) {
+    for (Index r = 0; r < count; r += LANES) {
+        const Vec bias = matrix.bias_at<T>(first + r, count - r);
+        for (Index t = 0; t < n_tokens; t++) finish(t, first + r, load(sums[t] + r) + bias, count - r);
+    }
+}
+
 // Outputs [begin, end) for more tokens, where the matmul is limited by arithmetic. A panel of rows stays in cache and
 // is applied to every token, while the next panel is prefetched.
 template <class T, class Finish>
@@ -73,44 +87,103 @@ void panel_rows(const Matrix& matrix, const Tiles& tiles, Index begin, Index end
             Prefetcher::over(rows.first[0] + PANEL * columns, PANEL * columns * sizeof(T), tiles.steps(PANEL));
         for (Index k = 0; k < columns; k += span)
             tiles.multiply(rows, k, std::min(span, columns - k), sums[0], PANEL, prefetcher);
-        for (Index r = 0; r < rows.count; r += LANES) {
-            const Vec bias = matrix.bias_at<T>(first + r, rows.count - r);
-            for (Index t = 0; t < tiles.tokens; t++) finish(t, first + r, load(sums[t] + r) + bias, rows.count - r);
+        finish_panel<T>(matrix, sums, tiles.tokens, first, rows.count, finish);
+    }
+}
+
+// Some tokens, widened for a matrix of their own type, in a thread's scratch memory. It is used like `RoundedTokens`.
+template <class T>
+struct WidenedTokens {
+    const Matrix& matrix;
+    Tiles tiles;
+
+    WidenedTokens(float* memory, const Matrix& matrix, const T* x, Index n_tokens)
+        : matrix(matrix), tiles(memory, n_tokens, matrix.columns, [&](Index t) { return x + t * matrix.columns; }) {}
+
+    // The outputs of the panels [begin, end).
+    template <class Finish>
+    void multiply(Index begin, Index end, Finish&& finish) const {
+        const Index first = begin * PANEL, last = std::min(end * PANEL, matrix.rows);
+        if (first >= last) return;
+        tiles.tokens <= FEW ? stream_rows<T>(matrix, tiles, first, last, finish)
+                            : panel_rows<T>(matrix, tiles, first, last, finish);
+    }
+};
+
+// Some tokens, widened for a matrix of codes, and room for one panel of its weights. It is used like `RoundedTokens`.
+template <class Codes, class T>
+struct TokensForCodes {
+    using Weight = typename Codes::Weight;
+    const Matrix& matrix;
+    Weight* weights;
+    Tiles tiles;
+
+    // A tile's order depends on the type of the weights, so each token takes that type first.
+    TokensForCodes(float* memory, const Matrix& matrix, const T* x, Index n_tokens)
+        : matrix(matrix),
+          weights((Weight*)memory),
+          tiles(memory + PANEL * matrix.columns, n_tokens, matrix.columns, [&](Index t) {
+              convert(x + t * matrix.columns, matrix.columns, weights);
+              return weights;
+          }) {}
+
+    template <class Finish>
+    void multiply(Index begin, Index end, Finish&& finish) const {
+        const Index columns = matrix.columns, span = span_length(columns), row_bytes = columns / Codes::PER_BYTE;
+        const Index at_once = tiles.tokens <= FEW ? 4 : PANEL;  // four rows stay in the L1 cache
+        float sums[BLOCK][PANEL];
+        std::fill_n(sums[0], tiles.tokens * PANEL, 0.0f);
+        for (Index first = begin * PANEL; first < std::min(end * PANEL, matrix.rows); first += PANEL) {
+            const Index count = std::min(PANEL, matrix.rows - first);
+            for (Index r = 0; r < count; r += at_once) {
+                const auto rows = RowGroups<Weight>::adjacent(weights, columns, std::min(at_once, count - r));
+                dequantise_rows<Codes>(matrix, first + r, rows.count, weights);
+                auto prefetcher = Prefetcher::over((const char*)matrix.data + (first + r + at_once) * row_bytes,
+                                                   at_once * row_bytes, tiles.steps(at_once));
+                for (Index k = 0; k < columns; k += span)
+                    tiles.multiply(rows, k, std::min(span, columns - k), sums[0] + r, PANEL, prefetcher);
+            }
+            finish_panel<T>(matrix, sums, tiles.tokens, first, count, finish);
         }
+    }
+};
+
+template <class Tokens, class T, class Finish>
+void share_out(const Thread& thread, const Matrix& matrix, const T* x, Index n_tokens, Finish&& finish) {
+    const Index panels = (matrix.rows + PANEL - 1) / PANEL;
+    Index first = 0;
+    auto finish_from_first = [&](Index t, Index i, Vec values, Index count) { finish(first + t, i, values, count); };
+    if (n_tokens <= BLOCK)
+        return Tokens(thread.scratch, matrix, x, n_tokens)
+            .multiply(thread.begin(panels), thread.end(panels), finish_from_first);
+    // A prefill takes long enough for one core to fall behind another, so its work is handed out as threads ask for it.
+    const Index blocks = (n_tokens + BLOCK - 1) / BLOCK, block = round_up((n_tokens + blocks - 1) / blocks, TILE);
+    const Index share = round_up(std::clamp<Index>(blocks * panels / (12 * thread.n_threads), 1, panels),
+                                 matrix.has_blocks() ? STREAMS : 1);
+    const Index shares = (panels + share - 1) / share;
+    std::optional<Tokens> tokens;
+#ifdef _OPENMP
+#pragma omp for schedule(dynamic) nowait
+#endif
+    for (Index item = 0; item < (n_tokens + block - 1) / block * shares; item++) {
+        if (!tokens || first != item / shares * block) {
+            first = item / shares * block;
+            tokens.emplace(thread.scratch, matrix, x + first * matrix.columns, std::min(block, n_tokens - first));
+        }
+        tokens->multiply(item % shares * share, std::min(panels, (item % shares + 1) * share), finish_from_first);
     }
 }
 
 // This thread's share of a linear layer. `finish(token, output, values, count)` receives each vector of results.
 // With BLOCK tokens or fewer, a thread gets the same rows of any two matrices that have the same shape.
 template <class T, class Finish>
-void matmul(const Thread& thread, const Matrix& matrix, const T* x, Index tokens, Finish&& finish) {
-    auto widened = [&](Index first, Index count) {
-        return Tiles(thread.scratch, count, matrix.columns, [&](Index t) { return x + (first + t) * matrix.columns; });
-    };
-    if (tokens <= BLOCK) {
-        const Index groups = (matrix.rows + 3) / 4;
-        const Index begin = 4 * thread.begin(groups), end = std::min(4 * thread.end(groups), matrix.rows);
-        const Tiles tiles = widened(0, tokens);
-        return tokens <= FEW ? stream_rows<T>(matrix, tiles, begin, end, finish)
-                             : panel_rows<T>(matrix, tiles, begin, end, finish);
-    }
-    // A prefill takes long enough for one core to fall behind another, so its work is handed out as threads ask for it.
-    const Index blocks = (tokens + BLOCK - 1) / BLOCK, block = round_up((tokens + blocks - 1) / blocks, TILE);
-    const Index panels = (matrix.rows + PANEL - 1) / PANEL;
-    [[maybe_unused]] const Index share = std::clamp<Index>(blocks * panels / (12 * thread.n_threads), 1, panels);
-    std::optional<Tiles> tiles;
-    Index widened_from = -1;
-#ifdef _OPENMP
-#pragma omp for schedule(dynamic, share) nowait
-#endif
-    for (Index item = 0; item < blocks * panels; item++) {
-        const Index first = item / panels * block, output = item % panels * PANEL;
-        if (first >= tokens) continue;
-        if (widened_from != first) tiles = widened(first, std::min(block, tokens - first));
-        widened_from = first;
-        panel_rows<T>(matrix, *tiles, output, std::min(output + PANEL, matrix.rows),
-                      [&](Index t, Index i, Vec values, Index count) { finish(first + t, i, values, count); });
-    }
+void matmul(const Thread& thread, const Matrix& matrix, const T* x, Index n_tokens, Finish&& finish) {
+    if (matrix.has_blocks()) return share_out<RoundedTokens<T>>(thread, matrix, x, n_tokens, finish);
+    if (matrix.format == Format::TABLE_CODES)
+        return share_out<TokensForCodes<TableCodes<T>, T>>(thread, matrix, x, n_tokens, finish);
+    if (matrix.format == Format::BYTE_CODES)
+        return share_out<TokensForCodes<ByteCodes<T>, T>>(thread, matrix, x, n_tokens, finish);
+    share_out<WidenedTokens<T>>(thread, matrix, x, n_tokens, finish);
 }
 
 template <class T>

@@ -17,9 +17,9 @@ PyObject* py_scan(Value arguments) {
             const char* first = start + thread.rank * streams * length;
             Bits seen = {};
             with_constant<8>(streams, [&](auto count) {
-                constexpr int STREAMS = decltype(count)::value;
+                constexpr int COUNT = decltype(count)::value;
                 for (const char* at = first; at < first + length; at += 64) {
-                    UNROLL for (int s = 0; s < STREAMS; s++) {
+                    UNROLL for (int s = 0; s < COUNT; s++) {
                         __builtin_prefetch(at + s * length + LEAD, 0, 3);
                         seen |= read<Bits>(at + s * length);
                     }
@@ -58,6 +58,7 @@ PyMethodDef method(const char* name) {
 
 PyMethodDef methods[] = {
     method<py_linear>("linear"),
+    method<py_quantise>("quantise"),
     method<py_attend>("attend"),
     method<py_make_stack>("make_stack"),
     method<py_run_stack>("run_stack"),

@@ -7,10 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import gguf
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..blocks import BLOCK_FORMATS, BlockFormat
 from ..layout import Layout, Segment
+from ..matrix import Matrix
 from ..operands import FORMATS, Buffers
 from ..reference import AttentionRule, TorchBackend
 from .backend import NativeBackend
@@ -25,7 +29,25 @@ def agrees_with_reference(backend: NativeBackend) -> bool:
         results = zip(_results(backend, dtype, dtype), _results(TorchBackend(), dtype, torch.float32), strict=True)
         if not all(torch.allclose(ours.float(), expected, rtol=0.02, atol=0.02) for ours, expected in results):
             return False
-    return True
+    return all(_block_format_agrees(backend, block_format) for block_format in BLOCK_FORMATS.values())
+
+
+def _block_format_agrees(backend: NativeBackend, block_format: BlockFormat) -> bool:
+    """Random bytes are valid blocks once their scales are finite. The activations here need no rounding."""
+    generator, rows, columns = np.random.default_rng(0), 21, 256
+    stored = generator.integers(256, size=(rows, columns // block_format.columns * block_format.bytes), dtype=np.uint8)
+    blocks, start = stored.reshape(-1, block_format.bytes), 0
+    for count, width in block_format.fields:
+        if width == 2:
+            blocks[:, start + 1 : start + count * width : 2] = 0x20
+        start += count * width
+    panels = np.empty(block_format.panel_shape(rows, columns), np.uint8)
+    block_format.pack(stored, panels)
+    x = generator.integers(-127, 128, size=(3, columns)).astype(np.float32)
+    x[:, ::32] = 127
+    expected = x @ gguf.dequantize(stored, gguf.GGMLQuantizationType[block_format.name.upper()]).T
+    ours = backend.multiply(torch.from_numpy(x), Matrix(torch.from_numpy(panels), block_format.code, rows, columns))
+    return bool(np.abs(ours.numpy() - expected).max() <= 1e-4 * np.abs(expected).max())
 
 
 def _results(backend: TorchBackend, rounding: torch.dtype, dtype: torch.dtype) -> Iterator[Tensor]:

@@ -193,6 +193,15 @@ INLINE void store(T* to, Vec v, Index count) {
     std::memcpy(to, padded, count * sizeof(T));
 }
 
+template <class From, class To>
+inline void convert(const From* from, Index count, To* to) {
+    if constexpr (std::is_same_v<From, To>) {
+        std::copy_n(from, count, to);
+    } else {
+        for (Index i = 0; i < count; i += LANES) store(to + i, load(from + i, count - i), count - i);
+    }
+}
+
 // What torch would hold after storing an intermediate result as T.
 template <class T>
 INLINE Vec rounded(Vec v) {

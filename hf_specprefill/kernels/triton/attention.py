@@ -63,8 +63,9 @@ def _cache_table(caches: tuple[tuple[int, int, int], ...], device: torch.device)
 @triton.jit
 def head_buffers(Caches: tl.tensor, Like: tl.tensor, segment: tl.tensor, kv_head: tl.tensor, HEAD_DIM: tl.constexpr):  # type: ignore[no-untyped-def]
     """Where one head's keys and values start in a segment's cache. Their element type is that of `Like`."""
-    entry, pointer = Caches + 3 * segment, tl.pointer_type(Like.dtype.element_ty)
-    keys, values = tl.multiple_of(tl.load(entry).to(pointer), 16), tl.multiple_of(tl.load(entry + 1).to(pointer), 16)
+    entry = Caches + 3 * segment
+    keys = tl.multiple_of(tl.load(entry).to(tl.pointer_type(Like.dtype.element_ty)), 16)
+    values = tl.multiple_of(tl.load(entry + 1).to(tl.pointer_type(Like.dtype.element_ty)), 16)
     offset = kv_head * tl.load(entry + 2) * HEAD_DIM
     return keys + offset, values + offset
 

@@ -1,0 +1,60 @@
+"""What we know of the weights that bitsandbytes and torchao make. Neither library has to be installed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# For each of torchao's tensor classes, the attributes that are None unless it quantises its activations too.
+_ACTIVATION_SETTINGS = {
+    "Float8Tensor": ("act_quant_kwargs",),
+    "Int4Tensor": (),
+    "Int4TilePackedTo4dTensor": (),
+    "Int8Tensor": ("act_quant_kwargs",),
+    "IntxUnpackedToInt8Tensor": ("activation_quantization",),
+}
+
+
+def is_foreign(weight: Tensor) -> bool:
+    return type(weight).__module__.startswith(("bitsandbytes.", "torchao."))
+
+
+def may_quantise_activations(weight: Tensor) -> bool:
+    """Whether this is a weight of torchao's, and not one that is known to leave the activations as they are."""
+    if not type(weight).__module__.startswith("torchao."):
+        return False
+    settings = _ACTIVATION_SETTINGS.get(type(weight).__name__)
+    is_cast = getattr(weight, "activation_dtype", torch.bfloat16) != torch.bfloat16
+    return is_cast or settings is None or any(getattr(weight, name, True) is not None for name in settings)
+
+
+def stored_tensors(weight: Any) -> list[Tensor]:
+    """The tensors in which a parameter or buffer keeps its values: itself, or its codes and scales."""
+    if type(weight) in (Tensor, nn.Parameter):
+        return [weight]
+    if hasattr(weight, "__tensor_flatten__"):
+        return [one for name in weight.__tensor_flatten__()[0] for one in stored_tensors(getattr(weight, name))]
+    tensors = [weight.data]
+    if (state := getattr(weight, "quant_state", None)) is not None:
+        tensors += [state.absmax, state.code]
+        if state.nested:
+            tensors += [state.state2.code, state.state2.absmax, state.offset]
+    return [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+
+
+def all_stored_tensors(containers: Iterable[Iterable[Tensor | None]]) -> list[Tensor]:
+    tensors = [tensor for container in containers for tensor in container if tensor is not None]
+    if set(map(type, tensors)) <= {Tensor, nn.Parameter}:  # this is asked before every pass
+        return tensors
+    return [one for tensor in tensors for one in stored_tensors(tensor)]
+
+
+def dequantised(weight: Any) -> Tensor:
+    """A weight of one of the two libraries, as that library dequantises it."""
+    if (state := getattr(weight, "quant_state", None)) is not None:
+        return import_module("bitsandbytes.functional").dequantize_4bit(weight.data, state)
+    return weight.dequantize()

@@ -1,0 +1,42 @@
+"""How a GGUF file names and orders the parameters of the families that llama.cpp and this package both run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gguf
+import numpy as np
+
+ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+"""GGUF's name for each model type."""
+OTHER_ARCHITECTURE = "transformers"
+"""Any other model is saved under transformers' own names, which only this package reads back."""
+
+FORMAT, VERSION = "hf_specprefill.gguf", 1
+HEADER_KEY = "hf_specprefill.header"
+"""The key under which a file that we wrote holds JSON with its format and the model's configs."""
+ROTARY_FACTORS = "rope_freqs.weight"
+"""The tensor by which llama.cpp divides the rotary frequencies."""
+
+
+def file_names(model: Any, architecture: str) -> dict[str, str]:
+    """The name in the file of each of the model's parameters. Tied parameters appear once."""
+    names = [name for name, _ in model.named_parameters()]
+    if architecture == OTHER_ARCHITECTURE:
+        return dict(zip(names, names, strict=True))
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    known = gguf.TensorNameMap(kind, model.config.num_hidden_layers)
+    return {name: known.get_name(name, (".weight", ".bias")) or name for name in names}
+
+
+def file_order(name: str, rows: int, config: Any, architecture: str) -> np.ndarray:
+    """Which of a parameter's rows the file has at each place."""
+    order = np.arange(rows)
+    if architecture != "llama" or name.split(".")[-2] not in ("q_proj", "k_proj"):
+        return order
+    # llama.cpp's Llama rotates neighbouring dimensions together, and transformers those that are half a head apart.
+    return order.reshape(-1, 2, head_dim(config) // 2).swapaxes(1, 2).flatten()
+
+
+def head_dim(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

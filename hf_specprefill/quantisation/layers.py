@@ -1,0 +1,175 @@
+"""Linear layers and embeddings whose weights stay in a block format. They work with or without `enable`."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..kernels.blocks import BLOCK_FORMATS, BlockFormat
+from ..kernels.cpu.backend import NativeBackend
+from ..kernels.dispatch import cpu_backend
+from ..kernels.matrix import BlockLayer, Matrix
+from ..kernels.operands import is_readable
+from ..models.families import MODEL_TYPES
+
+_VALUES_AT_ONCE = 1 << 22  # that are dequantised together, which bounds the memory beside the packed weights
+
+
+class Packed(BlockLayer):
+    """`weight` holds the bytes of the panels of a matrix whose shape is `matrix_shape`."""
+
+    weight: Any
+
+    def _hold(self, weight: nn.Parameter, block_format: BlockFormat, shape: tuple[int, int]) -> None:
+        self.weight, self.format_name, self.matrix_shape = weight, block_format.name, shape
+
+    @property
+    def block_format(self) -> BlockFormat:
+        return BLOCK_FORMATS[self.format_name]
+
+    def matrix(self) -> Matrix:
+        return Matrix(self.weight, self.block_format.code, *self.matrix_shape, getattr(self, "bias", None))
+
+    def file_rows(self, indices: np.ndarray) -> np.ndarray:
+        """The bytes that a GGUF file has for these rows."""
+        return self.block_format.unpack(self.weight.detach().cpu().numpy(), indices)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        if indices.numel() and not 0 <= indices.min() <= indices.max() < self.matrix_shape[0]:
+            raise IndexError(f"an index is outside this table of {self.matrix_shape[0]:,} rows")
+        values = torch.empty(indices.numel(), self.matrix_shape[1], dtype=torch.float32, device="cpu")
+        if indices.numel():
+            stored = self.file_rows(indices.flatten().cpu().numpy())
+            values = torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[self.format_name.upper()]))
+        return values.view(*indices.shape, self.matrix_shape[1]).to(self.weight.device)
+
+    def row_ranges(self) -> tuple[Tensor, ...]:
+        """The indices of all rows, in ranges that are small enough to dequantise."""
+        return torch.arange(self.matrix_shape[0], device="cpu").split(max(1, _VALUES_AT_ONCE // self.matrix_shape[1]))
+
+
+class QuantizedLinear(Packed, nn.Linear):
+    """On a CPU it rounds each token's activations to int8. Elsewhere it dequantises its weights at every call."""
+
+    def __init__(self, weight: nn.Parameter, block_format: BlockFormat, shape: tuple[int, int], bias: Any) -> None:
+        nn.Module.__init__(self)
+        self._hold(weight, block_format, shape)
+        self.out_features, self.in_features = shape
+        self.register_parameter("bias", bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and (input.requires_grad or (self.bias is not None and self.bias.requires_grad)):
+            return _Differentiable.apply(input, self.bias, self)
+        return self.multiply(input)
+
+    @torch.compiler.disable
+    def multiply(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != self.in_features:
+            raise RuntimeError(f"this layer takes {self.in_features} features, not {x.shape[-1]}")
+        if not x.is_floating_point():
+            raise RuntimeError(f"this layer takes floating-point activations, not {x.dtype}")
+        x, matrix = x.contiguous(), self.matrix()
+        if (
+            self.weight.is_cpu
+            and is_readable(x)
+            and matrix.takes(x)
+            and isinstance(backend := cpu_backend(), NativeBackend)
+        ):
+            return backend.multiply(x, matrix)
+        product = torch.cat([x.float() @ self.rows(indices).T for indices in self.row_ranges()], -1)
+        return (product if self.bias is None else product + self.bias).to(x.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, format={self.format_name}"
+
+
+class _Differentiable(torch.autograd.Function):
+    """The gradients of a frozen quantised layer, as if its activations had not been rounded. Adapters train on them."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, bias: Tensor | None, layer: QuantizedLinear) -> Tensor:
+        context.layer = layer
+        return layer.multiply(x)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Any, Tensor | None, None]:
+        layer, (gradient,) = context.layer, gradients
+        of_input: Any = sum(gradient[..., indices].float() @ layer.rows(indices) for indices in layer.row_ranges())
+        of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0) if context.needs_input_grad[1] else None
+        return of_input.to(gradient.dtype), of_bias, None
+
+
+class QuantizedEmbedding(Packed, nn.Embedding):
+    like: Tensor
+
+    def __init__(
+        self, weight: nn.Parameter, block_format: BlockFormat, shape: tuple[int, int], dtype: torch.dtype
+    ) -> None:
+        nn.Module.__init__(self)
+        self._hold(weight, block_format, shape)
+        self.num_embeddings, self.embedding_dim = shape
+        self.padding_idx, self.max_norm, self.norm_type = None, None, 2.0
+        self.scale_grad_by_freq = self.sparse = False
+        self.register_buffer("like", torch.zeros(1, dtype=dtype, device="cpu"), persistent=False)  # follows `model.to`
+
+    @torch.compiler.disable
+    def forward(self, input: Tensor) -> Tensor:
+        return self.rows(input).to(self.like.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, format={self.format_name}"
+
+
+def empty_panels(block_format: BlockFormat, shape: tuple[int, int]) -> nn.Parameter:
+    """The memory is numpy's, which unlike torch asks Linux for huge pages. It starts at a cache line."""
+    n_panels, panel_bytes = block_format.panel_shape(*shape)
+    memory = np.empty(n_panels * panel_bytes + 64, np.uint8)
+    panels = memory[-memory.ctypes.data % 64 :][: n_panels * panel_bytes].reshape(n_panels, panel_bytes)
+    with torch.inference_mode(False):
+        return nn.Parameter(torch.from_numpy(panels), False)
+
+
+def replace_layer(model: Any, name: str, weight: nn.Parameter, block_format: BlockFormat, dtype: torch.dtype) -> None:
+    """Put a quantised layer with these panels in the place of the model's linear layer or embedding of this name."""
+    old = model.get_submodule(name)
+    shape = old.weight.shape[0], old.weight.shape[1]
+    new: nn.Module
+    if isinstance(old, nn.Linear):
+        new = QuantizedLinear(weight, block_format, shape, old.bias)
+    else:
+        new = QuantizedEmbedding(weight, block_format, shape, dtype)
+    vars(new).update({hooks: value for hooks, value in vars(old).items() if "hook" in hooks}, training=old.training)
+    model.set_submodule(name, new)
+
+
+def check_family(model: Any) -> None:
+    """Other models' code may use a layer's weight directly, or cast activations to its dtype."""
+    if (model_type := model.config.model_type) not in MODEL_TYPES:
+        raise ValueError(f"packed weights have not been verified for {model_type} models")
+
+
+def guard_methods(model: Any) -> None:
+    """Replace the model's methods that would take its packed weights for plain matrices."""
+    vars(model)["save_pretrained"] = _refuse_to_save
+    vars(model)["resize_token_embeddings"] = partial(_keep_size, model.get_input_embeddings())
+
+
+def _keep_size(
+    embedding: nn.Embedding,
+    new_num_tokens: int | None = None,
+    pad_to_multiple_of: int | None = None,
+    *_: Any,
+    **__: Any,
+) -> nn.Embedding:
+    if new_num_tokens not in (None, embedding.num_embeddings) or embedding.num_embeddings % (pad_to_multiple_of or 1):
+        raise ValueError("packed weights cannot be resized: resize the embeddings of the 16-bit model, and quantise it")
+    return embedding
+
+
+def _refuse_to_save(*_: Any, **__: Any) -> None:
+    raise ValueError("from_pretrained could not read this model back: use hf_specprefill.save_gguf(model, path)")

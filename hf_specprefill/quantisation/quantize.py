@@ -1,0 +1,110 @@
+"""Rounding a loaded model's weights to a block format, in place."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..compat.wrappers import unwrap
+from ..integration.api import clear_cache
+from ..kernels.blocks import BLOCK_FORMATS, BlockFormat
+from ..kernels.cpu.backend import NativeBackend
+from ..kernels.dispatch import cpu_backend
+from ..kernels.matrix import has_block_layers
+from ..kernels.operands import is_readable, operand
+from .layers import check_family, empty_panels, guard_methods, replace_layer
+
+TARGET_FORMATS = ("q4_0", "q8_0")
+
+_LARGEST_WEIGHT = 2e5  # for which a block's scale fits in fp16
+_SMALLEST_MATRIX = 16  # rows; a narrower one, such as the gate of a shared expert, is sensitive and saves nothing
+
+
+def quantize(model: Any, format: str = "q4_0") -> Any:
+    """Round a model's linear layers and embedding to "q4_0" or "q8_0" in place, and return it.
+
+    This changes its answers. The output layer always gets "q8_0". Each matrix is freed as soon as it is rounded.
+    """
+    inner, backend = unwrap(model), cpu_backend()
+    check_format(format)
+    check_family(inner)
+    if not isinstance(backend, NativeBackend):
+        raise ValueError("quantize needs the native CPU kernels: reinstall hf-specprefill with a C++17 compiler")
+    groups = _layers_by_weight(inner)
+    output, dtype = inner.get_output_embeddings(), inner.dtype
+    output_name = next((name for name, module in inner.named_modules() if module is output), None)
+    del output
+    clear_cache(inner)  # its engine would keep the old layers alive
+    for names in groups:
+        block_format = BLOCK_FORMATS["q8_0" if output_name in names else format.lower()]
+        panels = round_matrix(inner.get_submodule(names[0]).weight, block_format, backend)
+        for name in names:
+            replace_layer(inner, name, panels, block_format, dtype)
+    guard_methods(inner)
+    packed = sum(parameter.nbytes for parameter in inner.parameters() if parameter.dtype == torch.uint8)
+    if (left := sum(parameter.nbytes for parameter in inner.parameters()) - packed) > packed / 4:
+        warnings.warn(
+            f"hf_specprefill left {left / 1e6:,.1f} MB of weights as they were, because they are not in plain linear "
+            "layers whose rows are a multiple of 32 long",
+            stacklevel=2,
+        )
+    return model
+
+
+def check_format(name: Any) -> None:
+    if not isinstance(name, str) or name.lower() not in TARGET_FORMATS:
+        raise ValueError(f"the format must be {' or '.join(TARGET_FORMATS)}, not {name!r}")
+
+
+def round_matrix(weight: torch.Tensor, block_format: BlockFormat, backend: NativeBackend) -> nn.Parameter:
+    """The panels of a matrix of finite weights. For Q4_0, each block's scale is found by a search."""
+    panels = empty_panels(block_format, (weight.shape[0], weight.shape[1]))
+    backend.module.quantise(
+        weight=operand(weight.detach().contiguous()),
+        out=operand(panels),
+        format=block_format.code,
+        n_threads=torch.get_num_threads(),
+    )
+    return panels
+
+
+@torch.no_grad()
+def _layers_by_weight(model: Any) -> list[list[str]]:
+    """The names of the layers to round, with those that share a weight together. It refuses before any change."""
+    if has_block_layers(model) or any(
+        type(weight) is not nn.Parameter or not weight.is_floating_point() for weight in model.parameters()
+    ):
+        raise ValueError("this model is already quantised")
+    if not all(weight.is_cpu for weight in model.parameters()):
+        raise ValueError("quantize needs the whole model on the CPU")
+    if any(type(module).__module__.startswith("peft.") for module in model.modules()):
+        raise ValueError("quantise a model before adding adapters to it, or merge them first")
+    owners = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        for weight in module.parameters(recurse=False):
+            owners[weight].append((name, module))
+    groups, embedding = [], model.get_input_embeddings()
+    for weight, modules in owners.items():
+        if weight.ndim != 2 or weight.shape[1] % 32 or len(weight) < _SMALLEST_MATRIX:
+            continue
+        if not all(_is_plain(module, weight, embedding) for _, module in modules):
+            continue
+        lowest, highest = weight.aminmax()
+        if not -_LARGEST_WEIGHT < float(lowest) <= float(highest) < _LARGEST_WEIGHT:
+            raise ValueError(f"{modules[0][0]} has a weight that is not finite, or too large to quantise")
+        groups.append([name for name, _ in modules])
+    if not groups:
+        raise ValueError("this model has no linear layer whose rows are a multiple of 32 long")
+    if len(groups) == len(owners):  # transformers reads a model's dtype from a floating-point parameter
+        raise ValueError("this model has nothing but matrices, and transformers needs one parameter that is not packed")
+    return groups
+
+
+def _is_plain(module: nn.Module, weight: torch.Tensor, embedding: nn.Module) -> bool:
+    is_table = module is embedding and type(module) is nn.Embedding and module.max_norm is None
+    is_known = (is_table or type(module) is nn.Linear) and "forward" not in vars(module)
+    return is_known and module.weight is weight and is_readable(weight.new_empty(1))
