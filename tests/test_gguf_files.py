@@ -1,6 +1,7 @@
 """`load_gguf` on files as llama.cpp writes them."""
 
 import json
+from contextlib import nullcontext
 
 import gguf
 import numpy as np
@@ -12,6 +13,7 @@ from tiny import TEXT, tiny_tokenizer
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import hf_specprefill as sp
+from hf_specprefill.compat.gguf_tokenizers import HAS_CURRENT_CONVERTER
 from hf_specprefill.compat.versions import CACHE
 from hf_specprefill.engine.engine import Engine
 from hf_specprefill.kernels.blocks import BLOCK_FORMATS
@@ -97,7 +99,9 @@ def test_llama_3s_tokens_are_those_of_llama_cpp_whatever_lies_beside_the_file(tm
     tiny_tokenizer("another model has other words than these").save_pretrained(tmp_path)
     special, first = ["<|begin_of_text|>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"], tokenizer.vocab_size + 1
     options = {"pre": "llama-bpe", "words": ["zzqq"], "special": special}
-    model, loaded = sp.load_gguf(write_foreign(tmp_path / "model.gguf", tokenizer, "llama", ["q8_0"], **options))
+    with nullcontext() if HAS_CURRENT_CONVERTER else pytest.warns(UserWarning, match="asks for 'llama-bpe'"):
+        model, loaded = sp.load_gguf(write_foreign(tmp_path / "model.gguf", tokenizer, "llama", ["q8_0"], **options))
+    assert (loaded.bos_token_id, loaded.eos_token_id, loaded.clean_up_tokenization_spaces) == (first, 0, False)
     assert set(model.generation_config.eos_token_id) == {0, 7, first + 1, first + 2, first + 3}
     assert len(loaded) == model.config.vocab_size
     loaded.truncation_side = "left"

@@ -6,7 +6,7 @@ import pytest
 import torch
 from tiny import TEXT, tiny_model, tiny_tokenizer
 
-from hf_specprefill.evaluation import replay_setups
+from hf_specprefill.evaluation import machine, replay_setups
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}a:"
 CHATS = [
@@ -100,6 +100,15 @@ def test_an_interrupted_replay_resumes(run, recorded, tmp_path, monkeypatch):
     assert "differs in its dtype" in run(*command, "--dtype", "bfloat16", code=1).err
     assert "differs in its conversations" in run(*command, "--conversations", 1, code=1).err
     assert (len(answered), json.loads(path.read_text())) == (5, report)
+
+
+def test_a_replay_is_not_resumed_on_another_generation_of_a_processor(run, recorded, tmp_path, monkeypatch):
+    command = [*recorded[0], "--setups", "stock", "--conversations", 1, "--json", tmp_path / "out.json"]
+    monkeypatch.setattr(machine, "_CPU_INFO", info := tmp_path / "cpuinfo")
+    info.write_text("cpu family\t: 25\nmodel\t\t: 1\nmodel name\t: AMD EPYC\n")
+    assert "AMD EPYC (cpu family 25, model 1, " in run(*command).out
+    info.write_text("cpu family\t: 25\nmodel\t\t: 17\nmodel name\t: AMD EPYC\n")
+    assert "differs in its hardware" in run(*command, code=1).err
 
 
 @pytest.mark.parametrize(

@@ -19,15 +19,20 @@ from ..kernels.operands import operand
 
 _READ_BYTES = 1 << 30  # far larger than any processor's cache
 _STREAMS = (1, 2, 4, 8)
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
-    return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)
+    if device.type != "cpu":
+        return str(device)
+    lines = _CPU_INFO.read_text().splitlines() if _CPU_INFO.exists() else []
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    # Virtual machines give several generations of a processor the same name.
+    details = [f"{key} {fields[key]}" for key in ("cpu family", "model") if key in fields]
+    details.append(torch.backends.cpu.get_cpu_capability())
+    return f"{fields.get('model name', platform.machine())} ({', '.join(details)}), {torch.get_num_threads()} threads"
 
 
 def weight_bytes(model: Any) -> int:

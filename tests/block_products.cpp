@@ -1,0 +1,51 @@
+// Prints a checksum of seeded products in every block format, so that .ci/arm can compare two instruction sets.
+#include <cstdio>
+#include <random>
+#include <vector>
+
+#include "../hf_specprefill/kernels/cpu/block_matmul.h"
+
+namespace {
+
+struct Case {
+    Format format;
+    const char* name;
+    int columns, bytes;
+    std::vector<int> scales;  // the offsets of a block's fp16 fields
+};
+
+uint64_t checksum(const Case& c, Index n_tokens) {
+    std::mt19937 random(n_tokens);
+    const Index rows = 77, n_panels = 5, n_blocks = 3, columns = n_blocks * c.columns;
+    std::vector<uint8_t> panels(n_panels * n_blocks * c.bytes * PANEL_ROWS);
+    for (uint8_t& byte : panels) byte = random();
+    for (Index block = 0; block < n_panels * n_blocks; block++)  // finite scales
+        for (int offset : c.scales)
+            for (int row = 0; row < PANEL_ROWS; row++)
+                panels[(block * c.bytes + offset) * PANEL_ROWS + 2 * row + 1] = 0x20;
+    std::vector<float> x(n_tokens * columns), out(n_tokens * rows);
+    for (float& value : x) value = int(random() % 2001 - 1000) / 64.0f;
+
+    const Matrix matrix{panels.data(), nullptr, c.format, rows, columns, {}};
+    std::vector<float> scratch(RoundedTokens<float>::scratch(n_tokens, columns));
+    RoundedTokens<float>(scratch.data(), matrix, x.data(), n_tokens)
+        .multiply(0, n_panels,
+                  [&](Index t, Index row, Vec sums, Index count) { store(&out[t * rows + row], sums, count); });
+    uint64_t hash = 0;
+    for (const float& value : out) hash = hash * 1000003 + read<uint32_t>(&value);
+    return hash;
+}
+
+}  // namespace
+
+int main() {
+    const Case cases[] = {
+        {Format::Q8_0, "Q8_0", 32, 34, {0}},      {Format::Q4_0, "Q4_0", 32, 18, {0}},
+        {Format::Q5_0, "Q5_0", 32, 22, {0}},      {Format::Q4_K, "Q4_K", 256, 144, {0, 2}},
+        {Format::Q5_K, "Q5_K", 256, 176, {0, 2}}, {Format::Q6_K, "Q6_K", 256, 210, {208}},
+    };
+    std::fprintf(stderr, "%d lanes, %s dot product instructions\n", LANES, has_dot_instructions() ? "with" : "without");
+    for (const Case& c : cases)
+        for (int n_tokens : {1, 2, 3, 4, 5, 6, 13})
+            std::printf("%s, %d tokens: %016llx\n", c.name, n_tokens, (unsigned long long)checksum(c, n_tokens));
+}
