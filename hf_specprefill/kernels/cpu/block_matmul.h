@@ -8,10 +8,13 @@
 
 namespace {
 
-constexpr int STREAMS = 4;  // panels that a thread reads side by side, which keeps more requests for memory in flight
+// The panels that a thread reads side by side, which keeps more requests for memory in flight.
+constexpr int STREAMS = STREAMS_TO_L1 ? 4 : 2;
 
 // The most tokens whose totals fit in the registers beside their operands.
-#if defined(SP_AVX512) || defined(SP_AVX2) || defined(SP_LANES)
+#if defined(SP_AVX512) || defined(SP_LANES)
+constexpr int BLOCK_TILE = 8;
+#elif defined(SP_AVX2)
 constexpr int BLOCK_TILE = 5;
 #elif defined(SP_NEON)
 constexpr int BLOCK_TILE = 4;
@@ -97,10 +100,10 @@ INLINE void multiply_tile(Codes&& codes, const GroupScales& scales, const InputB
         Bits weights[ROW_VECTORS];
         UNROLL for (int r = 0; r < ROW_VECTORS; r++) weights[r] = codes(r, v) ^ FLIP;
         UNROLL for (int t = 0; t < TOKENS; t++) {
-            const Bits values = broadcast(x[t].values + 16 * half + 4 * v);
+            const int8_t* values = x[t].values + 16 * half + 4 * v;
             UNROLL for (int r = 0; r < ROW_VECTORS; r++) totals[t][r] =
-                IS_SIGNED ? add_signed_products(totals[t][r], weights[r], values)
-                          : add_products<DOT>(totals[t][r], weights[r], values);
+                IS_SIGNED ? add_signed_products(totals[t][r], weights[r], broadcast(values))
+                          : add_products_with<DOT>(totals[t][r], weights[r], values);
         }
     }
     UNROLL for (int t = 0; t < TOKENS; t++) {
@@ -125,6 +128,16 @@ __attribute__((noinline)) void multiply_tiles(const Bits (*decoded)[ROW_VECTORS]
         });
 }
 
+// The same where one vector holds all rows of a panel. A group's codes and scales then stay in the registers.
+template <class Kind, bool DOT>
+INLINE void multiply_tiles_in_registers(const Bits (*decoded)[ROW_VECTORS], const GroupScales scales,
+                                        const InputBlock* x, Index n_tokens, int half, float* sums) {
+    auto codes = [&](int r, int v) { return decoded[v][r]; };
+    Index t = 0;
+    for (; t + 4 <= n_tokens; t += 4) multiply_tile<Kind, DOT, 4>(codes, scales, x + t, half, sums + t * PANEL_ROWS);
+    for (; t < n_tokens; t++) multiply_tile<Kind, DOT, 1>(codes, scales, x + t, half, sums + t * PANEL_ROWS);
+}
+
 // sums [n_panels, n_tokens, PANEL_ROWS] = the products of some panels with the tokens. TOKENS is their number if they
 // fit into one tile, whose codes then go straight into registers, and otherwise 0.
 template <class Blocks, bool DOT, int TOKENS>
@@ -141,8 +154,8 @@ __attribute__((noinline)) void multiply_panels(const char* const* panels, int n_
             GroupScales scales[GROUPS];
             UNROLL for (int r = 0; r < ROW_VECTORS; r++) Blocks::decode_scales({block, r * LANES}, r, scales);
             auto multiply_group = [&](int group) __attribute__((always_inline)) {
-                UNROLL for (Index line = 0; line < GROUP_BYTES; line += 64)
-                    __builtin_prefetch(block + group * GROUP_BYTES + BLOCK_BYTES + 768 + line, 0, 3);
+                UNROLL for (Index line = 0; line < GROUP_BYTES; line += 64) __builtin_prefetch(
+                    block + group * GROUP_BYTES + BLOCK_BYTES + LEAD + line, 0, STREAMS_TO_L1 ? 3 : 2);
                 auto codes = [&](int r, int v) { return Blocks::codes({block, r * LANES}, group, v); };
                 const InputBlock* inputs = x + group / PER_INPUT * n_tokens;
                 float* totals = sums + p * n_tokens * PANEL_ROWS;
@@ -152,7 +165,11 @@ __attribute__((noinline)) void multiply_panels(const char* const* panels, int n_
                     Bits decoded[Kind::VECTORS][ROW_VECTORS];
                     UNROLL for (int v = 0; v < Kind::VECTORS; v++) UNROLL for (int r = 0; r < ROW_VECTORS; r++)
                         decoded[v][r] = codes(r, v);
-                    multiply_tiles<Kind, DOT>(decoded, scales[group], inputs, n_tokens, group % PER_INPUT, totals);
+                    const int half = group % PER_INPUT;
+                    if constexpr (ROW_VECTORS == 1)
+                        multiply_tiles_in_registers<Kind, DOT>(decoded, scales[group], inputs, n_tokens, half, totals);
+                    else
+                        multiply_tiles<Kind, DOT>(decoded, scales[group], inputs, n_tokens, half, totals);
                 }
             };
             // A constant group makes constant shifts, which matters where decoding is most of the work.

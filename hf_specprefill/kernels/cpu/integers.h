@@ -118,6 +118,18 @@ INLINE Bits add_products(Bits totals, Bits weights, Bits x) {
     return in_order(totals);
 }
 
+// `add_products` with the same four activations in every lane.
+template <bool DOT>
+INLINE Bits add_products_with(Bits totals, Bits weights, const int8_t* x) {
+#if defined(SP_AVX512)
+    if constexpr (DOT) {  // the instruction broadcasts them itself
+        asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(totals) : "v"(weights), "m"(*(const int8_t (*)[4])x));
+        return totals;
+    }
+#endif
+    return add_products<DOT>(totals, weights, broadcast(x));
+}
+
 // Add the products of signed `weights` and `x` to 32-bit `totals`, without DOT. Two products already fill 16 bits.
 INLINE Bits add_signed_products(Bits totals, Bits weights, Bits x) {
 #if defined(SP_AVX512)

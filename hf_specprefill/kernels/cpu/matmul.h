@@ -16,7 +16,6 @@ namespace {
 constexpr Index SPAN = 1024;               // the most columns of one dot product, so that a tile of tokens stays in L1
 constexpr Index BLOCK = 72 / TILE * TILE;  // the most tokens that share one read of the weights
 constexpr Index FEW = 12;                  // the most tokens for which rows are streamed
-constexpr Index LEAD = 768;                // bytes by which a stream is prefetched before its use
 constexpr Index PANEL = PANEL_ROWS;        // weight rows that stay in cache while many tokens pass over them
 
 constexpr Index matmul_scratch(Index columns) {
@@ -45,7 +44,7 @@ void stream_rows(const Matrix& matrix, const Tiles& tiles, Index begin, Index en
         for (Index r = 0; r < run; r++) {
             auto row = [&](int stream) { return (const T*)matrix.data + (start(stream) + done + r) * columns; };
             const RowGroups<T> rows{{row(0), row(1), row(2), row(3)}, 0, 4};
-            Prefetcher prefetcher{(const char*)row(0) + lead, quarter * columns * BYTES, pace, true};
+            Prefetcher prefetcher{(const char*)row(0) + lead, quarter * columns * BYTES, pace, STREAMS_TO_L1};
             for (Index k = 0; k < columns; k += span)
                 tiles.multiply(rows, k, std::min(span, columns - k), sums[0][r], 4 * RUN, prefetcher);
         }

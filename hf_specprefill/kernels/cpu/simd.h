@@ -44,6 +44,17 @@ constexpr int LANES = 4, TILE = 2;
 constexpr int STEP = 2 * LANES;
 
 using Index = int64_t;
+
+// Weights that are read once are prefetched LEAD bytes before their use, into the L1 cache if STREAMS_TO_L1 and else
+// into L2. The choices are the fastest on Zen 4 for AVX-512, and on Zen 3 for AVX2.
+#if defined(SP_AVX512)
+constexpr Index LEAD = 2048;
+constexpr bool STREAMS_TO_L1 = false;
+#else
+constexpr Index LEAD = 768;
+constexpr bool STREAMS_TO_L1 = true;
+#endif
+
 typedef float Vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
