@@ -97,6 +97,14 @@ INLINE Bits in_order(Bits totals) {
     return totals;
 }
 
+#if defined(SP_NEON) && !defined(__ARM_FEATURE_DOTPROD)
+// Clang 14 cannot assemble `sdot` in a build for the base architecture, so it is written as a number.
+// These symbols turn the name of a register, such as v6, into its part of that number.
+asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+    ".equ .Lsp_v\\n, \\n\n"
+    ".endr");
+#endif
+
 // Add the products of unsigned `weights` and `x` to `totals`. A 16-bit total may wrap around on the way to its result.
 template <bool DOT>
 INLINE Bits add_products(Bits totals, Bits weights, Bits x) {
@@ -110,7 +118,7 @@ INLINE Bits add_products(Bits totals, Bits weights, Bits x) {
 #elif defined(SP_NEON) && defined(__ARM_FEATURE_DOTPROD)
     totals = (Bits)vdotq_s32((int32x4_t)totals, (int8x16_t)weights, (int8x16_t)x);
 #elif defined(SP_NEON)
-    asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(totals) : "w"(weights), "w"(x));
+    asm(".inst 0x4e809400 | .Lsp_%0 | (.Lsp_%1 << 5) | (.Lsp_%2 << 16)" : "+w"(totals) : "w"(weights), "w"(x));
 #else
     for (int shift = 0; shift < 32; shift += 8)
         totals += (weights >> shift & 0xFF) * (Bits)((Ints)(x << (24 - shift)) >> 24);
