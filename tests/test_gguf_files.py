@@ -13,7 +13,7 @@ from tiny import TEXT, tiny_tokenizer
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import hf_specprefill as sp
-from hf_specprefill.compat.gguf_tokenizers import HAS_CURRENT_CONVERTER
+from hf_specprefill.compat.gguf_tokenizers import HAS_CURRENT_CONVERTER, read_tokenizer
 from hf_specprefill.compat.versions import CACHE
 from hf_specprefill.engine.engine import Engine
 from hf_specprefill.kernels.blocks import BLOCK_FORMATS
@@ -178,3 +178,21 @@ def test_a_bad_file_gets_one_clear_line(tmp_path, tokenizer, run):
             sp.load_gguf(path)
     assert len(run("check", path, code=1).err.splitlines()) == 1
     assert "is not a file" in run("check", tmp_path / "missing.gguf", code=1).err
+
+
+def test_a_sentencepiece_vocabulary_keeps_its_special_tokens_and_starts_with_bos(tmp_path):
+    writer = gguf.GGUFWriter(path := tmp_path / "model.gguf", "llama")
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens := ["<unk>", "<s>", "</s>", "▁", "a", "b", ".", "ab", "▁ab"])
+    writer.add_token_types([2, 3, 3] + [1] * (len(tokens) - 3))
+    writer.add_token_scores([-float(rank) for rank in range(len(tokens))])
+    writer.add_unk_token_id(0)
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    writer.add_chat_template("{{ bos_token }}{{ messages[0].content }}{{ eos_token }}")
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        step()
+    tokenizer = read_tokenizer(path)
+    assert tokenizer.encode("ab ab") == [1, 8, 8]
+    assert tokenizer.decode([8, 3, 6]) == "ab ."
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "ab"}], tokenize=False) == "<s>ab</s>"
