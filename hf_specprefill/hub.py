@@ -118,6 +118,15 @@ def check_format(header: Any, name: str, version: int, source: StrPath) -> None:
         )
 
 
+OPTIONS = {"cache_dir", "local_files_only", "revision", "subfolder", "token"}
+"""What a user may pass on to `find_file`."""
+
+
+def public_name(name: str) -> str:
+    """A model's name for files that get published. A local path says nothing to others, so only its end is kept."""
+    return os.path.basename(os.path.abspath(name)) if os.path.isabs(name) or os.path.exists(name) else name
+
+
 def find_file(source: StrPath, filename: str, *, subfolder: str | None = None, **hub_options: Any) -> Path | None:
     """The local path of `filename` in a folder or Hub repository, or None if the source has no such file.
 

@@ -1,6 +1,7 @@
 """`load_gguf` on files as llama.cpp writes them."""
 
 import json
+import warnings
 from contextlib import nullcontext
 
 import gguf
@@ -10,11 +11,13 @@ import torch
 from test_block_kernels import random_blocks
 from test_quantised_models import IDS, assert_drafting_and_reuse_change_no_bit, dequantised, error
 from tiny import TEXT, tiny_tokenizer
+from tokenizers import pre_tokenizers
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import hf_specprefill as sp
 from hf_specprefill.compat.gguf_tokenizers import HAS_CURRENT_CONVERTER, read_tokenizer
 from hf_specprefill.compat.versions import CACHE
+from hf_specprefill.drafters.target import fingerprint
 from hf_specprefill.engine.engine import Engine
 from hf_specprefill.kernels.blocks import BLOCK_FORMATS
 from hf_specprefill.quantisation.layers import Packed
@@ -109,6 +112,33 @@ def test_llama_3s_tokens_are_those_of_llama_cpp_whatever_lies_beside_the_file(tm
     for one in (loaded, sp.load_gguf(tmp_path / "again.gguf")[1]):
         assert one.encode("the quick fox") == [first, *tokenizer.encode("the quick fox")]
         assert (one.encode("zzqq<|eot_id|>"), one.truncation_side) == ([first, first - 1, first + 3], "left")
+
+
+def test_special_tokens_keep_their_spelling_and_stay_out_of_the_base_vocabulary(tmp_path, tokenizer):
+    special = [f"<\uff5c{name}\uff5c>" for name in ("begin\u2581of\u2581sentence", "User", "Assistant")]
+    path = write_foreign(tmp_path / "model.gguf", tokenizer, "qwen2", ["q8_0"], pre="deepseek-r1-qwen", special=special)
+    loaded, first = read_tokenizer(path), len(tokenizer)
+    ids = loaded.encode(text := f"{loaded.bos_token}{special[1]}the{special[2]}")
+    assert ids == [first, first + 1, *tokenizer.encode("the"), first + 2]
+    assert (loaded.decode(ids), loaded.decode(ids, skip_special_tokens=True)) == (text, "the")
+    assert fingerprint(loaded) == fingerprint(tokenizer)
+
+
+def test_text_is_split_as_the_file_says_or_there_is_a_warning(tmp_path):
+    original, text = tiny_tokenizer(f"{TEXT}\n\n" + " 12 \n\n\n" * 50), "the 12\n\n1"
+    like_gpt_2 = original.encode(text)
+    steps = [pre_tokenizers.Digits(individual_digits=True), original.backend_tokenizer.pre_tokenizer]
+    original.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+
+    def encode(pre):
+        path = write_foreign(tmp_path / f"{pre}.gguf", original, "llama", ["q8_0"], pre=pre, special=["<s>"])
+        return read_tokenizer(path).encode(text)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert encode("smollm") == original.encode(text) != like_gpt_2 == encode("gpt-2")
+    with pytest.warns(UserWarning, match="asks for 'unheard-of'"):
+        encode("unheard-of")
 
 
 def test_a_callers_cache_and_a_late_hook_beside_keys_in_fp16(tmp_path, tokenizer):

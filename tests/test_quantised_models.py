@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import weakref
+from pathlib import Path
 
 import gguf
 import peft
@@ -213,13 +214,41 @@ def test_saving_and_loading_changes_no_bit(tmp_path, tokenizer, family, options)
     model.generation_config.eos_token_id = [0, 5]
     sp.save_gguf(model, tmp_path / "first.gguf", tokenizer)
     loaded, stored_tokenizer = sp.load_gguf(tmp_path, gguf_file="first.gguf")
-    sp.save_gguf(loaded, tmp_path / "second.gguf")
     (tmp_path / "first.gguf").write_bytes(b"")  # the model does not depend on its file
+    sp.save_gguf(loaded, tmp_path / "second.gguf")
     for other in (loaded, sp.load_gguf(tmp_path / "second.gguf")[0]):
         assert type(other) is type(model)
         assert other(IDS).logits.equal(model(IDS).logits)
         assert other.generation_config.eos_token_id == [0, 5]
     assert (stored_tokenizer(TEXT), stored_tokenizer.eos_token) == (tokenizer(TEXT), tokenizer.eos_token)
+
+
+def test_rounded_frequencies_and_embeddings_that_are_tied_in_name_only_are_saved_as_they_are(tmp_path, tokenizer):
+    model = sp.quantize(dense().bfloat16())
+    model.config.tie_word_embeddings = True
+    sp.save_gguf(model, path := tmp_path / "model.gguf", tokenizer)
+    assert sp.load_gguf(path)[0](IDS).logits.equal(model(IDS).logits)
+    with pytest.raises(ValueError, match="cannot use the option device_map, torch_dtype"):
+        sp.load_gguf(path, torch_dtype=torch.bfloat16, device_map="cuda")
+
+
+def test_adapters_that_transformers_added_are_saved_alone(tmp_path):
+    plain = sp.quantize(dense())
+    model = copy.deepcopy(plain)
+    model.add_adapter(peft.LoraConfig(init_lora_weights=False))
+    model.eval().save_pretrained(tmp_path)
+    assert not (tmp_path / "model.safetensors").exists()
+    plain.load_adapter(str(tmp_path))
+    assert plain(IDS).logits.equal(model(IDS).logits)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+def test_a_mapped_checkpoint_is_released(tmp_path):
+    dense().save_pretrained(tmp_path)
+    model = sp.quantize(AutoModelForCausalLM.from_pretrained(tmp_path))
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    assert error(model, sp.quantize(dense())) == 0
 
 
 def test_a_pipeline_the_scorer_and_training(tmp_path, tokenizer):
@@ -233,6 +262,7 @@ def test_a_pipeline_the_scorer_and_training(tmp_path, tokenizer):
     assert 0 < len(compressor.compress(f"{TEXT}. " * 9, "Who watches?").text) < 9 * len(TEXT)
 
     head = train(model, "owl", tmp_path / "head", count=6, spec_steps=2)
+    assert head.head.config.base_model_name_or_path == "model.gguf"
     assert sp.enable(pipe, head)(TEXT, tree_size=4) == expected
     assert sp.last_stats(model).by_drafter["owl"].drafted > 0
 
@@ -247,6 +277,9 @@ def test_the_commands(tmp_path, tokenizer, run):
     assert line in from_file
     assert 0.001 < float(line.partition("KL divergence ")[2].partition(",")[0]) < 0.2
     assert "one native call" in from_file
+    dense(vocab_size=64).save_pretrained(other := tmp_path / "other")
+    tokenizer.save_pretrained(other)
+    assert "another vocabulary" in run("check", path, "--reference", other, code=1).err
 
     answers = [
         run("generate", *source, TEXT, "--max-new-tokens", 20) for source in ([path], [tmp_path, "--quantize", "q4_0"])

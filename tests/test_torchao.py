@@ -18,11 +18,12 @@ from other_quantisers import (
     linear,
     loaded,
 )
-from parity import assert_falls_back
+from parity import assert_falls_back, stock
 from test_kernels import DTYPES, backend, odd_number_of_threads, randn  # noqa: F401
 from tiny import tiny_inputs, tiny_model
 from transformers import TorchAoConfig
 
+import hf_specprefill as sp
 from hf_specprefill.kernels.matrix import Matrix
 
 # ruff: noqa: F811
@@ -60,6 +61,14 @@ def test_too_few_scales_are_refused(backend):
 def test_a_loaded_model_runs_on_the_kernels(tmp_path, monkeypatch, family):
     config = TorchAoConfig(copy.deepcopy(WEIGHT_ONLY["int8 by row"]))
     assert_runs_on_the_kernels(loaded(tmp_path, config, family), monkeypatch)
+
+
+def test_a_quantised_embedding_is_accepted():
+    model, options = tiny_model(**SHAPE), {**tiny_inputs(8), "max_new_tokens": 6}
+    layers = torch.nn.Linear, torch.nn.Embedding
+    ao.quantize_(model, WEIGHT_ONLY["int4 by group"], filter_fn=lambda module, _: isinstance(module, layers))
+    assert sp.enable(model).generate(**options).equal(stock(model, **options))
+    assert sp.last_stats(model).fallback is None
 
 
 def test_changed_scales_are_read_afresh(tmp_path):

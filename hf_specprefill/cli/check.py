@@ -33,6 +33,8 @@ def command(
     if original := reference or (quantize and model):
         logits = all_logits(loaded, texts := sample_texts(loaded, tokenizer))
         del loaded  # so that only one of the two is in memory
-        expected = all_logits(load_model(original, "auto", "cpu")[0], texts)
-        print(f"{'quantising':<14}{divergence(expected, logits)}")
+        unrounded, _ = load_model(original, "auto", "cpu")
+        if unrounded.config.get_text_config().vocab_size != logits.shape[-1]:
+            raise ValueError(f"{original} has another vocabulary than {model}")
+        print(f"{'quantising':<14}{divergence(all_logits(unrounded, texts), logits)}")
     raise typer.Exit(int(failed))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 from huggingface_hub import constants
 from transformers import AutoConfig, AutoTokenizer
@@ -17,8 +17,7 @@ from .gguf_tokenizers import read_tokenizer
 
 logger = logging.getLogger(__name__)
 
-# Reading a vocabulary from a GGUF file takes seconds, so `tokenizer_of` takes one that is still in use.
-_GGUF_TOKENIZERS: WeakValueDictionary[tuple[Path, int], Any] = WeakValueDictionary()
+_KEPT_TOKENIZERS: dict[int, Any] = {}  # by the `id` of a config, which cannot be hashed
 
 
 def from_pretrained(kind: Any, name: str | os.PathLike[str], **options: Any) -> Any:
@@ -39,18 +38,18 @@ def load_tokenizer(name: str | os.PathLike[str], advice: str = "", **options: An
 
 def _gguf_tokenizer(path: Path) -> Any:
     try:
-        tokenizer = read_tokenizer(path)
+        return read_tokenizer(path)
     except OSError:
         raise
     except Exception as error:  # the tokenizers library raises plain exceptions
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"cannot load a tokenizer from {path}: {reason}") from error
-    _GGUF_TOKENIZERS[_file_version(path)] = tokenizer
-    return tokenizer
 
 
-def _file_version(path: Path) -> tuple[Path, int]:
-    return path.absolute(), path.stat().st_mtime_ns
+def keep_tokenizer(config: Any, tokenizer: Any) -> None:
+    """Have `tokenizer_of` give this tokenizer for as long as the config lives, whatever becomes of the model's file."""
+    _KEPT_TOKENIZERS[id(config)] = tokenizer
+    weakref.finalize(config, _KEPT_TOKENIZERS.pop, id(config))
 
 
 def tokenizer_of(model_or_config: Any, advice: str = "") -> Any:
@@ -60,10 +59,12 @@ def tokenizer_of(model_or_config: Any, advice: str = "") -> Any:
     gets a warning. If there is no tokenizer, this raises `OSError` or `ValueError`; `advice` ends the latter's message.
     """
     config = getattr(model_or_config, "config", model_or_config)
+    if id(config) in _KEPT_TOKENIZERS:
+        return _KEPT_TOKENIZERS[id(config)]
     if not (name := config.name_or_path):
         raise ValueError(f"this {config.model_type} model was not loaded by name, so it has no tokenizer{advice}")
     if is_gguf(name):
-        return _GGUF_TOKENIZERS.get(_file_version(Path(name))) or load_tokenizer(name, advice)
+        return load_tokenizer(name, advice)
     revision = _revision_of(config)
     try:
         tokenizer = load_tokenizer(name, advice, revision=revision, local_files_only=True)

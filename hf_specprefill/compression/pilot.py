@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..hub import public_name
 from ..kernels.reference import AttentionRule, attention_rows
 from .heads import HeadSet, shape_of
 from .passes import Reading
@@ -74,7 +75,7 @@ def find_heads(reader: Reader, pages: int = PAGES) -> HeadSet:
     combined = sum(found / (abs(found).max() or 1) for found in mass)
     layer = int(by_last_row.sum(1).argmax())
     return HeadSet(
-        model=str(reader.model.name_or_path),
+        model=public_name(str(reader.model.name_or_path)),
         layers=shape[0],
         heads=shape[1],
         ehpc=[(layer, int(head)) for head in np.argsort(-by_last_row[layer])[:_HEADS]],

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..checks import check_count
+from ..hub import public_name
 from .base import Context, Guess, Source
 from .ngram_table import MAX_ORDER, MAX_VOCABULARY, NgramCounter, NgramTable
 from .stored import Arrays, StoredDrafter
@@ -50,7 +51,7 @@ class NgramDrafter(StoredDrafter):
         if not len(table.arrays["contexts"]):
             raise ValueError("the corpus holds no text of two or more tokens")
         about = {
-            "tokenizer": tokenizer.name_or_path,
+            "tokenizer": public_name(str(tokenizer.name_or_path)),
             "tokenizer_fingerprint": fingerprint(tokenizer),
             "vocab_size": tokenizer.vocab_size,
             "order": order,

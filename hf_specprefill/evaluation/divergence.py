@@ -54,8 +54,6 @@ def all_logits(model: Any, texts: Sequence[Sequence[int]]) -> Tensor:
 
 
 def divergence(reference: Tensor, logits: Tensor) -> Divergence:
-    if reference.shape != logits.shape:
-        raise ValueError("the reference has another vocabulary than the model")
     total = 0.0
     for expected, actual in zip(reference.split(64), logits.split(64), strict=True):
         log_expected, log_actual = expected.float().log_softmax(-1), actual.float().log_softmax(-1)

@@ -6,6 +6,7 @@ import os
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
+from .. import hub
 from ..checks import check_count, check_flag, is_number
 from ..compat.wrappers import innermost, unwrap
 from ..decoding.stats import Stats
@@ -84,8 +85,7 @@ def load_drafter(
     inner = unwrap(model)
     if memory is not None:
         check_count("memory", memory)
-    allowed = {"cache_dir", "local_files_only", "revision", "subfolder", "token"}
-    if unknown := set(hub_options) - (allowed if isinstance(source, str | os.PathLike) else set()):
+    if unknown := set(hub_options) - (hub.OPTIONS if isinstance(source, str | os.PathLike) else set()):
         raise ValueError(f"load_drafter cannot use the option {', '.join(sorted(unknown))} here")
     target = Target.of(inner, tokenizer)
     added = StoredDrafter.from_pretrained(source, **hub_options) if isinstance(source, str | os.PathLike) else source

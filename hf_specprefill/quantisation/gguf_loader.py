@@ -20,7 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from .. import hub
 from ..compat.gguf_files import open_gguf, read_value
-from ..compat.loading import load_tokenizer
+from ..compat.loading import keep_tokenizer, load_tokenizer
 from ..kernels.blocks import BLOCK_FORMATS, PANEL_ROWS, BlockFormat
 from .gguf_config import end_tokens, foreign_config
 from .gguf_names import FORMAT, HEADER_KEY, ROTARY_FACTORS, VERSION, file_names, file_order
@@ -37,11 +37,13 @@ def load_gguf(
     """A model on the CPU and its tokenizer, from a file, or from `gguf_file` in a folder or Hub repository.
 
     `dtype` is that of the activations. By default a quantised file of llama.cpp's is run as llama.cpp runs it: in fp32,
-    and after `enable` with keys and values in fp16. `hub_options` are `revision`, `token`, `cache_dir` and the like.
+    and after `enable` with keys and values in fp16. `hub_options` are those of `load_drafter`.
     """
     wanted = _DTYPES.get(dtype) if isinstance(dtype, str) else dtype
     if dtype not in (None, "auto") and wanted not in _DTYPES.values():
         raise ValueError(f"dtype must be float32, bfloat16 or float16, not {dtype!r}")
+    if unknown := set(hub_options) - hub.OPTIONS:
+        raise ValueError(f"load_gguf cannot use the option {', '.join(sorted(unknown))}")
     path = Path(source) if gguf_file is None else hub.find_file(source, gguf_file, **hub_options)
     if path is None or not path.is_file():
         raise FileNotFoundError(
@@ -52,6 +54,7 @@ def load_gguf(
     with _errors_of(path):
         model, is_foreign = _empty_model(path, reader := open_gguf(path), wanted)
     tokenizer = load_tokenizer(path)  # before the weights, so that its temporary objects do not add to the peak
+    keep_tokenizer(model.config, tokenizer)
     if is_foreign:
         model.generation_config.eos_token_id = end_tokens(reader, tokenizer) or None
     with _errors_of(path):
@@ -94,7 +97,7 @@ def _empty_model(path: Path, reader: Any, dtype: torch.dtype | None) -> tuple[An
     model.generation_config = generation_config
     for name, values in (header["buffers"] if header else {}).items():
         model.get_buffer(name).copy_(torch.tensor(values))
-    if ROTARY_FACTORS in tensors and (not header or config.rope_parameters["rope_type"] == "default"):
+    if ROTARY_FACTORS in tensors and not header:
         model.model.rotary_emb.inv_freq /= _dense(path, tensors[ROTARY_FACTORS]).float()
     return model, not header
 

@@ -61,9 +61,10 @@ def write_gguf(model: Any, path: Path, tokenizer: Any = None, *, matrices: torch
     # The tensors wait in a temporary file, so that memory holds one converted copy at a time.
     writer = gguf.GGUFWriter(path, architecture, use_temp_file=True)
     header = {"format": FORMAT, "format_version": VERSION, "dtype": str(model.dtype).removeprefix("torch.")}
-    header["config"] = config.to_dict()
-    stored = model.state_dict(keep_vars=True)
-    header["buffers"] = {name: buffer.tolist() for name, buffer in model.named_buffers() if name in stored}
+    # A checkpoint may ask for tied embeddings and hold two different matrices, which transformers then leaves untied.
+    is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    header["config"] = config.to_dict() | {"tie_word_embeddings": is_tied}
+    header["buffers"] = _buffers(model)
     header["generation_config"] = json.loads(model.generation_config.to_json_string())
     writer.add_string(HEADER_KEY, json.dumps(header))
     writer.add_string("tokenizer.ggml.model", "none")
@@ -88,6 +89,16 @@ def write_gguf(model: Any, path: Path, tokenizer: Any = None, *, matrices: torch
             writer.add_tensor(stored_name, values.numpy())
     for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
         step()
+
+
+def _buffers(model: Any) -> dict[str, Any]:
+    """The persistent buffers, and rotary frequencies that do not follow a text's length: `model.to` may round those."""
+    stored, buffers = model.state_dict(keep_vars=True), {}
+    for name, buffer in model.named_buffers():
+        kind = str(getattr(model.get_submodule(name.rpartition(".")[0]), "rope_type", ""))
+        if name in stored or (name.endswith("inv_freq") and "dynamic" not in kind and "longrope" not in kind):
+            buffers[name] = buffer.tolist()
+    return buffers
 
 
 def _describe_for_llama_cpp(writer: Any, model: Any, architecture: str) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import gguf
 import numpy as np
@@ -155,7 +156,7 @@ def check_family(model: Any) -> None:
 
 def guard_methods(model: Any) -> None:
     """Replace the model's methods that would take its packed weights for plain matrices."""
-    vars(model)["save_pretrained"] = _refuse_to_save
+    vars(model)["save_pretrained"] = _SaveAdapters(model)
     vars(model)["resize_token_embeddings"] = partial(_keep_size, model.get_input_embeddings())
 
 
@@ -171,5 +172,16 @@ def _keep_size(
     return embedding
 
 
-def _refuse_to_save(*_: Any, **__: Any) -> None:
-    raise ValueError("from_pretrained could not read this model back: use hf_specprefill.save_gguf(model, path)")
+class _SaveAdapters:
+    """`save_pretrained`, for a model whose adapters are all that it would write. It does not keep the model alive."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = weakref.ref(model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not getattr(model := self._model(), "_hf_peft_config_loaded", False):
+            raise ValueError("from_pretrained could not read this model back: use save_gguf(model, path)")
+        return cast(Any, type(model)).save_pretrained(model, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SaveAdapters, (self._model(),)

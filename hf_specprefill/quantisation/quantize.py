@@ -52,6 +52,11 @@ def quantize(model: Any, format: str = "q4_0") -> Any:
             "layers whose rows are a multiple of 32 long",
             stacklevel=2,
         )
+    else:  # the few weights that are left would keep the whole of a mapped checkpoint in memory
+        for tensor in (*inner.parameters(), *inner.buffers()):
+            if tensor.is_floating_point():
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data = tensor.data.clone()
     return model
 
 

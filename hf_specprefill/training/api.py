@@ -21,7 +21,7 @@ from ..drafters.heads.drafters import DLiteDrafter, HeadDrafter, OwlDrafter
 from ..drafters.stored import check_destination
 from ..drafters.target import Target
 from ..errors import Unsupported
-from ..hub import StrPath
+from ..hub import StrPath, public_name
 from .collect import collect, open_store
 from .examples import Examples
 from .prompts import Data, read_chats
@@ -107,9 +107,7 @@ def _fit_config(config: HeadConfig, target: Target, recipe: Recipe) -> HeadConfi
     text, settings = target.config.get_text_config(), config.settings()
     count = text.num_hidden_layers
     settings.update(
-        # A folder's full path says nothing to others, and should not be published.
-        base_model_name_or_path=config.base_model_name_or_path
-        or (Path(target.name).resolve().name if os.path.isdir(target.name) else target.name),
+        base_model_name_or_path=config.base_model_name_or_path or public_name(target.name),
         target_model_type=text.model_type,
         target_hidden_size=text.hidden_size,
         num_target_layers=count,
