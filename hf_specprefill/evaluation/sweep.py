@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -80,7 +80,12 @@ class _Ours:
 
 
 def sweep(
-    model: Any, names: Sequence[str], contexts: Sequence[int], sizes: Sequence[int], repeats: int
+    model: Any,
+    names: Sequence[str],
+    contexts: Sequence[int],
+    sizes: Sequence[int],
+    repeats: int,
+    others: Mapping[str, Contender] | None = None,
 ) -> Iterator[dict[str, Any]]:
     """The report, again after each context length. Each prefill is timed `repeats` times, on random tokens."""
     if unknown := set(names) - set(ENGINES):
@@ -99,7 +104,7 @@ def sweep(
         "llama.cpp-flash": lambda: _Peer(LlamaCpp(model, longest, flash=True)),
     }
     ours, device = _Ours(model), model.device
-    contenders = {**{name: makers[name]() for name in names if name in makers}, "ours": ours}
+    contenders = {**{name: makers[name]() for name in names if name in makers}, **(others or {}), "ours": ours}
     tokens = torch.randint(model.config.vocab_size, (longest,), generator=torch.Generator().manual_seed(0)).tolist()
     for contender in contenders.values():
         contender.prefill(tokens[:8])
