@@ -1,4 +1,6 @@
-// Prints a checksum of seeded products in every block format, so that .ci/arm can compare two instruction sets.
+// Prints a checksum of seeded products in every block format, so that .ci/arm and .ci/x86 can compare instruction sets.
+#include <termios.h>
+
 #include <cstdio>
 #include <random>
 #include <vector>
@@ -48,4 +50,5 @@ int main() {
     for (const Case& c : cases)
         for (int n_tokens : {1, 2, 3, 4, 5, 6, 13})
             std::printf("%s, %d tokens: %016llx\n", c.name, n_tokens, (unsigned long long)checksum(c, n_tokens));
+    tcdrain(1);  // under .ci/x86, the machine stops as soon as this program ends
 }
