@@ -8,8 +8,9 @@
 
 namespace {
 
-// The panels that a thread reads side by side, which keeps more requests for memory in flight.
-constexpr int STREAMS = STREAMS_TO_L1 ? 4 : 2;
+// The panels that a thread reads side by side, which keeps more requests for memory in flight. A panel's block of
+// 256 columns is already several thousand bytes long, and with those, two streams are the fastest on Zen 3.
+constexpr int STREAMS = STREAMS_TO_L1 ? 4 : 2, STREAMS_OF_LONG_BLOCKS = 2;
 
 // The most tokens whose totals fit in the registers beside their operands.
 #if defined(SP_AVX512) || defined(SP_LANES)
@@ -183,7 +184,7 @@ __attribute__((noinline)) void multiply_panels(const char* const* panels, int n_
 struct BlockKernel {
     decltype(&multiply_panels<Q4_0, false, 0>) multiply;
     Centring centring;
-    Index panel_bytes;
+    Index panel_bytes, streams;
 
     BlockKernel(const Matrix& matrix, Index n_tokens) {
         with_block_format(matrix.format, [&](auto format) {
@@ -195,6 +196,7 @@ struct BlockKernel {
             });
             centring = dot ? centring_of<Blocks, true>() : centring_of<Blocks, false>();
             panel_bytes = matrix.columns / Blocks::COLUMNS * Blocks::BYTES * PANEL_ROWS;
+            streams = Blocks::COLUMNS > 32 ? STREAMS_OF_LONG_BLOCKS : STREAMS;
         });
     }
 };
@@ -221,10 +223,10 @@ struct RoundedTokens {
         round_inputs(x, n_tokens, matrix.columns, kernel.centring, blocks);
     }
 
-    // The outputs of the panels [begin, end), which are read as STREAMS contiguous ranges.
+    // The outputs of the panels [begin, end), which are read as one contiguous range for each stream.
     template <class Finish>
     void multiply(Index begin, Index end, Finish&& finish) const {
-        const Index length = (end - begin + STREAMS - 1) / STREAMS;
+        const Index length = (end - begin + kernel.streams - 1) / kernel.streams;
         for (Index first = begin; first < begin + length; first++) {
             const char* panels[STREAMS];
             int n_panels = 0;
