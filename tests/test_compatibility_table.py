@@ -8,16 +8,18 @@ import peft
 import pytest
 import torch
 from parity import ours
+from shrunk import shrunk_model
 from test_families import DYNAMIC, LONGROPE, encoder_decoder
+from test_media import multimodal, with_image
 from test_options import ACCELERATED, FALLBACK
 from test_quantised_models import dense
 from test_setups import lora, offloaded_model, quantised, with_replaced_forward
+from test_unlisted_models import future
 from tiny import tiny_inputs, tiny_model
 from transformers import DynamicCache
 
 import hf_specprefill as sp
-from hf_specprefill.compat.versions import CACHE
-from hf_specprefill.models.families import MODEL_TYPES
+from hf_specprefill.compat.versions import CACHE, HAS_RECURRENT_SEAMS
 
 pytestmark = pytest.mark.filterwarnings("ignore:hf_specprefill is using stock")
 
@@ -67,7 +69,10 @@ MODELS = {
     "dynamic scaling that may pass it": lambda _: tiny_model(**DYNAMIC),
     "convolution or recurrent layers": lambda _: tiny_model("lfm2", layer_types=["conv", "full_attention"]),
     "encoder-decoder": lambda _: encoder_decoder(),
-    "another model type": lambda _: tiny_model("bloom"),
+    "other linear attention": lambda _: shrunk_model("jamba"),
+    "images or audio": lambda _: multimodal("gemma3"),
+    "an unlisted type that passes the probe": lambda _: future(),
+    "an unlisted type that does not": lambda _: tiny_model("bloom"),
     "LoRA": lambda _: peft.get_peft_model(tiny_model(), lora()),
     "PEFT prompt learning": lambda _: peft.get_peft_model(
         tiny_model(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
@@ -84,20 +89,22 @@ MODELS = {
     "a replaced forward": lambda _: with_replaced_forward(tiny_model()),
     "training mode with dropout": lambda _: tiny_model("gpt2").train(),
 }
+RECENT = ("convolution or recurrent layers", "other linear attention", "images or audio")
 INLINE = "load_drafter inside the first call"
 
 
-def test_the_page_lists_every_case_and_family():
+def test_the_page_lists_every_case():
     assert set(ROWS) == {*OPTIONS, *MODELS, INLINE}
-    families = PAGE.partition("attention sinks:\n\n")[2].partition("\n\n")[0]
-    assert set(families.replace("`", "").split()) == MODEL_TYPES
 
 
 @pytest.mark.usefixtures("models_stay_as_they_were")
 @pytest.mark.parametrize("name", ROWS)
 def test_row(name, tmp_path):
+    if name in RECENT and not HAS_RECURRENT_SEAMS:
+        pytest.skip("this needs transformers 5.27")
     model = MODELS[name](tmp_path) if name in MODELS else tiny_model(attention="eager")
     options = {**tiny_inputs(5), "max_new_tokens": 6, "tree_size": 3, **OPTIONS.get(name, {})}
+    options |= with_image(model) if name == "images or audio" else {}
     tree_size = options.pop("tree_size")
     torch.manual_seed(0)
     expected = sp.disable(model).generate(**copy.deepcopy(options))

@@ -129,14 +129,6 @@ def test_unknown_rotary_type(model):
     assert_falls_back(model, "rotary type 'future'", **tiny_inputs(6))
 
 
-def test_hybrid_falls_back():
-    assert_falls_back(tiny_model("lfm2", layer_types=["conv", "full_attention"]), "conv layers", **tiny_inputs(6))
-
-
-def test_unverified_family_falls_back():
-    assert_falls_back(tiny_model("bloom"), "'bloom' has not been verified", **tiny_inputs(6))
-
-
 def encoder_decoder():
     config = T5Config(vocab_size=VOCAB, d_model=16, d_kv=4, d_ff=16, num_layers=1, decoder_start_token_id=0)
     return T5ForConditionalGeneration(config).eval()

@@ -142,7 +142,7 @@ def test_the_kernels_check_what_they_are_given(backend):
 
     linear = {"x": ones(2, 8), "matrix": Matrix.dense(torch.ones(3, 8)).operand(), "out": ones(2, 3)}
     attend = {"query": ones(2, 4, 8), "out": ones(2, 4, 8), "key": ones(2, 2, 8), "value": ones(2, 2, 8), "scale": 1.0}
-    attend |= {"caches": [(ones(2, 5, 8), ones(2, 5, 8))], "segments": [(3, 2, [-1, 0])]}
+    attend |= {"caches": [(ones(2, 5, 8), ones(2, 5, 8))], "segments": [(3, 2, [-1, 0], 1)]}
     move = {"buffers": [ones(2, 5, 8)], "pairs": [(4, 3)]}
     cases = [
         ("linear", linear, {"x": ones(2, 9)}, "x has the wrong shape"),
@@ -151,9 +151,9 @@ def test_the_kernels_check_what_they_are_given(backend):
         ("linear", linear, {"matrix": Matrix(torch.ones(2, 8), 0, 3, 8).operand()}, "matrix has the wrong shape"),
         ("linear", linear, {"matrix": Matrix.dense(torch.ones(3, 8).half()).operand()}, "matrix has the wrong dtype"),
         ("linear", linear, {"x": None}, "x is not a tuple"),
-        ("attend", attend, {"segments": [(4, 2, None)]}, "no room"),
-        ("attend", attend, {"segments": [(3, 2, [-1, 1])]}, "out of range"),
-        ("attend", attend, {"segments": [(0, 1, None)] * 2}, "too few"),
+        ("attend", attend, {"segments": [(4, 2, None, 2)]}, "no room"),
+        ("attend", attend, {"segments": [(3, 2, [-1, 1], 1)]}, "out of range"),
+        ("attend", attend, {"segments": [(0, 1, None, 1)] * 2}, "too few"),
         ("attend", attend, {"caches": [(ones(1, 5, 8), ones(1, 5, 8))]}, "caches has the wrong shape"),
         ("attend", attend, {"caches": [(ones(2, 5, 8, dtype=torch.bfloat16),) * 2]}, "caches has the wrong dtype"),
         ("attend", attend, {"sinks": ones(3)}, "sinks has the wrong shape"),

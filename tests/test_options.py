@@ -69,7 +69,7 @@ def test_given_positions(model):
 
 def test_unknown_option(model):
     model.generation_config.future_option = 3
-    assert_falls_back(model, "future_option is unknown", **tiny_inputs(9))
+    assert_falls_back(model, "future_option in the model's generation config is unknown", **tiny_inputs(9))
 
 
 def test_input_embeddings(model):

@@ -20,7 +20,7 @@ import hf_specprefill as sp
 from hf_specprefill.compat.versions import CACHE
 from hf_specprefill.engine import memory, prefixes
 from hf_specprefill.engine.engine import Engine
-from hf_specprefill.engine.state import KeyValues, SequenceState
+from hf_specprefill.engine.state import SequenceState
 from hf_specprefill.integration.install import attachment_of
 from hf_specprefill.models.families import MODEL_TYPES
 
@@ -501,13 +501,6 @@ def test_running_out_of_device_memory_frees_the_prefixes_and_tries_again(model, 
 
     monkeypatch.setattr(Engine, "run", short_of_memory)
     assert reused(model, text(40, 1)) == 0
-
-
-def test_a_layer_that_resumes_only_at_snapshots(model, monkeypatch):
-    """What a recurrent layer asks of the prefix cache, played by attention layers that resume at every eighth token."""
-    monkeypatch.setattr(KeyValues, "resume_point", lambda self, length: length // 8 * 8)
-    ask(sp.enable(model), text(43))
-    assert reused(model, text(30) + text(9, 1)) == 16
 
 
 # ---- Random sequences of calls, edits and changes

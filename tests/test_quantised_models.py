@@ -90,8 +90,8 @@ def test_a_quantised_model_runs_as_one_native_call(family, dtype, name):
 
 def test_other_families_get_quantised_linear_layers():
     with pytest.warns(UserWarning, match="left .* MB of weights as they were"):
-        model = sp.quantize(dense("gemma2"))  # its embedding is a class of its own, and tied
-    assert type(model.model.layers[0].mlp.up_proj) is QuantizedLinear
+        model = sp.quantize(dense("gpt_oss"))  # its experts are stored transposed
+    assert type(model.model.layers[0].self_attn.q_proj) is QuantizedLinear
     assert sp.enable(model).generate(IDS, max_new_tokens=8).equal(stock(model, input_ids=IDS, max_new_tokens=8))
     assert sp.last_stats(model).fallback is None
 

@@ -27,7 +27,7 @@ SUPPORTED = frozenset(
 # Each with the values, besides None, that leave it switched off.
 FALLBACKS: dict[str, tuple[object, ...]] = {
     "assistant_early_exit": (),
-    "cache_implementation": ("dynamic", "static"),
+    "cache_implementation": ("dynamic", "static", "hybrid", "hybrid_chunked", "sliding_window"),
     "constraints": (),
     "dola_layers": (),
     "force_words_ids": (),
@@ -43,17 +43,20 @@ FALLBACKS: dict[str, tuple[object, ...]] = {
 _INPUTS = frozenset({CACHE, "attention_mask", "logits_to_keep", "position_ids", "streamer", "tokenizer", "use_cache"})
 
 
-def check_options(config: Any, arguments: dict[str, Any]) -> None:
-    """Raise `Unsupported` for a generation config, or arguments of a decoding method, that the loop would ignore."""
-    if "encoder_outputs" in arguments:
-        raise Unsupported("the model is an encoder-decoder")
+def check_options(config: Any, arguments: dict[str, Any], stored: Any) -> None:
+    """Raise `Unsupported` for a generation config, or arguments of a decoding method, that the loop would ignore.
+
+    `stored` is the model's own generation config, whose options the caller may never have seen.
+    """
     for name, value in vars(config).items():
         if value is None or name in SUPPORTED or name.startswith("_"):
             continue
+        if value in FALLBACKS.get(name, ()):
+            continue
+        origin = " in the model's generation config" if repr(vars(stored).get(name)) == repr(value) else ""
         if name not in FALLBACKS:
-            raise Unsupported(f"the generation option {name} is unknown")
-        if value not in FALLBACKS[name]:
-            raise Unsupported(f"{name}={value!r} is left to stock generation")
+            raise Unsupported(f"the generation option {name}{origin} is unknown")
+        raise Unsupported(f"{name}={value!r}{origin} is left to stock generation")
     for name, value in arguments.items():
         if name not in _INPUTS and value is not None and value is not False:
             raise Unsupported(f"the argument {name} is left to stock generation")

@@ -10,6 +10,10 @@ import transformers
 from transformers.generation import GenerateDecoderOnlyOutput
 
 NEWEST_TESTED = (5, 27)
+_INSTALLED = tuple(map(int, transformers.__version__.split(".")[:2]))
+
+HAS_RECURRENT_SEAMS = _INSTALLED >= (5, 27)
+"""Whether convolution and recurrent layers call the functions, and keep the caches, that the engine knows."""
 
 CACHE = "cache" if "cache" in {f.name for f in dataclasses.fields(GenerateDecoderOnlyOutput)} else "past_key_values"
 """The name of the cache among a model's arguments and in what `generate` returns."""
@@ -17,7 +21,7 @@ CACHE = "cache" if "cache" in {f.name for f in dataclasses.fields(GenerateDecode
 
 @functools.cache
 def warn_if_untested() -> None:
-    if tuple(map(int, transformers.__version__.split(".")[:2])) > NEWEST_TESTED:
+    if _INSTALLED > NEWEST_TESTED:
         warnings.warn(
             f"hf_specprefill is tested up to transformers {NEWEST_TESTED[0]}.{NEWEST_TESTED[1]}, and this is "
             f"{transformers.__version__}. Run `hf-specprefill check MODEL` to compare it with stock generation.",

@@ -16,6 +16,7 @@ from ..drafters.costs import CostCurve
 from ..drafters.weights import Weights
 from ..kernels.reference import TorchBackend
 from ..models.families import max_positions
+from ..models.layers import text_config
 from ..tree import DraftTree
 from .drafting import Drafting
 from .planner import plan, plan_fixed, urgencies
@@ -61,7 +62,8 @@ class Drafts(NoDrafts):
         self._max_positions = max_positions(model) or sys.maxsize
         self._weights, self._slot_embedding = Weights(model, backend), speculation.drafter.needs.slot
         self._on_cpu = model.device.type == "cpu"
-        shape = f"{model.config.model_type} {model.config.num_hidden_layers}x{model.config.hidden_size} {model.dtype}"
+        config = text_config(model.config)
+        shape = f"{config.model_type} {config.num_hidden_layers}x{config.hidden_size} {model.dtype}"
         self._setup = f"{shape} on {model.device.type}, {backend.name}, {torch.get_num_threads()} threads"
         self._draftings: dict[int, Drafting] = {}  # by the index of the row
         self._seconds: dict[int, float] = {}  # each row's share of its last step, if that was timed

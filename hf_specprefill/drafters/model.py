@@ -100,6 +100,11 @@ class _Reader:
         assert result.logits is not None
         return result.logits[0]
 
+    def snapshot(self) -> None:
+        """The text so far is real. A recurrent model comes back to here when its drafts are rejected."""
+        if self._prefill is not None:
+            self._prompt.state.snapshot()
+
     def close(self) -> None:
         if self._prefill is not None:
             self._prefill.close()
@@ -140,6 +145,8 @@ class _ModelSource(Source):
         self._guesses, likelihood = {}, 1.0
         while window and len(chain) < min(most, drafter.depth) and likelihood >= _HOPELESS:
             top = self._reader.logits(window + chain).float().softmax(-1).nan_to_num().topk(min(_BRANCHES, vocab_size))
+            if not chain:
+                self._reader.snapshot()
             tokens, probabilities = top.indices.tolist(), top.values.tolist()
             self._guesses[tuple(chain)] = ("next", tokens, probabilities)
             chain.append(tokens[0])

@@ -27,6 +27,7 @@ _SMALL_TENSOR = 16_384  # a vector of up to this many values, such as a norm's w
 _PLAIN = (Tensor, nn.Parameter)
 # Of the containers that every module has, only these three bear on a pass. Tensors are followed by `WeightsWatch`.
 _IGNORED = frozenset(vars(nn.Module())) - {"_modules", "_forward_hooks", "_forward_pre_hooks"}
+_NOTE = "rope_deltas"  # which `generate` sets in every call of a model with several position axes, and no pass reads
 
 
 def _steady_modules(model: Any) -> list[nn.Module]:
@@ -46,7 +47,8 @@ class Structure:
         self._n_hooks = self._count_hooks()
         self._classes = list({type(module) for module in modules})
         self._empty: list[Collection[Any]] = []
-        self._filled: list[Collection[Any]] = [vars(module).values() for module in modules[1:]]
+        self._noting = [module for module in modules[1:] if _NOTE in vars(module)]
+        self._filled: list[Collection[Any]] = [vars(one).values() for one in modules[1:] if _NOTE not in vars(one)]
         self._watch_containers(forward_attributes(model), seen := set[int]())
         for module in modules[1:]:
             self._watch_containers(vars(module), seen)
@@ -69,11 +71,12 @@ class Structure:
 
     def _current(self, model: Any) -> list[Any]:
         code = (cls.forward for cls in self._classes)
-        root = forward_attributes(model).values()
+        holders = forward_attributes(model), *map(vars, self._noting)
+        attributes = (value for held in holders for name, value in held.items() if name != _NOTE)
         return [
             *map(type, [model, *self._modules]),
             has_global_hooks(),
-            *root,
+            *attributes,
             *code,
             *chain.from_iterable(self._filled),
         ]
@@ -105,6 +108,7 @@ class WeightsWatch:
         modules = _steady_modules(model)
         self._containers = [held.values() for one in modules for held in (one._parameters, one._buffers) if held]
         by_token = set(model.get_input_embeddings().modules())  # an adapter may wrap the table
+        by_token |= {module for name, module in model.named_modules() if name.endswith("embed_tokens_per_layer")}
         self._tables = [(module, module in by_token) for module in modules if isinstance(module, nn.Embedding)]
         self._layout = self._current_layout()
         tensors = self._tensors()

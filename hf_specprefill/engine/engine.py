@@ -8,18 +8,19 @@ from typing import Any
 
 import torch
 
+from ..errors import Unsupported
 from ..kernels.cpu.backend import NativeBackend
-from ..kernels.dispatch import choose_backend, prefills_on_torch
+from ..kernels.dispatch import LONG_PREFILL, choose_backend, prefills_on_torch
 from ..kernels.reference import TorchBackend
-from ..models.families import check_model, layer_windows, narrow_cache_dtype
+from ..models.families import check_parts, is_listed, narrow_cache_dtype
+from ..models.layers import are_plain, describe_layers
 from .changes import Structure, WeightsWatch
 from .forward import ModelForward
 from .passes import Pass, PassOptions, PassResult
+from .probe import probe
 from .stack import NativeStack
-from .state import SequenceState, token_codes
+from .state import SequenceState
 from .view import has_foreign_forward, has_global_hooks, has_hooks
-
-_LONG_PREFILL = 128  # tokens
 
 
 class Engine:
@@ -29,15 +30,23 @@ class Engine:
     """
 
     def __init__(self, model: Any, backend: TorchBackend | None = None) -> None:
-        check_model(model)
+        check_parts(model)
         self.backend = backend = backend or choose_backend(model)
-        self.config, self.windows = model.config, layer_windows(model.config)
+        if not is_listed(model):
+            probe(model, backend)
+        self.config, self.layers = model.config, describe_layers(model)
+        self.is_recurrent = any(layer.convolves for layer in self.layers)
         self.is_watched = has_global_hooks() or any(has_hooks(m) or has_foreign_forward(m) for m in model.modules())
         """Whether the user's code runs inside a pass. It must then see every token, and may change any of them."""
-        stack = NativeStack.of(model, backend) if isinstance(backend, NativeBackend) and not self.is_watched else None
-        self._forward = ModelForward(model, backend)
+        self._forward, stack = ModelForward(model, self.layers, backend), None
+        if isinstance(backend, NativeBackend) and not self.is_watched:
+            stack = NativeStack.of(model, self.layers, backend, self._forward)
         self._runner = stack or self._forward
-        self._prefill_runner = ModelForward(model, TorchBackend()) if prefills_on_torch(model, backend) else None
+        self._prefill_runner = (
+            ModelForward(model, self.layers, TorchBackend()) if prefills_on_torch(model, backend) else None
+        )
+        self.decodes_after: dict[frozenset[str], bool] = {}
+        """For each set of media arguments that has been tried, whether our passes can follow stock's prefill."""
         self.is_exact = stack is not None and self._prefill_runner is None
         """Whether a token's bits are known not to depend on the rest of its pass."""
         self.narrow_cache_dtype = narrow_cache_dtype(model)
@@ -48,9 +57,9 @@ class Engine:
     def description(self) -> str:
         """What runs where, in a phrase."""
         if isinstance(self._runner, NativeStack):
-            text = f"all {len(self.windows)} decoder layers in one native call"
+            text = f"all {len(self.layers)} decoder layers in one native call"
         elif isinstance(self.backend, NativeBackend):
-            text = f"{self.backend.description} (only Llama-style models without adapters or hooks run in one call)"
+            text = f"{self.backend.description} (only known families without adapters or hooks run in one call)"
         else:
             text = self.backend.description
         return text + ("; long prefills run on torch, which is faster here" if self._prefill_runner else "")
@@ -58,19 +67,14 @@ class Engine:
     @torch.no_grad()
     def run(self, batch: Pass) -> PassResult:
         """Run a pass. Its tokens are then pending in their sequences, until a path of them is committed."""
-        for state, segment in zip(batch.states, batch.segments, strict=True):
-            state.reserve(segment.past + segment.count)
-        is_long_prefill = batch.is_prefill and len(batch.tokens) >= _LONG_PREFILL
+        if (batch.options.depth or batch.options.observed) and not are_plain(self.layers):
+            raise Unsupported("the model has layers without keys of their own for each head")
+        is_long_prefill = batch.is_prefill and len(batch.tokens) >= LONG_PREFILL
         runner = (is_long_prefill and self._prefill_runner) or self._runner
         if self.structure.has_new_hooks():
             self.weights.forget()
             runner = self._forward
-        result = runner.run(batch)
-        codes, first = token_codes(batch.tokens, batch.positions), 0
-        for state, segment in zip(batch.states, batch.segments, strict=True):
-            state.set_pending(codes[first : first + segment.count], self.backend)
-            first += segment.count
-        return result
+        return batch.run(runner.run, self.backend)
 
     def extend(self, state: SequenceState, tokens: Sequence[int], options: PassOptions | None = None) -> PassResult:
         """Run and commit tokens that follow each other. Only the last one is wanted."""
@@ -88,6 +92,7 @@ class EngineHolder:
         self._lock = threading.RLock()
         self._engine: Engine | None = None
         self._setting: tuple[Any, ...] = ()
+        self._refusal: tuple[Structure, str] | None = None  # so that a model which fails its probe is probed once
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts empty."""
@@ -99,6 +104,8 @@ class EngineHolder:
         setting = backend, is_autocast and torch.get_autocast_dtype(device)
         with self._lock:
             engine = self._engine
+            if self._refusal and setting == self._setting and self._refusal[0].describes(model):
+                raise Unsupported(self._refusal[1])
             if (
                 not engine
                 or setting != self._setting
@@ -106,9 +113,14 @@ class EngineHolder:
                 or engine.weights.have_moved()
             ):
                 self.clear()  # also if the model is no longer supported
-                engine = self._engine = Engine(model, backend)
+                check_parts(model)
                 self._setting = setting
+                try:
+                    engine = self._engine = Engine(model, backend)
+                except Unsupported as reason:
+                    self._refusal = Structure(model), str(reason)
+                    raise
             return engine
 
     def clear(self) -> None:
-        self._engine = None
+        self._engine = self._refusal = None

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from ..kernels.layout import Segment
-from ..kernels.reference import AttentionRule
+from ..kernels.recurrence import Memory
+from ..kernels.reference import AttentionRule, TorchBackend
 from ..tree import DraftTree
-from .state import SequenceState
+from .recurrent import MemoryForm, RecurrentState, Site
+from .state import SequenceState, token_codes
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Pass:
         """Add tokens that follow each other. Returns where the result has the last `n_wanted`, and then the slot."""
         positions = range(state.length, state.length + len(tokens)) if positions is None else positions
         self.positions += [*positions, positions[-1] + 1] if slot else positions
-        return self._add(state, Segment(state.length, len(tokens) + slot), tokens, n_wanted)
+        return self._add(state, Segment(state.length, len(tokens) + slot, ends_with_slot=slot), tokens, n_wanted)
 
     def add_tree(self, state: SequenceState, tree: DraftTree, position: int, slots: Sequence[int] = ()) -> slice:
         """Add a tree, and a slot after each of the nodes `slots`. Returns where the result has them all."""
@@ -77,6 +79,25 @@ class Pass:
         self.wanted += range(end - n_wanted, len(self.tokens))
         self.slots += range(end, len(self.tokens))
         return slice(first, len(self.wanted))
+
+    def memories(self, site: Site, form: MemoryForm) -> list[Memory]:
+        """Each sequence's tensors for one convolution or recurrence."""
+        memories = []
+        for state, segment in zip(self.states, self.segments, strict=True):
+            state.recurrent = state.recurrent or RecurrentState()
+            memories.append(state.recurrent.memory(site, form, segment))
+        return memories
+
+    def run(self, runner: Callable[[Pass], PassResult], backend: TorchBackend) -> PassResult:
+        """Make room in the sequences, run the pass, and leave its tokens pending there."""
+        for state, segment in zip(self.states, self.segments, strict=True):
+            state.reserve(segment.past + segment.count)
+        result = runner(self)
+        codes, first = token_codes(self.tokens, self.positions), 0
+        for state, segment in zip(self.states, self.segments, strict=True):
+            state.set_pending(codes[first : first + segment.count], segment.n_certain, backend)
+            first += segment.count
+        return result
 
 
 @dataclass(frozen=True)

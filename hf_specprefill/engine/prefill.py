@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise, zip_longest
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.reference import is_close
 from ..models.families import rotary_regime
 from .changes import WeightsVersion
 from .engine import Engine
 from .passes import Pass, PassOptions, PassResult
 from .prefixes import PrefixCache
-from .stack import is_close
-from .state import SequenceState, token_codes
+from .state import SequenceState, common_length, token_codes
 
 _WORTH_A_PASS = 16  # shared tokens for which a prompt waits until another of its batch has been read
+_SNAPSHOT_INTERVAL = 1024  # tokens
+_REWRITTEN = (
+    8  # the last tokens of a prompt, which a chat template may write differently once the turn has been answered
+)
 
 
 @dataclass
@@ -31,6 +36,8 @@ class Prompt:
     """Whether a slot follows the last token."""
     state: SequenceState = field(default_factory=SequenceState)
     n_reused: int = 0
+    snapshots: Sequence[int] = ()
+    """The lengths at which its recurrent state is kept for later prompts."""
     result: PassResult = field(init=False)
     """For the last token, and then for the slot."""
 
@@ -137,10 +144,13 @@ class Prefill:
             for prompt in reading:
                 state = prompt.state = self._acquire(prompt, prompt.codes, version)
                 # The last token that was found is read again, and must leave the same keys and values in every layer.
-                if state.length:
-                    traces.append((state, state.length - 1, _trace(state, state.length - 1)))
-                    state.truncate(state.length - 1)
+                if n_found := state.length:
+                    traces.append((state, n_found - 1, _trace(state, n_found - 1)))
+                    state.truncate(n_found - 1)
                 prompt.n_reused = state.length
+                if self._engine.is_recurrent:
+                    forks = [n_found, *(common_length(prompt.codes, other.codes) for other in later)]
+                    prompt.snapshots = _snapshot_lengths(state.length, len(prompt.tokens), forks)
             self._read(reading)
             if not all(self._is_same(_trace(state, index), before) for state, index, before in traces):
                 raise _StaleState
@@ -155,20 +165,37 @@ class Prefill:
 
     def _read(self, prompts: Sequence[Prompt]) -> None:
         """Read what the states lack, in chunks. All prompts take part in each pass until they have ended."""
-        longest = max(len(prompt.tokens) - prompt.n_reused for prompt in prompts)
-        step = self._chunk_size or longest
-        for done in range(0, longest, step):
-            batch, parts = Pass(self._options, is_prefill=True), []
-            for prompt in prompts:
-                chunk = slice(prompt.n_reused + done, prompt.n_reused + done + step)
-                if tokens := prompt.tokens[chunk]:
-                    slot = prompt.slot and chunk.stop >= len(prompt.tokens)
-                    wanted = batch.add_chain(prompt.state, tokens, prompt.positions[chunk], slot=slot)
-                    parts.append((prompt, len(tokens), wanted))
+        for chunks in zip_longest(*map(self._chunks, prompts)):
+            reading = [(prompt, chunk) for prompt, chunk in zip(prompts, chunks, strict=True) if chunk]
+            needs_logits = self._prefixes is None or any(chunk.stop == len(one.tokens) for one, chunk in reading)
+            batch, shares = (
+                Pass(self._options if needs_logits else replace(self._options, logits=False), is_prefill=True),
+                [],
+            )
+            for prompt, chunk in reading:
+                slot = prompt.slot and chunk.stop == len(prompt.tokens)
+                shares.append(batch.add_chain(prompt.state, prompt.tokens[chunk], prompt.positions[chunk], slot=slot))
             result = self._engine.run(batch)
-            for prompt, count, wanted in parts:
-                prompt.state.commit(range(count))
-                prompt.result = result.select(wanted)
+            for (prompt, chunk), share in zip(reading, shares, strict=True):
+                prompt.state.commit(range(chunk.stop - chunk.start))
+                prompt.result = result.select(share)
+                if chunk.stop in prompt.snapshots:
+                    prompt.state.snapshot()
+
+    def _chunks(self, prompt: Prompt) -> list[slice]:
+        length = len(prompt.tokens)
+        bounds = sorted({*range(prompt.n_reused, length, self._chunk_size or length), *prompt.snapshots, length})
+        return [slice(*pair) for pair in pairwise(bounds)]
+
+
+def _snapshot_lengths(n_reused: int, length: int, forks: Sequence[int]) -> list[int]:
+    """Where a prompt's recurrent state is worth keeping. `forks` are the lengths that it shares with other prompts."""
+    wanted = sorted({*(fork - 1 for fork in forks), *range(0, length, _SNAPSHOT_INTERVAL), length - _REWRITTEN})
+    lengths = [n_reused]
+    for candidate in wanted:
+        if candidate >= lengths[-1] + _WORTH_A_PASS:
+            lengths.append(candidate)
+    return lengths[1:]
 
 
 def _starts_any(texts: list[bytes], codes: np.ndarray, length: int) -> bool:

@@ -75,7 +75,7 @@ class PrefixCache:
         return pieces[-1][2] if pieces else 0
 
     def acquire(self, codes: np.ndarray, version: WeightsVersion, variant: Hashable, capacity: int) -> SequenceState:
-        """A state with the longest kept prefix of these tokens, for the caller to extend and then `release`.
+        """A state at rest with the longest kept prefix of these tokens, to truncate, extend and then `release`.
 
         Only states of the same version of the weights and the same `variant` are used.
         """
@@ -110,7 +110,7 @@ class PrefixCache:
                 if (
                     start <= covered
                     and _agree_at(held, codes, furthest)
-                    and (length := state.resume_point(max(start, common_length(held, codes)))) > furthest
+                    and (length := max(start, common_length(held, codes))) > furthest
                 ):
                     best, furthest = (entry, state, length), length
             if furthest == covered:
@@ -119,11 +119,14 @@ class PrefixCache:
 
     def _take_over(self, entry: _Entry, state: SequenceState, length: int) -> SequenceState:
         if length < state.length:
-            branch = _Entry(state.fork(state.length, start=length), entry.version, entry.variant, is_kept=True)
+            # The branch also holds the last shared token, which other calls miss while the caller reads it again.
+            branch = _Entry(
+                state.fork(state.length, start=max(1, length - 1)), entry.version, entry.variant, is_kept=True
+            )
             self._entries[self._entries.index(entry)] = branch
         else:
             self._entries.remove(entry)
-        state.truncate(length)
+        state.put_to_rest(length)
         return state
 
     def release(self, states: Sequence[SequenceState], *, keep: bool = True) -> None:
@@ -143,17 +146,20 @@ class PrefixCache:
 
     def _keep(self, entry: _Entry, state: SequenceState, limit: int) -> None:
         """Keep as much of a state as fits the limit, in place of the entries that hold nothing more."""
-        token_bytes = (state.nbytes - state.codes.nbytes) // state.capacity + state.codes.itemsize
-        if not (length := state.resume_point(min(state.length, limit // token_bytes))):
+        state.put_to_rest(state.length)
+        token_bytes = (
+            state.nbytes - state.recurrent_bytes - state.codes.nbytes
+        ) // state.capacity + state.codes.itemsize
+        if (length := min(state.length, (limit - state.recurrent_bytes) // token_bytes)) <= 0:
             return
         if length < state.length or state.capacity > 2 * length or state.nbytes > limit:
             state = state.fork(length)  # which has no unused room
         key = entry.version, entry.variant
-        self._entries = [
-            other
-            for other in self._entries
-            if other.kept is None or not _covers(state, other.kept) or (other.version, other.variant) != key
-        ]
+        for other in [other for other in self._entries if (other.version, other.variant) == key]:
+            if other.kept is not None and _covers(state, other.kept):
+                self._entries.remove(other)
+                if state.recurrent and other.kept.recurrent:
+                    state.recurrent.add_snapshots(other.kept.recurrent.snapshots)
         self._entries.append(_Entry(state, *key, is_kept=True))
         if self.nbytes > limit:  # before the next state of a batch is copied
             self._shrink(limit)
@@ -194,4 +200,4 @@ def _covers(state: SequenceState, other: SequenceState) -> bool:
     length = other.length
     if not _agree_at(state.codes, other.codes, length - 1):
         return False
-    return common_length(state.codes, other.codes) == length == state.resume_point(length)
+    return common_length(state.codes, other.codes) == length

@@ -1,11 +1,12 @@
-"""Running a pass of a Llama-style model as one native call, between its embedding and its output layer."""
+"""Running a pass of a model as one native call, between its embedding and its output layer."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..compat.quantisers import all_stored_tensors
 from ..errors import Unsupported
@@ -13,13 +14,19 @@ from ..kernels.cpu.backend import NativeBackend
 from ..kernels.layout import Layout
 from ..kernels.matrix import Matrix, has_block_layers
 from ..kernels.operands import FORMATS, operand, optional_operand
-from ..kernels.reference import AttentionRule
-from ..models.decoder import Decoder, Projection, attention_windows, describe_decoder
-from ..models.families import layer_windows, narrow_cache_dtype
+from ..kernels.recurrence import record_size
+from ..kernels.reference import AttentionRule, is_close
+from ..models.decoder import Decoder, describe_decoder
+from ..models.families import narrow_cache_dtype
+from ..models.layers import CONVOLUTION, Layer
+from ..models.sublayers import Kind, Norm, NormStyle, Projection, Sublayer, Values, Weight
 from .forward import ModelForward, with_slots
-from .passes import Pass, PassResult
+from .passes import Pass, PassOptions, PassResult
+from .recurrent import MemoryForm
 from .state import KeyValueForm, SequenceState
 from .view import shallow_copy
+
+_CPU = torch.device("cpu")
 
 
 class _Binding(NamedTuple):
@@ -28,105 +35,123 @@ class _Binding(NamedTuple):
     handle: Any
     addresses: list[int]
     sizes: list[int]
-    n_heads: list[int]
-    forms: list[KeyValueForm]
+
+
+class _Forms(NamedTuple):
+    """The shapes of what one layer remembers."""
+
+    key_values: KeyValueForm | None = None
+    convolution: MemoryForm | None = None
+    recurrence: MemoryForm | None = None
 
 
 class NativeStack:
     def __init__(
-        self,
-        decoder: Decoder,
-        windows: list[int | None],
-        backend: NativeBackend,
-        cache_dtype: torch.dtype | None = None,
+        self, decoder: Decoder, layers: list[Layer], backend: NativeBackend, cache_dtype: torch.dtype | None = None
     ) -> None:
-        self._decoder, self._backend, self.cache_dtype = decoder, backend, cache_dtype
-        self._rules = [
-            AttentionRule(layer.scale, window) for layer, window in zip(decoder.layers, windows, strict=True)
-        ]
-        modules = [decoder.final_norm]
-        for layer in decoder.layers:
-            modules += [*layer.norms.values(), *(projection.module for projection in layer.projections.values())]
-        self._parameters = [module._parameters.values() for module in modules]
+        self._decoder, self._layers, self._backend = decoder, layers, backend
+        self._dtype = decoder.final_norm.module.weight.dtype
+        self._cache_dtype = cache_dtype or self._dtype
+        self._forms = [self._forms_of(sublayers[0]) for sublayers in decoder.layers]
+        parts = [part for layer in decoder.layers for sublayer in layer for part in sublayer.values()]
+        owners = [part.module for part in (decoder.final_norm, *parts) if hasattr(part, "module")]
+        modules = dict.fromkeys(module for owner in owners for module in owner.modules())
+        self._tensors = [held.values() for one in modules for held in (one._parameters, one._buffers) if held]
         self._binding: _Binding | None = None
 
     @classmethod
-    def of(cls, model: Any, backend: NativeBackend) -> NativeStack | None:
+    def of(cls, model: Any, layers: list[Layer], backend: NativeBackend, forward: ModelForward) -> NativeStack | None:
         """The stack of a model that nothing watches, or None unless it computes what the model's own code does."""
-        if (decoder := describe_decoder(model)) is None or attention_windows(model) != layer_windows(model.config):
+        if (decoder := describe_decoder(model)) is None:
             return None
-        stack = cls(decoder, attention_windows(model), backend, narrow_cache_dtype(model))
+        # Where activations are rounded to int8, the smallest difference can become a whole step.
+        tolerance = max(4 * torch.finfo(model.dtype).eps, 0.05 if has_block_layers(model) else 1e-4)
         try:
+            stack = cls(decoder, layers, backend, narrow_cache_dtype(model))
             stack._bind()
-            return stack if _agrees_with_model(model, backend) else None
-        except (Unsupported, ValueError):  # the kernels cannot read some weight, or the shapes do not fit together
+            return stack if stack._agrees_with(forward, tolerance) else None
+        except (Unsupported, ValueError, IndexError):  # the kernels cannot read some weight, or shapes do not fit
             return None
+
+    def _forms_of(self, mixer: Sublayer) -> _Forms:
+        if mixer["kind"] == Kind.ATTENTION:
+            return _Forms(
+                KeyValueForm(mixer["n_kv_heads"], mixer["head_dim"], mixer["head_dim"], self._cache_dtype, _CPU)
+            )
+        if "convolution" not in mixer:
+            return _Forms()
+        channels, _, width = mixer["convolution"].module.weight.shape
+        convolution = MemoryForm((width, channels), channels, self._dtype, _CPU)
+        if mixer["kind"] == Kind.GATED_CONVOLUTION:
+            return _Forms(None, convolution)
+        n_heads, n_key_heads, *dims = (mixer[name] for name in ("n_heads", "n_key_heads", "key_dim", "value_dim"))
+        size = record_size(n_heads, n_key_heads, *dims)
+        return _Forms(None, convolution, MemoryForm((n_heads, *dims), size, torch.float32, _CPU))
 
     def _bind(self) -> tuple[_Binding, list[torch.UntypedStorage]]:
         """The stack for the weights where they lie now, and their storage, which must be held for as long as it runs.
 
         A logits processor or a streamer can move the weights between two passes, so every pass looks again.
         """
-        tensors = all_stored_tensors(self._parameters)
+        tensors = all_stored_tensors(self._tensors)
         storages = [tensor.untyped_storage() for tensor in tensors]
         addresses, sizes = [tensor.data_ptr() for tensor in tensors], [storage.nbytes() for storage in storages]
         binding = self._binding
         if binding is not None and binding.addresses == addresses and binding.sizes == sizes:
             return binding, storages
-        decoder, layers, n_heads, forms = self._decoder, [], [], []
-        like = decoder.final_norm.weight
-        cache_dtype = self.cache_dtype or like.dtype
-        for layer, rule in zip(decoder.layers, self._rules, strict=True):
-            matrices = {name: _matrix(projection) for name, projection in layer.projections.items()}
-            parts: dict[str, Any] = {name: matrix.operand() for name, matrix in matrices.items()}
-            parts |= {name: _norm(module) for name, module in layer.norms.items()}
-            layers.append({**parts, "scale": rule.scale, "window": rule.window, "residual_scale": layer.residual_scale})
-            n_heads.append(matrices["query"].rows // decoder.head_dim)
-            n_kv_heads = matrices["key"].rows // decoder.head_dim
-            forms.append(KeyValueForm(n_kv_heads, decoder.head_dim, decoder.head_dim, cache_dtype, like.device))
+        layers = [
+            [
+                {name: _as_argument(part) for name, part in sublayer.items()}
+                | {"window": layer.window, "is_chunked": layer.is_chunked}
+                for sublayer in sublayers
+            ]
+            for layer, sublayers in zip(self._layers, self._decoder.layers, strict=True)
+        ]
         handle = self._backend.module.make_stack(
             layers=layers,
-            final_norm=_norm(decoder.final_norm),
-            hidden_size=len(like),
-            cache_format=FORMATS[cache_dtype],
-            head_dim=decoder.head_dim,
+            final_norm=_as_argument(self._decoder.final_norm),
+            hidden_size=len(self._decoder.final_norm.module.weight),
+            format=FORMATS[self._dtype],
+            cache_format=FORMATS[self._cache_dtype],
         )
-        binding = self._binding = _Binding(handle, addresses, sizes, n_heads, forms)
+        binding = self._binding = _Binding(handle, addresses, sizes)
         return binding, storages
 
     def run(self, batch: Pass) -> PassResult:
-        decoder, options, n_tokens = self._decoder, batch.options, len(batch.tokens)
-        inputs = torch.tensor([batch.tokens, batch.positions], device="cpu")
-        hidden = with_slots(decoder.embedding(inputs[0]), batch)
-        if decoder.embedding_scale != 1:
-            hidden *= decoder.embedding_scale
-        cos, sin = decoder.rotary(hidden, inputs[1:])
+        return self._run_layers(batch, range(batch.options.depth or len(self._layers)))
 
-        binding, _held = self._bind()
-        layers, last = range(options.depth or len(decoder.layers)), len(decoder.layers) - 1
-        # In the last layer that runs, the tokens before the first wanted one compute only their keys and values.
+    def _run_layers(self, batch: Pass, layers: range, hidden: Tensor | None = None) -> PassResult:
+        """Unless the layers start with the first, `hidden` is their input, which is overwritten."""
+        options, n_tokens, last = batch.options, len(batch.tokens), len(self._layers) - 1
+        embeddings, arguments = self._embed(batch, layers)
+        hidden = embeddings if hidden is None else hidden
+        # In the last layer that runs, the tokens before the first wanted one only leave their traces.
         n_without_output = n_tokens if options.depth else batch.wanted[0]
         outputs = hidden[n_without_output:]
         states = {layer: torch.empty_like(outputs) for layer in options.tapped if layer != last}
-        queries = {
-            layer: hidden.new_empty(n_tokens, binding.n_heads[layer], decoder.head_dim) for layer in options.observed
-        }
+        observed = {}
+        for index, given in zip(layers, arguments, strict=True):
+            given |= self._memories(batch, index)
+            given["states"] = optional_operand(states.get(index))
+            if index in options.observed:
+                mixer = self._decoder.layers[index][0]
+                queries = hidden.new_empty(n_tokens, mixer["output"].module.in_features).unflatten(
+                    1, (-1, mixer["head_dim"])
+                )
+                rule = AttentionRule(mixer["scale"], self._layers[index].window, mixer["softcap"])
+                given["queries"], observed[index] = operand(queries), (queries.transpose(0, 1), rule)
+        binding, _held = self._bind()
+        is_whole = layers[-1] == last and not options.depth
         self._backend.module.run_stack(
             stack=binding.handle,
             hidden=operand(hidden),
-            cos=operand(cos[0].contiguous()),
-            sin=operand(sin[0].contiguous()),
             segments=Layout(batch.segments).as_tuples,
-            caches=[
-                [state.buffers(layer, binding.forms[layer]).operands for state in batch.states] for layer in layers
-            ],
-            states=[optional_operand(states.get(layer)) for layer in layers],
-            queries=[optional_operand(queries.get(layer)) for layer in layers],
+            first_layer=layers.start,
+            layers=arguments,
             n_without_output=n_without_output,
-            normalise=not options.depth,
+            normalise=is_whole,
             n_threads=torch.get_num_threads(),
         )
-        observed = {layer: (rotated.transpose(0, 1), self._rules[layer]) for layer, rotated in queries.items()}
         if options.depth:
             return PassResult(None, {}, observed)
 
@@ -134,47 +159,107 @@ class NativeStack:
         if len(batch.wanted) < len(outputs):
             kept = torch.tensor(batch.wanted, device="cpu") - n_without_output
             states = {layer: computed[kept] for layer, computed in states.items()}
-        logits = self._logits(states[last]) if options.logits else None
+        logits = self._logits(states[last]) if options.logits and is_whole else None
         return PassResult(logits, {layer: states[layer] for layer in options.tapped}, observed)
 
+    def _embed(self, batch: Pass, layers: Sequence[int]) -> tuple[Tensor, list[dict[str, Any]]]:
+        """The embeddings, and for each layer what else follows from the tokens and their positions."""
+        decoder, tokens = self._decoder, batch.tokens
+        if decoder.replaced_tokens:
+            tokens = [decoder.replaced_tokens.get(token, token) for token in tokens]
+        inputs = torch.tensor([tokens, batch.positions], device="cpu")
+        hidden = with_slots(decoder.embedding(inputs[0]), batch)
+        if decoder.embedding_scale != 1:
+            hidden *= decoder.embedding_scale
+        shared, rotations = {}, {}
+        if decoder.query_scaling is not None:
+            beta, length = decoder.query_scaling
+            shared["query_scales"] = operand((1 + beta * (1 + (inputs[1] / length).floor()).log()).to(hidden.dtype))
+        if decoder.rotary is not None:
+            for kind in {decoder.rotary_arguments[index] for index in layers if self._layers[index].source is not None}:
+                rotations[kind] = [operand(x[0].contiguous()) for x in decoder.rotary(hidden, inputs[1:], *kind)]
+        arguments = [{**shared, "rotation": rotations.get(decoder.rotary_arguments[index])} for index in layers]
+        if getattr(decoder.text_model, "hidden_size_per_layer_input", 0):
+            layer_inputs = self._layer_inputs(inputs[0], hidden)
+            for index, given in zip(layers, arguments, strict=True):
+                given["layer_input"] = operand(layer_inputs[index])
+        return hidden, arguments
+
+    def _layer_inputs(self, tokens: Tensor, embeddings: Tensor) -> Tensor:
+        """Gemma 4's embeddings for each layer, [layers, tokens, size]."""
+        base, name = self._decoder.text_model, "per_layer_model_projection"
+        matrix = _matrix(getattr(base, name))
+        base = shallow_copy(base, **{name: lambda x: self._backend.multiply(x, matrix)})
+        return (
+            base.project_per_layer_inputs(embeddings, base.get_per_layer_inputs(tokens, None))
+            .transpose(0, 1)
+            .contiguous()
+        )
+
+    def _memories(self, batch: Pass, index: int) -> dict[str, Any]:
+        layer, forms, given = self._layers[index], self._forms[index], dict[str, Any]()
+        if layer.source is not None and forms.key_values:
+            given["caches"] = [state.buffers(layer.source, forms.key_values).operands for state in batch.states]
+        for name, function, form in (
+            ("convolutions", CONVOLUTION, forms.convolution),
+            ("recurrences", layer.recurrence, forms.recurrence),
+        ):
+            if function and form:
+                given[name] = [memory.operands() for memory in batch.memories((index, function), form)]
+        return given
+
     def _logits(self, hidden: Tensor) -> Tensor:
-        logits = self._backend.multiply(hidden, _matrix(self._decoder.output))
-        return logits if self._decoder.logit_divisor == 1 else logits / self._decoder.logit_divisor
+        decoder = self._decoder
+        logits = self._backend.multiply(hidden, _matrix(decoder.output))
+        if decoder.logit_divisor != 1:
+            logits /= decoder.logit_divisor
+        if decoder.logit_softcap is not None:
+            logits.div_(decoder.logit_softcap).tanh_().mul_(decoder.logit_softcap)
+        return logits
 
+    @torch.no_grad()
+    def _agrees_with(self, forward: ModelForward, tolerance: float) -> bool:
+        """Compare each layer with the model's own code on three tokens.
 
-def _matrix(projection: Projection) -> Matrix:
-    if (matrix := Matrix.of(projection.module)) is None:
-        raise ValueError(f"the native kernels cannot read the weights of {projection.module}")
-    return matrix if projection.count == 1 else matrix.part(projection.index, projection.count)
-
-
-def _norm(module: Any) -> tuple[Any, float]:
-    return operand(module.weight), module.variance_epsilon
-
-
-@torch.no_grad()
-def _agrees_with_model(model: Any, backend: NativeBackend) -> bool:
-    """Compare the stack with the model's own code on three tokens. The layers share their code, so one is enough."""
-    config = shallow_copy(model.config, num_hidden_layers=1)
-    base = model.base_model
-    base = shallow_copy(base, config=config, _modules={**base._modules, "layers": base.layers[:1]})
-    short = shallow_copy(model, config=config, _modules={**model._modules, model.base_model_prefix: base})
-    decoder = describe_decoder(short)
-    assert decoder is not None
-    tokens = [decoder.embedding.num_embeddings * n // 7 for n in (1, 2, 3)]
-    results = []
-    for runner in (
-        ModelForward(short, backend),
-        NativeStack(decoder, attention_windows(short), backend, narrow_cache_dtype(model)),
-    ):
-        batch, state = Pass(), SequenceState(capacity=len(tokens))
+        Each gets the input that it had there, so that rounding does not add up. One token may differ, because its
+        router can meet a tie.
+        """
+        layers, state = range(len(self._layers)), SequenceState(capacity=3)
+        tokens = [self._decoder.output.out_features * n // 7 for n in (1, 2, 3)]
+        batch = Pass(PassOptions(tapped=layers))
         batch.add_chain(state, tokens, n_wanted=len(tokens))
-        results.append([runner.run(batch).logits, *state.layers[0].tensors])
-    # Where activations are rounded to int8, the smallest difference can become a whole step.
-    tolerance = max(4 * torch.finfo(model.dtype).eps, 0.05 if has_block_layers(model) else 1e-4)
-    return all(is_close(ours, expected, tolerance) for expected, ours in zip(*results, strict=True))
+        expected = forward.run(batch)
+        traces = {index: [held.trace(token) for token in range(3)] for index, held in state.layers.items()}
+        pairs: list[tuple[Any, Any]] = []
+        for index in layers:
+            batch.options = PassOptions(tapped=[index])
+            hidden = expected.hidden_states[index - 1].clone() if index else None
+            result = self._run_layers(batch, range(index, index + 1), hidden)
+            pairs.append((result.hidden_states[index], expected.hidden_states[index]))
+        pairs.append((result.logits, expected.logits))
+        pairs += [([held.trace(token) for token in range(3)], traces[index]) for index, held in state.layers.items()]
+        return all(sum(is_close(*rows, tolerance) for rows in zip(*pair, strict=True)) >= 2 for pair in pairs)
 
 
-def is_close(actual: Any, expected: Any, tolerance: float) -> bool:
-    """Whether two tensors differ by no more than this share of the length of the second."""
-    return bool(torch.dist(actual.float(), expected.float()) <= tolerance * expected.float().norm())
+def _matrix(module: nn.Module) -> Matrix:
+    if (matrix := Matrix.of(module)) is None:
+        raise ValueError(f"the native kernels cannot read the weights of {module}")
+    return matrix
+
+
+def _as_argument(part: Any) -> Any:
+    """A part or a setting of a sublayer, as the kernels take it."""
+    if isinstance(part, Norm):
+        weight = None if part.style == NormStyle.UNWEIGHTED else operand(part.module.weight)
+        return part.style, weight, part.epsilon
+    if isinstance(part, Projection):
+        return (_matrix(part.module) if part.rows is None else _matrix(part.module).part(part.rows)).operand()
+    if isinstance(part, Values):
+        return optional_operand(getattr(part.module, part.name))
+    if isinstance(part, Weight):
+        if isinstance(weight := getattr(part.module, part.name), nn.Module):
+            return _matrix(weight).operand()
+        if not weight.is_contiguous() or (matrix := Matrix.dense(weight.flatten(0, -2))) is None:
+            raise ValueError(f"the native kernels cannot read the weights of {part.module}")
+        return matrix.operand()
+    return part

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from torch import Tensor
 from ..errors import Unsupported
 from ..kernels.operands import Buffers
 from ..kernels.reference import TorchBackend
+from .recurrent import RecurrentState
 
 _GROWTH = 256  # tokens by which a state grows at least
 
@@ -32,38 +32,6 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
     return int(different[0]) if len(different) else length
 
 
-class LayerState(ABC):
-    """What one layer remembers: keys and values for every token, or a convolution's inputs, or a recurrent state.
-
-    Counts of tokens are relative to the first one that the layer holds.
-    """
-
-    @property
-    @abstractmethod
-    def tensors(self) -> Sequence[Tensor]:
-        """All the memory that the layer holds."""
-
-    @abstractmethod
-    def commit(self, length: int, path: Sequence[int]) -> None:
-        """Let the tokens of the last pass at `path` follow the first `length`, and forget the others of that pass."""
-
-    @abstractmethod
-    def resume_point(self, length: int) -> int:
-        """The most tokens, up to `length`, after which the layer can go on. A recurrent one needs a snapshot there."""
-
-    @abstractmethod
-    def copy(self, start: int, stop: int, capacity: int) -> LayerState:
-        """A copy of the tokens from `start` to `stop`, with room for `capacity`."""
-
-    @abstractmethod
-    def append(self, length: int, other: LayerState, start: int, stop: int) -> None:
-        """Let the other's tokens from `start` to `stop` follow the first `length`."""
-
-    @abstractmethod
-    def trace(self, index: int) -> Tensor:
-        """A copy of what one token left in the layer."""
-
-
 class KeyValueForm(NamedTuple):
     n_kv_heads: int
     key_dim: int
@@ -77,8 +45,11 @@ class KeyValueForm(NamedTuple):
         return cls(len(keys), keys.shape[-1], values.shape[-1], values.dtype, values.device)
 
 
-class KeyValues(LayerState):
-    """The state of an attention layer. A sliding layer keeps all its keys too, so that any prefix can be resumed."""
+class KeyValues:
+    """The state of an attention layer. A sliding layer keeps all its keys too, so that any prefix can be resumed.
+
+    Counts of tokens are relative to the first one that the layer holds.
+    """
 
     def __init__(self, form: KeyValueForm, capacity: int) -> None:
         self.form = form
@@ -93,22 +64,19 @@ class KeyValues(LayerState):
     def tensors(self) -> Sequence[Tensor]:
         return self.buffers.keys, self.buffers.values
 
-    def commit(self, length: int, path: Sequence[int]) -> None:
-        """`SequenceState.commit` moves the keys and values of all layers at once."""
-
-    def resume_point(self, length: int) -> int:
-        return length
-
     def copy(self, start: int, stop: int, capacity: int) -> KeyValues:
+        """A copy of the tokens from `start` to `stop`, with room for `capacity`."""
         copied = KeyValues(self.form, capacity)
         copied.append(0, self, start, stop)
         return copied
 
-    def append(self, length: int, other: LayerState, start: int, stop: int) -> None:
+    def append(self, length: int, other: KeyValues, start: int, stop: int) -> None:
+        """Let the other's tokens from `start` to `stop` follow the first `length`."""
         for target, source in zip(self.tensors, other.tensors, strict=True):
             target[:, length : length + stop - start] = source[:, start:stop]
 
     def trace(self, index: int) -> Tensor:
+        """A copy of what one token left in the layer."""
         return torch.cat([buffer.select(1, index) for buffer in self.tensors], 1)
 
 
@@ -116,10 +84,13 @@ class SequenceState:
     """One sequence's state in every layer. A pass leaves its tokens pending, and they count once they are committed."""
 
     def __init__(self, codes: np.ndarray | None = None, start: int = 0, capacity: int = 0) -> None:
-        self.layers: dict[int, LayerState] = {}
+        self.layers: dict[int, KeyValues] = {}
+        self.recurrent: RecurrentState | None = None
+        self.n_padding = 0
+        """The columns of padding before the text, where the model counts them."""
         self._codes = np.empty(0, np.int64) if codes is None else codes
         self._start, self._capacity = start, capacity
-        self._pending: tuple[np.ndarray, TorchBackend] | None = None
+        self._pending: tuple[np.ndarray, int, TorchBackend] | None = None
 
     @property
     def codes(self) -> np.ndarray:
@@ -145,7 +116,13 @@ class SequenceState:
 
     @property
     def nbytes(self) -> int:
-        return self._codes.nbytes + sum(tensor.nbytes for layer in self.layers.values() for tensor in layer.tensors)
+        attention = sum(tensor.nbytes for layer in self.layers.values() for tensor in layer.tensors)
+        return self._codes.nbytes + attention + self.recurrent_bytes
+
+    @property
+    def recurrent_bytes(self) -> int:
+        """The part of `nbytes` that does not grow with the text."""
+        return self.recurrent.nbytes if self.recurrent else 0
 
     def reserve(self, length: int) -> None:
         """Make room for this many tokens in all."""
@@ -160,45 +137,60 @@ class SequenceState:
         if index not in self.layers and not self.length:
             self.layers[index] = KeyValues(form, self._capacity)
         layer = self.layers.get(index)
-        if not isinstance(layer, KeyValues) or layer.form != form:
+        if layer is None or layer.form != form:
             raise Unsupported("the cache does not have the model's shape, dtype and device")
         return layer.buffers
 
-    def set_pending(self, codes: np.ndarray, backend: TorchBackend) -> None:
+    def set_pending(self, codes: np.ndarray, n_certain: int, backend: TorchBackend) -> None:
         """Note the tokens that a pass has just written behind the committed ones."""
-        self._pending = codes, backend
+        self._pending = codes, n_certain, backend
 
     def commit(self, path: Sequence[int]) -> None:
         """Keep these tokens of the last pass. The path starts at its first token, and goes from parent to child."""
         assert self._pending is not None
-        (codes, backend), self._pending, length = self._pending, None, self.length
+        (codes, n_certain, backend), self._pending, length = self._pending, None, self.length
         if path[-1] != len(path) - 1:
             pairs = [(length + node, length + depth) for depth, node in enumerate(path) if node != depth]
-            backend.move([layer.buffers for layer in self.layers.values() if isinstance(layer, KeyValues)], pairs)
-        for layer in self.layers.values():
-            layer.commit(length, path)
+            backend.move([layer.buffers for layer in self.layers.values()], pairs)
+        if self.recurrent:
+            self.recurrent.commit(path, n_certain, backend)
         self._codes = np.concatenate([self._codes, codes[list(path)]])
 
-    def resume_point(self, length: int) -> int:
-        """The most tokens, up to `length`, at which this state can be truncated or forked."""
-        held = length - self._start
-        return self._start + min((layer.resume_point(held) for layer in list(self.layers.values())), default=held)
+    def snapshot(self) -> None:
+        """Make it possible to come back to this length. Keys and values need nothing for that."""
+        if self.recurrent:
+            self.recurrent.snapshot()
 
     def truncate(self, length: int) -> None:
-        """Go back to the last resume point at or before `length` tokens."""
+        """Go back to `length` tokens, or with recurrent layers to their last snapshot at or before that."""
         with SHARING_LOCK:
-            self._codes, self._pending = self._codes[: self.resume_point(length)], None
+            if self.recurrent:
+                self.recurrent.rewind(min(length, self.length))
+                length = self.recurrent.length
+            self._codes, self._pending = self._codes[:length], None
+
+    def put_to_rest(self, length: int) -> None:
+        """Keep the keys, values and snapshots of `length` tokens. A state at rest must be truncated before a pass."""
+        with SHARING_LOCK:
+            if self.recurrent:
+                self.recurrent.keep_only_snapshots(length)
+            self._codes, self._pending = self._codes[:length], None
 
     def fork(self, stop: int, *, start: int = 0, capacity: int = 0) -> SequenceState:
-        """A state of its own with the tokens from `start` to the resume point `stop`, and room for `capacity`."""
+        """A state of its own, at rest, with the tokens from `start` to `stop` and room for `capacity`."""
         forked = SequenceState(self._codes[:stop], start, max(capacity, stop - start))
         first, last = start - self._start, stop - self._start
         forked.layers = {index: layer.copy(first, last, forked._capacity) for index, layer in self.layers.items()}
+        if self.recurrent:
+            forked.recurrent = RecurrentState()
+            forked.recurrent.add_snapshots(self.recurrent.snapshots_between(start, stop))
         return forked
 
     def append(self, branch: SequenceState, stop: int) -> None:
-        """Copy the tokens up to `stop` that this state lacks from a branch of the same text."""
+        """Copy the tokens up to `stop` that this state at rest lacks from a branch of the same text."""
         self.reserve(stop)
         for index, layer in self.layers.items():
             layer.append(self.length, branch.layers[index], self.length - branch._start, stop - branch._start)
+        if self.recurrent and branch.recurrent:
+            self.recurrent.add_snapshots(branch.recurrent.snapshots_between(0, stop))
         self._codes = branch._codes[:stop]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections import ChainMap
 from collections.abc import Callable
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 
 from ..errors import Unsupported
 from ..kernels.foreign import codes_of
+from ..models.layers import called_functions
 
 T = TypeVar("T")
 Attend = Callable[..., tuple[torch.Tensor, None]]
@@ -55,7 +56,7 @@ def in_eval_mode(module: Any) -> Any:
     children = {name: in_eval_mode(child) for name, child in module._modules.items()}
     clone = shallow_copy(module, training=False, _modules=children)
     if "forward" in vars(clone):
-        _rebind_forward(clone)
+        rebind_forward(clone)
     return clone
 
 
@@ -80,17 +81,39 @@ class View:
         clone = object.__new__(type(module))
         state = vars(clone)
         state.update(forward_attributes(module))
-        if "forward" in state and not _rebind_forward(clone):
+        if "forward" in state and not rebind_forward(clone):
             if any("Attention" in type(inner).__name__ for inner in module.modules()):
                 raise Unsupported(f"the forward method of {type(module).__name__} has been replaced")
             return module
         state.pop("_compiled_call_impl", None)
         state["_modules"] = {name: self._copy(child) for name, child in module._modules.items()}
         if isinstance(config := state.get("config"), PreTrainedConfig):
-            copied = shallow_copy(config, _attn_implementation_internal=_ATTENTION, _specprefill_attend=self._attend)
-            state["config"] = self._configs.setdefault(id(config), copied)
+            state["config"] = self._copy_config(config)
         self.copies.add(clone)
         return clone
+
+    def _copy_config(self, config: Any) -> Any:
+        """A multimodal model builds its masks from the config of its text model, so the parts are copied too."""
+        if id(config) not in self._configs:
+            parts = {
+                name: self._copy_config(part)
+                for name, part in vars(config).items()
+                if isinstance(part, PreTrainedConfig)
+            }
+            self._configs[id(config)] = shallow_copy(
+                config, **parts, _attn_implementation_internal=_ATTENTION, _specprefill_attend=self._attend
+            )
+        return self._configs[id(config)]
+
+    def replace_functions(self, module: Any, functions: dict[str, Callable[..., Any]]) -> None:
+        """Let the `forward` of one of the copies find these functions in place of its file's global ones."""
+        if functions.keys().isdisjoint(called_functions(module)):
+            return
+        cls = type(module)
+        forward = _with_globals(cls.forward, functions)
+        module.__class__ = type(cls.__name__, (cls,), {"forward": forward, "__module__": cls.__module__})
+        if "_old_forward" in vars(module):  # accelerate calls this one
+            module._old_forward = MethodType(forward, module)
 
     def replace_forward(self, module: nn.Module, forward: Callable[..., Any]) -> None:
         if module not in self.copies:
@@ -112,12 +135,23 @@ class View:
         return clone
 
 
+def _with_globals(function: Any, changes: dict[str, Any]) -> Any:
+    """A copy of a function that sees other globals, inside copies of its decorators."""
+    namespace, cells = {**function.__globals__, **changes}, function.__closure__
+    if (inner := getattr(function, "__wrapped__", None)) is not None:
+        namespace, changed = function.__globals__, _with_globals(inner, changes)
+        cells = tuple(CellType(changed) if cell.cell_contents is inner else cell for cell in cells)
+    copied = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, cells)
+    copied.__kwdefaults__ = function.__kwdefaults__
+    return copied
+
+
 def may_get_kernels(module: nn.Module) -> bool:
     """Whether this is a linear layer whose `forward` a backend may replace in a view."""
     return type(module) is nn.Linear or (isinstance(module, nn.Linear) and codes_of(module) is not None)
 
 
-def _rebind_forward(clone: nn.Module) -> bool:
+def rebind_forward(clone: nn.Module) -> bool:
     """Point a copied instance `forward` at the copy, if it is one that we know: compiled, or accelerate's."""
     state = vars(clone)
     forward = state["forward"]
@@ -148,7 +182,7 @@ def has_foreign_forward(module: nn.Module) -> bool:
     """Whether this instance has been given a `forward` that may do anything."""
     if "forward" not in vars(module):
         return False
-    return not _rebind_forward(shallow_copy(module)) or not _only_moves_tensors(vars(module).get("_hf_hook"))
+    return not rebind_forward(shallow_copy(module)) or not _only_moves_tensors(vars(module).get("_hf_hook"))
 
 
 def _only_moves_tensors(hook: Any) -> bool:

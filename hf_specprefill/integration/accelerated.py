@@ -19,13 +19,14 @@ from ..decoding.stats import Stats
 from ..decoding.transcript import Transcript
 from ..decoding.verifier import Verifier
 from ..drafters import Needs
+from ..engine.caches import cached_length, export_cache, import_cache
 from ..engine.engine import Engine
 from ..engine.passes import PassOptions
 from ..engine.prefill import Prefill, Prompt
 from ..engine.prefixes import PrefixCache
 from ..errors import Unsupported
-from ..models.families import check_positions, max_positions
-from .caches import cached_length, export_cache, import_cache
+from ..models.families import check_mask, check_positions, counts_padding, max_positions
+from .media import StockPrefill, has_media
 
 if TYPE_CHECKING:
     from ..compression import CompressedPrompt
@@ -70,28 +71,36 @@ class AcceleratedCall:
         is_wanted = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
         self._cache = cache if is_wanted and request.compressed is None else None
 
-        self._past = cached_length(cache)
+        self._past = cached_length(cache, engine.layers)
         self._mask = _full_mask(request.input_ids, request.inputs.get("attention_mask"), config, self._past)
-        if any(engine.windows) and (self._mask[:, :-1] & ~self._mask[:, 1:]).any():
-            raise Unsupported("the attention mask has holes, which a sliding window would count")
-        self._texts, self._prompts = _split_rows(request, self._mask, self._past)
+        check_mask(model, engine.layers, self._mask)
+        is_multimodal = has_media(model, request.inputs)
+        if is_multimodal and request.compressed is not None:
+            raise Unsupported("a compressed prompt with images or audio is left to stock generation")
+        self._texts, self._prompts = _split_rows(request, self._mask, self._past, is_multimodal)
         check_positions(
             model.config,
             min(prompt.positions[0 if config.prefill_chunk_size or self._past else -1] for prompt in self._prompts) + 1,
             max(prompt.n_positions for prompt in self._prompts) + max_new_tokens,
         )
-        if self._past:
-            states = import_cache(cache, self._mask[:, : self._past], engine)
+        if self._past and not is_multimodal:
+            states = import_cache(cache, self._mask[:, : self._past], engine.layers, engine.narrow_cache_dtype)
             for prompt, state in zip(self._prompts, states, strict=True):
                 prompt.state = state
+        if counts_padding(model.config, self._mask.shape[1] + max_new_tokens) and not self._mask.all():
+            prefixes = None
+            for prompt, n_padding in zip(self._prompts, (~self._mask).sum(1).tolist(), strict=True):
+                prompt.state.n_padding = n_padding
 
         needs = Needs() if speculation is None else speculation.drafter.needs
         for prompt in self._prompts:
             prompt.slot = needs.slot is not None and prompt.positions[-1] + 1 < (max_positions(model) or sys.maxsize)
         options = PassOptions(tapped=needs.layers, slot_embedding=needs.slot)
         room = min(max_new_tokens, _RESERVED)
-        self._prefill = Prefill(
-            engine, prefixes, self._prompts, options, room=room, chunk_size=config.prefill_chunk_size
+        self._prefill = (
+            StockPrefill(model, engine, self._prompts, request.input_ids, self._mask, config, request.inputs)
+            if is_multimodal
+            else Prefill(engine, prefixes, self._prompts, options, room=room, chunk_size=config.prefill_chunk_size)
         )
         self._verifier, self._drafts = Verifier(engine, options, stats), NoDrafts()
         if speculation is not None:
@@ -135,9 +144,8 @@ class AcceleratedCall:
         mask = torch.cat([self._mask, self._mask.new_ones(len(self._mask), self._transcript.steps - 1)], 1)
         if consume := not self._prefill.will_keep:
             self._prefill.close(keep=False)
-        export_cache(
-            [prompt.state for prompt in self._prompts], mask, self._past, self._cache, self._engine, consume=consume
-        )
+        states, engine = [prompt.state for prompt in self._prompts], self._engine
+        export_cache(states, mask, self._past, self._cache, engine.layers, engine.narrow_cache_dtype, consume=consume)
 
 
 def _full_mask(input_ids: Tensor, given: Tensor | None, config: Any, past: int) -> Tensor:
@@ -154,9 +162,13 @@ def _full_mask(input_ids: Tensor, given: Tensor | None, config: Any, past: int) 
     return mask
 
 
-def _split_rows(request: Request, mask: Tensor, past: int) -> tuple[list[list[int]], list[Prompt]]:
+def _split_rows(request: Request, mask: Tensor, past: int, is_multimodal: bool) -> tuple[list[list[int]], list[Prompt]]:
     """For each row, the caller's tokens without padding, and what the prefill is to read."""
     position_ids, n_uncached = request.inputs.get("position_ids"), mask.shape[1] - past
+    if position_ids is not None and position_ids.ndim == 3:
+        # The last three axes are time, height and width, which are equal in text. After an image we need only the end.
+        axes = position_ids[-3:, :, -1 if is_multimodal else -n_uncached :]
+        position_ids = position_ids[-1] if (axes == axes[0]).all() else None
     if position_ids is None or position_ids.ndim != 2 or position_ids.shape[1] < n_uncached:
         raise Unsupported("the position ids are not one number for each token")
     input_ids, masks = request.input_ids.cpu().numpy(), mask.numpy()

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from .. import hub
 from ..checks import check_count, check_flag, is_number
+from ..compat.options import check_options
 from ..compat.wrappers import innermost, unwrap
 from ..decoding.stats import Stats
 from ..drafters import Drafter, HybridDrafter, Target
 from ..drafters.default import default_drafters
 from ..drafters.stored import StoredDrafter
+from ..errors import Unsupported
 from ..hub import StrPath
 from .attachment import Defaults
 from .call import check_compressor
@@ -31,7 +33,8 @@ def enable(
 ) -> Any:
     """Speed up every `generate` call of this one model, and return the model. A pipeline may stand for its model.
 
-    Calling it again replaces the defaults, and forgets the kept prefixes.
+    Calling it again replaces the defaults, and forgets the kept prefixes. If the model will fall back to stock
+    generation, a warning says why.
     `drafter` is "auto", a drafter, a folder or Hub repository for `load_drafter`, or None for the kernels alone.
     With `kernels=False` the model's own layers do the arithmetic. `prefix_cache` bounds what is kept so that a prompt
     is not read twice: "auto" for a share of the free memory, a number of bytes, or 0 to keep nothing.
@@ -51,7 +54,13 @@ def enable(
         raise ValueError(
             f'drafter must be "auto", a drafter, a folder, a repository or None, not {type(drafter).__name__}'
         )
-    install(inner).set_defaults(Defaults(drafter, compressor, kernels, prefix_cache))
+    attachment = install(inner)
+    attachment.set_defaults(Defaults(drafter, compressor, kernels, prefix_cache))
+    try:
+        attachment.engine.get(inner, kernels)
+        check_options(inner.generation_config, {}, inner.generation_config)
+    except Unsupported as reason:
+        attachment.warn_once(str(reason))
     return model
 
 

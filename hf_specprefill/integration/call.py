@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MethodType
 from typing import TYPE_CHECKING, Any
@@ -22,10 +23,13 @@ from ..drafters.costs import MAX_NODES
 from ..drafters.suffix import SuffixIndex
 from ..engine.prefixes import PrefixAccess
 from ..errors import Unsupported
+from ..kernels.dispatch import choose_backend
+from ..kernels.linears import native_linears
 from .accelerated import AcceleratedCall, Request
 from .attachment import Attachment, Defaults
 from .compressed import compress_rows, run_stock_compressed
 from .fallback import count_stock_tokens, run_stock
+from .media import media_arguments
 
 if TYPE_CHECKING:
     from ..compression import Compressor
@@ -35,6 +39,7 @@ STOCK_ARGUMENTS = list(inspect.signature(GenerationMixin.generate).parameters)[1
 HUB_ENTRY = "is_hf_specprefill"  # marks the function that our `custom_generate` repository hands out
 
 _DECODING_METHODS = ("_sample", "_beam_search", "_assisted_decoding")
+_MEDIA_METHOD = "_prepare_multimodal_encoder_kwargs_for_generation"
 
 
 @dataclass
@@ -80,8 +85,10 @@ class Call:
         if self.declined is None:
             request = Request.of(input_ids, arguments, compressed)
             try:
-                check_options(request.config, request.inputs)
                 engine = self.attachment.engine.get(self.model, self.kernels)
+                media = media_arguments(self.model, request.inputs)
+                others = {name: value for name, value in request.inputs.items() if name not in media}
+                check_options(request.config, others, self.model.generation_config)
                 call = AcceleratedCall(self.model, engine, self.prefixes(), self.speculation, request, self.stats)
                 call.prefill()
             except Unsupported as reason:
@@ -92,9 +99,18 @@ class Call:
             self.fall_back(self.declined, quiet=True)
         if self._prepare_stock_cache is not None:
             self._prepare_stock_cache(arguments)
-        if compressed is not None:
-            return run_stock_compressed(self.model, method, input_ids, arguments, compressed, self.stats)
-        return run_stock(self.model, method, input_ids, arguments, self.stats)
+        with self._native_linears():
+            if compressed is not None:
+                return run_stock_compressed(self.model, method, input_ids, arguments, compressed, self.stats)
+            return run_stock(self.model, method, input_ids, arguments, self.stats)
+
+    def encode_media(self, *arguments: Any) -> Any:
+        """Stands in for the method in which stock `generate` runs a model's image encoder."""
+        with self._native_linears():
+            return getattr(self.model, _MEDIA_METHOD)(*arguments)
+
+    def _native_linears(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.declined else native_linears(self.model, choose_backend(self.model, self.kernels))
 
     def fall_back(self, reason: str, *, quiet: bool = False) -> None:
         self.stats.fallback, self.stats.backend = reason, "stock"
@@ -229,6 +245,7 @@ def _shell_class(cls: Any) -> type:
         "__slots__": ("_specprefill_call",),
         # Token healing calls `generate` from inside `generate`, and means the stock one.
         "generate": property(lambda self: MethodType(cls.generate, self._specprefill_call.model)),
+        _MEDIA_METHOD: property(lambda self: self._specprefill_call.encode_media),
         **{name: override(name) for name in _DECODING_METHODS},
     }
     if cls._prepare_cache_for_generation is GenerationMixin._prepare_cache_for_generation:

@@ -17,6 +17,7 @@ from .matrix import has_block_layers
 from .reference import TorchBackend
 
 VARIANTS = ("avx512", "avx2", "portable")
+LONG_PREFILL = 128  # the tokens from which `prefills_on_torch` applies
 
 _TORCH = TorchBackend()
 _WIDE_MODEL = 1024  # the hidden size from which torch's matrix hardware saves a noticeable time in a prefill
@@ -60,7 +61,7 @@ def prefills_on_torch(model: Any, backend: TorchBackend) -> bool:
     """
     if not isinstance(backend, NativeBackend) or _forced():
         return False
-    if model.config.hidden_size < _WIDE_MODEL or has_block_layers(model):
+    if getattr(model.config.get_text_config(decoder=True), "hidden_size", 0) < _WIDE_MODEL or has_block_layers(model):
         return False
     if model.dtype == torch.float32:
         return backend.name == "cpu-portable"

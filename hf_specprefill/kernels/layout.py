@@ -25,6 +25,13 @@ class Segment:
     past: int
     count: int
     parents: Sequence[int] | None = None
+    ends_with_slot: bool = False
+    """Whether the last token of a chain is one that will not be committed."""
+
+    @property
+    def n_certain(self) -> int:
+        """How many tokens from the first on will be committed, whatever the pass gives."""
+        return self.count - self.ends_with_slot if self.parents is None else 1
 
     @cached_property
     def depths(self) -> Sequence[int]:
@@ -43,7 +50,9 @@ class Segment:
             seen[node] |= seen[self.parents[node]]
         return torch.from_numpy(seen)
 
-    def visible(self, queries: range, keys: range, window: int | None, device: torch.device) -> torch.Tensor:
+    def visible(
+        self, queries: range, keys: range, window: int | None, device: torch.device, is_chunked: bool = False
+    ) -> torch.Tensor:
         """[queries, keys]: whether each of these new tokens attends to the token at each of these cache indices."""
         key_depths = torch.arange(keys.start, keys.stop, device=device)
         query_depths = self.past + upload(self.depths[queries.start : queries.stop], device)[:, None]
@@ -52,6 +61,8 @@ class Segment:
             new = keys.stop - self.past
             mask[:, -new:] = upload(self._ancestry[queries.start : queries.stop, :new], device, torch.bool)
             key_depths[-new:] = self.past + upload(self.depths[:new], device)
+        if window is not None and is_chunked:
+            return mask & (query_depths // window == key_depths // window)
         return mask if window is None else mask & (query_depths - key_depths < window)
 
 
@@ -64,6 +75,6 @@ class Layout:
         self.derived: dict[object, Any] = {}  # masks and tables, built by the first layer for all the others
 
     @cached_property
-    def as_tuples(self) -> list[tuple[int, int, Sequence[int] | None]]:
+    def as_tuples(self) -> list[tuple[int, int, Sequence[int] | None, int]]:
         """The segments as the native kernels take them."""
-        return [(segment.past, segment.count, segment.parents) for segment in self.segments]
+        return [(segment.past, segment.count, segment.parents, segment.n_certain) for segment in self.segments]

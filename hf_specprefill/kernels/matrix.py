@@ -52,14 +52,15 @@ class Matrix:
     def has_blocks(self) -> bool:
         return self.codes is None and self.format not in FORMATS.values()
 
-    def part(self, index: int, count: int) -> Matrix:
-        """One of `count` equal ranges of rows, for a layer that holds several projections."""
+    def part(self, rows: range) -> Matrix:
+        """Some rows, for a layer that holds several projections."""
         if self.codes:
             raise ValueError("the projections of this layer may share scales")
-        if self.has_blocks and self.rows % (count * PANEL_ROWS):
+        unit = PANEL_ROWS if self.has_blocks else 1
+        if rows.start % unit:
             raise ValueError("the projections of this layer meet inside a panel")
-        bias = None if self.bias is None else self.bias.chunk(count)[index]
-        return replace(self, data=self.data.chunk(count)[index], rows=self.rows // count, bias=bias)
+        bias = None if self.bias is None else self.bias[rows.start : rows.stop]
+        return replace(self, data=self.data[rows.start // unit : -(-rows.stop // unit)], rows=len(rows), bias=bias)
 
     def takes(self, x: Tensor) -> bool:
         """Whether the kernels can multiply these activations [..., columns] by this matrix."""

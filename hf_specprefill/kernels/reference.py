@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool1d, pad, scaled_dot_product_attention
 
+from . import recurrence
 from .layout import Layout, Segment, upload
 from .operands import Buffers
+from .recurrence import Memory, Steps
 
 Top = tuple[Sequence[Sequence[int]], Sequence[Sequence[float]]]
 
@@ -26,6 +28,8 @@ class AttentionRule:
     window: int | None = None
     softcap: float | None = None
     sinks: Tensor | None = None
+    is_chunked: bool = False
+    """Whether the window starts anew at each multiple of its length, and does not slide."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,31 @@ class TorchBackend:
             first += segment.count
         return out
 
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, memories: Sequence[Memory], layout: Layout
+    ) -> Tensor:
+        """The depthwise causal convolution of `x` [tokens, channels] with `weight` [channels, 1, width]."""
+        parts = zip(x.split([segment.count for segment in layout.segments]), layout.segments, memories, strict=True)
+        return torch.cat([recurrence.convolve(part, weight, bias, segment, memory) for part, segment, memory in parts])
+
+    def shift(self, convolutions: Sequence[tuple[Tensor, Tensor]], rows: Sequence[int]) -> None:
+        """For each state and record of a convolution, let these rows of the record follow the state's inputs."""
+        indices = {device: upload(rows, device) for device in {state.device for state, _ in convolutions}}
+        for state, record in convolutions:
+            state.copy_(torch.cat([state, record[indices[state.device]]])[len(rows) :])
+
+    def recur(self, steps: Steps, is_delta: bool, memories: Sequence[Memory], layout: Layout) -> Tensor:
+        """The outputs [tokens, heads, value_dim] of Gated DeltaNet's recurrence, or else of Mamba2's."""
+        counts = [segment.count for segment in layout.segments]
+        parts = zip(map(Steps, *(x.split(counts) for x in steps)), layout.segments, memories, strict=True)
+        with torch.autocast(steps.keys.device.type, enabled=False):
+            return torch.cat([recurrence.recur(part, is_delta, segment, memory) for part, segment, memory in parts])
+
+    def replay(self, state: Tensor, record: Tensor, rows: Sequence[int]) -> None:
+        """Take the steps in these rows of a recurrence's record, in place."""
+        with torch.autocast(state.device.type, enabled=False):
+            recurrence.replay(state, record, rows)
+
     def move(self, layers: Sequence[Buffers], pairs: Sequence[tuple[int, int]]) -> None:
         """Copy tokens by (source, target) cache index in every layer. Targets ascend, each below its source."""
         indices: dict[torch.device, Tensor] = {}
@@ -96,6 +125,11 @@ class TorchBackend:
         weights = attention_rows(queries, keys, rule, scoring.heads, scoring.keys).mean(1)[:, scoring.span]
         pooled = avg_pool1d(weights, scoring.pooling, 1, scoring.pooling // 2)[:, : weights.shape[1]]
         return pooled.sum(0) if scoring.across == "sum" else pooled.amax(0)
+
+
+def is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Whether two tensors differ by no more than this share of the length of the second."""
+    return bool(torch.dist(actual.float(), expected.float()) <= tolerance * expected.float().norm())
 
 
 def attention_rows(
@@ -145,10 +179,12 @@ def _attend_segment(
         newest = segment.past + (start if segment.parents is None else 0)
         visible = range(max(0, newest + 1 - rule.window) if rule.window else 0, segment.past + stop)
         mask = None
-        if count > 1:
-            name = (id(segment), rule.window, group, keys.device)
+        if count > 1 or rule.is_chunked:
+            name = (id(segment), rule.window, rule.is_chunked, group, keys.device)
             if (mask := layout.derived.get(name)) is None:
-                mask = segment.visible(range(start, stop), visible, rule.window, keys.device).repeat(group, 1)
+                mask = segment.visible(range(start, stop), visible, rule.window, keys.device, rule.is_chunked).repeat(
+                    group, 1
+                )
             if count <= _QUERIES_AT_ONCE:
                 layout.derived[name] = mask
         # A group's heads become extra queries of their shared key head, so that keys are not repeated.

@@ -1,7 +1,7 @@
-"""The parts of a Llama-style decoder: RMS norms, rotary attention and a SiLU-gated MLP in every layer.
+"""The parts of a model that can run as one native call.
 
-A model of this shape can run as one native call. A numerical check cannot see what happens only at large values, at
-late positions or in a later layer, so every module must also be of a known class and run that class's own code.
+A numerical check cannot see what happens only at large values or at late positions, so every module must also be of a
+known class and run that class's own code.
 """
 
 from __future__ import annotations
@@ -11,115 +11,88 @@ from typing import Any
 
 from torch import nn
 
-_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite", "GraniteMoeHybrid")
-_LIBRARIES = ("transformers.", "torch.", "kernels.", "bitsandbytes.", "hf_specprefill.")
-_PARTS = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding")
+from .layers import text_config
+from .sublayers import ACTIVATIONS, Norm, Sublayer, describe_layer, describe_norm
+
+_FAMILIES = """
+    Gemma Gemma2 Gemma3 Gemma4 Granite GraniteMoe GraniteMoeHybrid Lfm2 Lfm2Moe Lfm3 Llama Ministral Ministral3 Mistral
+    Mixtral NemotronH Phi3 Qwen2 Qwen2Moe Qwen2VL Qwen2_5_VL Qwen3 Qwen3Moe Qwen3VL Qwen3_5 Qwen3_5Moe
+    """.split()  # noqa: SIM905
+_PARTS = """
+    Attention Block DecoderLayer Experts ForCausalLM GatedDeltaNet Mamba2Mixer MambaLayer MLP Model MoE RMSNorm
+    RMSNormGated RotaryEmbedding ScaledWordEmbedding ShortConv SparseMoeBlock TopKRouter
+    """.split()  # noqa: SIM905
+# Multimodal models that, given only text, do no more than run their text model and its output layer.
+_WRAPPERS = """
+    Gemma3 Gemma4 Idefics3 Lfm2Vl Llava Mistral3 Qwen2VL Qwen2_5_VL Qwen3VL Qwen3_5 Qwen3_5Moe SmolVLM
+    """.split()  # noqa: SIM905
 _KNOWN_CLASSES = frozenset(
-    {f"{family}{part}" for family in _FAMILIES for part in _PARTS}
-    | {
-        "Embedding",
-        "Linear",
-        "Linear4bit",
-        "ModuleList",
-        "QuantizedEmbedding",
-        "QuantizedLinear",
-        "SiLU",
-        "SiLUActivation",
-    }
+    {f"{family}{text}{part}" for family in _FAMILIES for text in ("", "Text") for part in _PARTS}
+    | {f"{family}{part}" for family in _WRAPPERS for part in ("ForConditionalGeneration", "Model")}
+    | {"Conv1d", "Dropout", "Embedding", "Identity", "Linear", "Linear4bit", "ModuleList", *ACTIVATIONS}
+    | {"QuantizedEmbedding", "QuantizedExperts", "QuantizedLinear"}
 )
-
-
-@dataclass(frozen=True)
-class Projection:
-    """A linear layer, or the `index`-th of `count` projections that one linear layer holds."""
-
-    module: nn.Module
-    index: int = 0
-    count: int = 1
-
-
-@dataclass(frozen=True)
-class DecoderLayer:
-    """The keys of `norms` and `projections` are the names that the native kernels know them by."""
-
-    norms: dict[str, Any]
-    projections: dict[str, Projection]
-    scale: float
-    residual_scale: float
+_LIBRARIES = ("transformers.", "torch.", "kernels.", "bitsandbytes.", "hf_specprefill.")
 
 
 @dataclass(frozen=True)
 class Decoder:
-    embedding: nn.Embedding
+    text_model: Any
+    embedding: nn.Module
     embedding_scale: float
-    rotary: nn.Module
-    head_dim: int
-    layers: list[DecoderLayer]
-    final_norm: Any
-    output: Projection
+    replaced_tokens: dict[int, int]
+    """The placeholders for images and audio that a wrapper embeds as other tokens."""
+    rotary: nn.Module | None
+    rotary_arguments: list[tuple[str, ...]]
+    """For each layer, what `rotary` is given after the positions."""
+    query_scaling: tuple[float, int] | None
+    """(beta, length), if queries are scaled by 1 + beta log(1 + position // length)."""
+    layers: list[list[Sublayer]]
+    final_norm: Norm
+    output: nn.Linear
     logit_divisor: float
+    logit_softcap: float | None
 
 
 def describe_decoder(model: Any) -> Decoder | None:
     """The model's parts, or None if it computes anything else than they say."""
-    if not all(map(_is_known, model.modules())):
-        return None
-    base, config = model.base_model, model.config
-    if base.rotary_emb is None or len(base.layers) != config.num_hidden_layers:
+    base, config, output = model.get_decoder(), text_config(model.config), model.get_output_embeddings()
+    if not all(map(_is_known, [model, model.base_model, *base.modules(), *output.modules()])):
         return None
     try:
-        layers = [_describe_layer(layer) for layer in base.layers]
-        attentions = [layer.self_attn for layer in base.layers]
-        norms = [base.norm, *(norm for layer in layers for norm in layer.norms.values())]
-    except AttributeError:  # a part has been removed
+        layers = [describe_layer(layer) for layer in base.layers]
+        final_norm = describe_norm(next(filter(None, map(base._modules.get, ("norm", "embedding_norm", "norm_f")))))
+    except (AttributeError, KeyError, StopIteration):  # a part has been removed, or is one that the stack lacks
         return None
-    head_dim = attentions[0].head_dim
-    if any((one.layer_idx, one.head_dim) != (index, head_dim) for index, one in enumerate(attentions)):
+    if final_norm is None or len(layers) != config.num_hidden_layers:
         return None
-    if not all(type(norm).__name__.endswith("RMSNorm") for norm in norms) or not all(map(_has_silu, base.layers)):
-        return None
-    is_granite = config.model_type.startswith("granite")
+    family, rotary = config.model_type, getattr(base, "rotary_emb", None)
+    is_granite, is_by_type = family.startswith("granite"), isinstance(getattr(rotary, "rope_type", None), dict)
+    has_softcap = family.startswith(("gemma2", "gemma3", "gemma4")) and model.config.model_type != "gemma3"
+    scaling_names = "llama_4_scaling_beta", "original_max_position_embeddings"
     return Decoder(
-        embedding=base.embed_tokens,
+        text_model=base,
+        embedding=base.get_input_embeddings(),
         embedding_scale=base.embedding_multiplier if is_granite else 1.0,
-        rotary=base.rotary_emb,
-        head_dim=head_dim,
+        replaced_tokens=_replaced_tokens(model.config),
+        rotary=rotary,
+        rotary_arguments=[(config.layer_types[index],) if is_by_type else () for index in range(len(layers))],
+        query_scaling=tuple(map(config.rope_parameters.get, scaling_names)) if family == "ministral3" else None,
         layers=layers,
-        final_norm=base.norm,
-        output=Projection(model.lm_head),
+        final_norm=final_norm,
+        output=output,
         logit_divisor=vars(model).get("logits_scaling", config.logits_scaling) if is_granite else 1.0,
+        logit_softcap=config.final_logit_softcapping if has_softcap else None,
     )
 
 
-def attention_windows(model: Any) -> list[int | None]:
-    """The sliding window that each layer of a described decoder gives to its attention function."""
-    shared = model.config.sliding_window if model.config.model_type == "mistral" else None
-    return [getattr(layer.self_attn, "sliding_window", shared) for layer in model.base_model.layers]
-
-
-def _describe_layer(layer: Any) -> DecoderLayer:
-    attention = layer.self_attn
-    norms = {"attention_norm": layer.input_layernorm, "mlp_norm": layer.post_attention_layernorm}
-    if type(attention).__name__ == "Qwen3Attention":
-        norms |= {"query_norm": attention.q_norm, "key_norm": attention.k_norm}
-    linears = {
-        "query": attention.q_proj,
-        "key": attention.k_proj,
-        "value": attention.v_proj,
-        "output": attention.o_proj,
-    }
-    projections = {name: Projection(module) for name, module in linears.items()}
-    if hasattr(layer, "shared_mlp"):
-        both, down = layer.shared_mlp.input_linear, layer.shared_mlp.output_linear
-        projections |= {"gate": Projection(both, 0, 2), "up": Projection(both, 1, 2), "down": Projection(down)}
-    else:
-        projections |= {name: Projection(getattr(layer.mlp, f"{name}_proj")) for name in ("gate", "up", "down")}
-    return DecoderLayer(norms, projections, attention.scaling, getattr(layer, "residual_multiplier", 1.0))
-
-
-def _has_silu(layer: Any) -> bool:
-    activation = layer.shared_mlp.activation if hasattr(layer, "shared_mlp") else layer.mlp.act_fn
-    return type(activation).__name__.startswith("SiLU")
+def _replaced_tokens(config: Any) -> dict[int, int]:
+    if config.model_type == "gemma4":
+        placeholders = config.image_token_id, config.video_token_id, config.audio_token_id
+        return dict.fromkeys(placeholders, config.text_config.pad_token_id)
+    if config.model_type == "gemma3" and config.image_token_id >= config.text_config.vocab_size:
+        return {config.image_token_id: 0}
+    return {}
 
 
 def _is_known(module: nn.Module) -> bool:

@@ -1,16 +1,18 @@
-"""Which models can run packed trees exactly. Everything here is an allow-list: unknown means stock generation."""
+"""Which models can run packed trees exactly. What is not listed here is probed, or means stock generation."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import DynamicCache
+from torch import Tensor, nn
 
 from ..compat.quantisers import may_quantise_activations
+from ..compat.versions import HAS_RECURRENT_SEAMS
 from ..errors import Unsupported
+from .layers import ATTENTION_TYPES, LAYER_TYPES, RECURRENT_TYPES, Layer, layer_types, text_config
 
 # Each of these is compared with stock generation in tests/test_families.py.
 MODEL_TYPES = frozenset(
@@ -20,8 +22,14 @@ MODEL_TYPES = frozenset(
     qwen2_moe qwen3 qwen3_moe seed_oss smollm3 stablelm starcoder2
     """.split()  # noqa: SIM905
 )
-LAYER_TYPES = frozenset({"attention", "full_attention", "sliding_attention"})
-FIXED_ROTARY_TYPES = frozenset({"default", "linear", "llama3", "yarn"})
+# So are these, which on an older transformers are probed like any type that is not listed.
+RECENT_MODEL_TYPES = frozenset(
+    """
+    deepseek_v3 gemma3 gemma4 gemma4_text lfm2 lfm2_moe lfm3 llama4 llama4_text ministral3 mistral3 nemotron_h qwen3_5
+    qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next qwen3_vl qwen3_vl_text
+    """.split()  # noqa: SIM905
+)
+FIXED_ROTARY_TYPES = frozenset({"default", "linear", "llama3", "proportional", "yarn"})
 LENGTH_DEPENDENT_ROTARY_TYPES = frozenset({"dynamic", "longrope"})
 QUANTISATIONS = frozenset({"awq", "bitsandbytes", "gguf", "gptq", "hqq", "mxfp4", "torchao"})
 ATTENTION_IMPLEMENTATIONS = ("eager", "sdpa", "flex_attention", "flash_attention_")
@@ -30,16 +38,34 @@ ATTENTION_IMPLEMENTATIONS = ("eager", "sdpa", "flex_attention", "flash_attention
 _GENERATION_METHODS = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
+def is_listed(model: Any) -> bool:
+    """Whether the model and its text model are of types that our tests compare with stock generation."""
+    listed = MODEL_TYPES | RECENT_MODEL_TYPES if HAS_RECURRENT_SEAMS else MODEL_TYPES
+    return {model.config.model_type, text_config(model.config).model_type} <= listed
+
+
 def check_model(model: Any) -> None:
-    """Raise `Unsupported` unless this model's tokens interact only through causal attention that we can replace."""
-    config = model.config
-    if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
+    """Raise `Unsupported` unless this is a listed model in which tokens meet only through causal attention."""
+    check_parts(model)
+    if not is_listed(model):
+        raise Unsupported(f"the model type {model.config.model_type!r} has not been verified")
+    if others := layer_types(model.config) - ATTENTION_TYPES:
+        raise Unsupported(f"the model has {' and '.join(sorted(others))} layers")
+
+
+def check_parts(model: Any) -> None:
+    """Raise `Unsupported` if a part of the model is known to stand in the way. An unlisted one must also be probed."""
+    if model.config.is_encoder_decoder or getattr(model.config, "add_cross_attention", False):
         raise Unsupported("the model is an encoder-decoder")
-    if unknown := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
+    config = text_config(model.config)
+    if unknown := layer_types(config) - LAYER_TYPES:
         raise Unsupported(f"the model has {' and '.join(sorted(unknown))} layers")
-    if config.model_type not in MODEL_TYPES:
-        raise Unsupported(f"the model type {config.model_type!r} has not been verified")
-    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+    if layer_types(config) & RECURRENT_TYPES and not HAS_RECURRENT_SEAMS:
+        raise Unsupported("convolution and recurrent layers need transformers 5.27 or later")
+    if "position_ids" not in inspect.signature(type(model).forward).parameters and not is_listed(model):
+        raise Unsupported(f"the model type {model.config.model_type!r} cannot be told the positions of a tree's tokens")
+    is_bidirectional = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
+    if is_bidirectional or not getattr(config, "is_causal", True):
         raise Unsupported("the model's attention is not causal")
     if not (config._attn_implementation or "eager").startswith(ATTENTION_IMPLEMENTATIONS):
         raise Unsupported(f"the attention implementation {config._attn_implementation!r} is unknown")
@@ -48,7 +74,7 @@ def check_model(model: Any) -> None:
         raise Unsupported(f"{method} quantisation may scale a token by the others in its pass")
     if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):
         raise Unsupported("the model is sharded over processes, which would not agree on a tree")
-    for rotary in _rotary_parameters(config):
+    for rotary in rotary_parameters(config):
         if rotary["rope_type"] not in FIXED_ROTARY_TYPES | LENGTH_DEPENDENT_ROTARY_TYPES:
             raise Unsupported(f"the rotary type {rotary['rope_type']!r} is unknown")
     for name in ("forward", *_GENERATION_METHODS):
@@ -60,6 +86,9 @@ def check_model(model: Any) -> None:
             raise Unsupported(f"the model's {name} method has been replaced")
     for module in model.modules():
         _check_module(module)
+    for cls in map(type, model.get_decoder().modules()):
+        if "Attention" in cls.__name__ and not cls.__module__.startswith("transformers."):
+            raise Unsupported(f"the attention layer {cls.__name__} is unknown")
     if model.training and _is_random_in_training(model):
         raise Unsupported("the model is in training mode, with dropout or gradient checkpointing; call model.eval()")
 
@@ -76,8 +105,8 @@ def _is_harmless(method: Any, model: Any, name: str) -> bool:
 
 def _check_module(module: Any) -> None:
     cls = type(module)
-    if "Attention" in cls.__name__ and not cls.__module__.startswith("transformers."):
-        raise Unsupported(f"the attention layer {cls.__name__} is unknown")
+    if tuple(vars(module).get("time_step_limit") or (0, torch.inf)) != (0, torch.inf):
+        raise Unsupported("the model limits Mamba2's time step in a prefill and not in decoding")
     if cls.__name__ == "Linear8bitLt" and module.state.threshold:
         raise Unsupported("LLM.int8 picks its outlier columns from all the tokens of a pass")
     if cls.__name__.startswith("Gguf"):
@@ -92,13 +121,13 @@ def _check_module(module: Any) -> None:
 
 
 def _is_random_in_training(model: Any) -> bool:
-    rates = [rate for name, rate in vars(model.config).items() if "drop" in name or "jitter" in name]
+    rates = [rate for name, rate in vars(text_config(model.config)).items() if "drop" in name or "jitter" in name]
     rates += [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
     return model.is_gradient_checkpointing or any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
-def _rotary_parameters(config: Any) -> Iterator[dict[str, Any]]:
-    parameters = getattr(config, "rope_parameters", None) or {}
+def rotary_parameters(config: Any) -> Iterator[dict[str, Any]]:
+    parameters = getattr(text_config(config), "rope_parameters", None) or {}
     for candidate in (parameters, *parameters.values()):  # either one set, or one for each layer type
         if isinstance(candidate, dict) and "rope_type" in candidate:
             yield candidate
@@ -106,7 +135,7 @@ def _rotary_parameters(config: Any) -> Iterator[dict[str, Any]]:
 
 def max_positions(model: Any) -> int | None:
     """The number of positions that a model's config states."""
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return getattr(text_config(model.config), "max_position_embeddings", None)
 
 
 def check_positions(config: Any, first_pass: int, final: int) -> None:
@@ -115,19 +144,21 @@ def check_positions(config: Any, first_pass: int, final: int) -> None:
     Dynamic and longrope scaling take them from the largest position in a pass. `first_pass` is the shortest length
     that any pass reaches, and `final` the longest.
     """
-    for rotary in _rotary_parameters(config):
+    config = text_config(config)
+    for rotary in rotary_parameters(config):
         if rotary["rope_type"] == "dynamic" and final > config.max_position_embeddings:
             raise Unsupported(f"dynamic rotary scaling changes at every token past {config.max_position_embeddings}")
         if rotary["rope_type"] == "longrope" and first_pass <= rotary["original_max_position_embeddings"] < final:
             raise Unsupported(f"longrope may switch frequencies at {rotary['original_max_position_embeddings']} tokens")
-    # Phi-3 drops its cache on reaching this length, whatever its rotary type.
-    if config.model_type == "phi3" and first_pass <= getattr(config, "original_max_position_embeddings", 0) < final:
+    # Phi-3 and its relatives drop their cache on reaching this length, whatever their rotary type.
+    is_like_phi3 = config.model_type == "phi3" or config.model_type not in MODEL_TYPES | RECENT_MODEL_TYPES
+    if is_like_phi3 and first_pass <= (getattr(config, "original_max_position_embeddings", None) or 0) < final:
         raise Unsupported(f"the model recomputes its cache at {config.original_max_position_embeddings} tokens")
 
 
 def rotary_regime(config: Any, length: int) -> tuple[bool, ...]:
     """Which rotary frequencies a text of this length gets. Keys can only be reused within one regime."""
-    longropes = [rotary for rotary in _rotary_parameters(config) if rotary["rope_type"] == "longrope"]
+    longropes = [rotary for rotary in rotary_parameters(config) if rotary["rope_type"] == "longrope"]
     return tuple(length > rotary["original_max_position_embeddings"] for rotary in longropes)
 
 
@@ -137,10 +168,29 @@ def follows_length(module: nn.Module) -> bool:
     return not LENGTH_DEPENDENT_ROTARY_TYPES.isdisjoint(kinds.values() if isinstance(kinds, dict) else [kinds])
 
 
-def layer_windows(config: Any) -> list[int | None]:
-    """Each layer's sliding window, as stock generation's cache applies it."""
-    layers = DynamicCache(config=config).layers[: config.num_hidden_layers]
-    return [getattr(layer, "sliding_window", None) for layer in layers]
+def has_plain_experts(module: nn.Module) -> bool:
+    """Whether this is a stack of experts with transformers' own interface, as [experts, rows, columns] without bias."""
+    flags, cls = vars(module), type(module)
+    others = ("is_transposed", "has_bias", "has_post_expert_norm", "_is_expert_parallel")
+    is_own = all(one.__module__.startswith("transformers.") for one in (cls, cls.forward))
+    return is_own and "has_gate" in flags and not any(map(flags.get, others))
+
+
+def check_mask(model: Any, layers: list[Layer], mask: Tensor) -> None:
+    """Raise `Unsupported` if padding, which we leave out, would reach the real tokens of stock generation."""
+    has_holes = (mask[:, :-1] & ~mask[:, 1:]).any()
+    if has_holes and any(layer.window or layer.convolves for layer in layers):
+        raise Unsupported("the attention mask has holes, which a sliding window or a recurrent layer would count")
+    if any(layer.convolves for layer in layers) and not mask.all():
+        inputs = (child for name, child in model.get_decoder().named_modules() if name.endswith(".in_proj"))
+        if any(getattr(linear, "bias", None) is not None for linear in inputs):
+            raise Unsupported("the biases of the model's convolution layers carry padding into the text")
+
+
+def counts_padding(config: Any, n_columns: int) -> bool:
+    """Whether a token's queries depend on the padding before it in a batch of this width, as they do in Llama 4."""
+    config = text_config(config)
+    return getattr(config, "attn_temperature_tuning", False) and n_columns >= config.floor_scale
 
 
 def narrow_cache_dtype(model: Any) -> torch.dtype | None:

@@ -16,15 +16,17 @@ import numpy as np
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
 from .. import hub
 from ..compat.gguf_files import open_gguf, read_value
 from ..compat.loading import keep_tokenizer, load_tokenizer
 from ..kernels.blocks import BLOCK_FORMATS, PANEL_ROWS, BlockFormat
+from ..models.layers import text_config
+from .experts import QuantizedExperts, can_be_packed
 from .gguf_config import end_tokens, foreign_config
 from .gguf_names import FORMAT, HEADER_KEY, ROTARY_FACTORS, VERSION, file_names, file_order
-from .layers import empty_panels, guard_methods, replace_layer
+from .layers import empty_panels, guard_methods, is_replaceable, replace_layer
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _PLAIN_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -91,8 +93,12 @@ def _empty_model(path: Path, reader: Any, dtype: torch.dtype | None) -> tuple[An
             dtype = _default_dtype(reader.tensors)
             config.native_cache_dtype = "float16" if dtype == torch.float32 and is_quantised(reader.tensors) else None
     config.name_or_path = os.fspath(path.absolute())
+    auto: Any = AutoModelForCausalLM if text_config(config) is config else AutoModelForImageTextToText
     with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        model = auto.from_config(config, dtype=dtype, trust_remote_code=False)
+    for name, module in list(model.named_modules()):
+        if f"{name}.down_proj.weight" in tensors and can_be_packed(module):
+            model.set_submodule(name, QuantizedExperts(module))
     model.tie_weights()
     model.generation_config = generation_config
     for name, values in (header["buffers"] if header else {}).items():
@@ -123,9 +129,7 @@ def _read_weights(path: Path, reader: Any, model: Any) -> None:
         order = np.argsort(file_order(same[0], len(parameter), config, architecture))
         places = [name.rpartition(".") for name in same]
         block_format = BLOCK_FORMATS.get(tensor.tensor_type.name.lower())
-        if block_format and all(
-            type(model.get_submodule(owner)) in (nn.Linear, nn.Embedding) for owner, _, _ in places
-        ):
+        if block_format and all(is_replaceable(model.get_submodule(owner)) for owner, _, _ in places):
             panels = empty_panels(block_format, (shape[0], shape[1]))
             unfilled.append((panels, tensor, block_format, order))
             for owner, _, _ in places:

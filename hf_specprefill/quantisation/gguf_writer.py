@@ -14,7 +14,7 @@ from .. import hub
 from ..compat.gguf_tokenizers import TOKENIZER_KEY, tokenizer_as_json
 from ..compat.loading import tokenizer_of
 from ..compat.wrappers import unwrap
-from ..models.families import layer_windows
+from ..models.layers import layer_windows
 from .gguf_names import (
     ARCHITECTURES,
     FORMAT,

@@ -16,7 +16,7 @@ from ..kernels.cpu.backend import NativeBackend
 from ..kernels.dispatch import cpu_backend
 from ..kernels.matrix import BlockLayer, Matrix
 from ..kernels.operands import is_readable
-from ..models.families import MODEL_TYPES
+from ..models.families import is_listed
 
 _VALUES_AT_ONCE = 1 << 22  # that are dequantised together, which bounds the memory beside the packed weights
 
@@ -109,18 +109,25 @@ class QuantizedEmbedding(Packed, nn.Embedding):
     like: Tensor
 
     def __init__(
-        self, weight: nn.Parameter, block_format: BlockFormat, shape: tuple[int, int], dtype: torch.dtype
+        self,
+        weight: nn.Parameter,
+        block_format: BlockFormat,
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        scale: float = 1.0,
     ) -> None:
         nn.Module.__init__(self)
         self._hold(weight, block_format, shape)
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx, self.max_norm, self.norm_type = None, None, 2.0
+        self.scale = scale
         self.scale_grad_by_freq = self.sparse = False
         self.register_buffer("like", torch.zeros(1, dtype=dtype, device="cpu"), persistent=False)  # follows `model.to`
 
     @torch.compiler.disable
     def forward(self, input: Tensor) -> Tensor:
-        return self.rows(input).to(self.like.dtype)
+        rows = self.rows(input).to(self.like.dtype)
+        return rows if self.scale == 1 else rows * self.scale
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, format={self.format_name}"
@@ -135,6 +142,14 @@ def empty_panels(block_format: BlockFormat, shape: tuple[int, int]) -> nn.Parame
         return nn.Parameter(torch.from_numpy(panels), False)
 
 
+def is_replaceable(module: nn.Module) -> bool:
+    """Whether a quantised layer can stand in for this one. Gemma's embeddings multiply their rows by a constant."""
+    cls = type(module)
+    is_scaled = cls.__module__.startswith("transformers.models.gemma") and cls.__name__.endswith("ScaledWordEmbedding")
+    is_table = (cls is nn.Embedding or is_scaled) and module.max_norm is None
+    return (is_table or cls is nn.Linear) and "forward" not in vars(module)
+
+
 def replace_layer(model: Any, name: str, weight: nn.Parameter, block_format: BlockFormat, dtype: torch.dtype) -> None:
     """Put a quantised layer with these panels in the place of the model's linear layer or embedding of this name."""
     old = model.get_submodule(name)
@@ -143,15 +158,17 @@ def replace_layer(model: Any, name: str, weight: nn.Parameter, block_format: Blo
     if isinstance(old, nn.Linear):
         new = QuantizedLinear(weight, block_format, shape, old.bias)
     else:
-        new = QuantizedEmbedding(weight, block_format, shape, dtype)
+        new = QuantizedEmbedding(
+            weight, block_format, shape, dtype, float(getattr(old, "embed_scale", torch.ones(())).to(dtype))
+        )
     vars(new).update({hooks: value for hooks, value in vars(old).items() if "hook" in hooks}, training=old.training)
     model.set_submodule(name, new)
 
 
 def check_family(model: Any) -> None:
     """Other models' code may use a layer's weight directly, or cast activations to its dtype."""
-    if (model_type := model.config.model_type) not in MODEL_TYPES:
-        raise ValueError(f"packed weights have not been verified for {model_type} models")
+    if not is_listed(model):
+        raise ValueError(f"packed weights have not been verified for {model.config.model_type} models")
 
 
 def guard_methods(model: Any) -> None:

@@ -16,7 +16,8 @@ from ..kernels.cpu.backend import NativeBackend
 from ..kernels.dispatch import cpu_backend
 from ..kernels.matrix import has_block_layers
 from ..kernels.operands import is_readable, operand
-from .layers import check_family, empty_panels, guard_methods, replace_layer
+from .experts import QuantizedExperts, can_be_packed
+from .layers import check_family, empty_panels, guard_methods, is_replaceable, replace_layer
 
 TARGET_FORMATS = ("q4_0", "q8_0")
 
@@ -25,9 +26,10 @@ _SMALLEST_MATRIX = 16  # rows; a narrower one, such as the gate of a shared expe
 
 
 def quantize(model: Any, format: str = "q4_0") -> Any:
-    """Round a model's linear layers and embedding to "q4_0" or "q8_0" in place, and return it.
+    """Round a model's linear layers, experts and embedding to "q4_0" or "q8_0" in place, and return it.
 
     This changes its answers. The output layer always gets "q8_0". Each matrix is freed as soon as it is rounded.
+    The encoders of a multimodal model are left as they are.
     """
     inner, backend = unwrap(model), cpu_backend()
     check_format(format)
@@ -39,14 +41,17 @@ def quantize(model: Any, format: str = "q4_0") -> Any:
     output_name = next((name for name, module in inner.named_modules() if module is output), None)
     del output
     clear_cache(inner)  # its engine would keep the old layers alive
+    for name in [name for name, module in inner.named_modules() if can_be_packed(module)]:
+        inner.set_submodule(name, QuantizedExperts(inner.get_submodule(name)))
     for names in groups:
         block_format = BLOCK_FORMATS["q8_0" if output_name in names else format.lower()]
         panels = round_matrix(inner.get_submodule(names[0]).weight, block_format, backend)
         for name in names:
             replace_layer(inner, name, panels, block_format, dtype)
     guard_methods(inner)
-    packed = sum(parameter.nbytes for parameter in inner.parameters() if parameter.dtype == torch.uint8)
-    if (left := sum(parameter.nbytes for parameter in inner.parameters()) - packed) > packed / 4:
+    of_text = {parameter for module in _text_modules(inner) for parameter in module.parameters(recurse=False)}
+    packed = sum(parameter.nbytes for parameter in of_text if parameter.dtype == torch.uint8)
+    if (left := sum(parameter.nbytes for parameter in of_text) - packed) > packed / 4:
         warnings.warn(
             f"hf_specprefill left {left / 1e6:,.1f} MB of weights as they were, because they are not in plain linear "
             "layers whose rows are a multiple of 32 long",
@@ -92,11 +97,12 @@ def _layers_by_weight(model: Any) -> list[list[str]]:
     for name, module in model.named_modules(remove_duplicate=False):
         for weight in module.parameters(recurse=False):
             owners[weight].append((name, module))
-    groups, embedding = [], model.get_input_embeddings()
+    groups, of_text, embedding = [], _text_modules(model), model.get_input_embeddings()
     for weight, modules in owners.items():
-        if weight.ndim != 2 or weight.shape[1] % 32 or len(weight) < _SMALLEST_MATRIX:
-            continue
-        if not all(_is_plain(module, weight, embedding) for _, module in modules):
+        if can_be_packed(owner := modules[0][1]):
+            attribute = next(name for name, one in owner.named_parameters() if one is weight)
+            modules = [(f"{modules[0][0]}.{attribute}", owner)]
+        elif not all(module in of_text and _is_packed(name, module, weight, embedding) for name, module in modules):
             continue
         lowest, highest = weight.aminmax()
         if not -_LARGEST_WEIGHT < float(lowest) <= float(highest) < _LARGEST_WEIGHT:
@@ -109,7 +115,14 @@ def _layers_by_weight(model: Any) -> list[list[str]]:
     return groups
 
 
-def _is_plain(module: nn.Module, weight: torch.Tensor, embedding: nn.Module) -> bool:
-    is_table = module is embedding and type(module) is nn.Embedding and module.max_norm is None
-    is_known = (is_table or type(module) is nn.Linear) and "forward" not in vars(module)
-    return is_known and module.weight is weight and is_readable(weight.new_empty(1))
+def _text_modules(model: Any) -> set[nn.Module]:
+    return {*model.get_decoder().modules(), model.get_output_embeddings()}
+
+
+def _is_packed(name: str, module: nn.Module, weight: torch.Tensor, embedding: nn.Module) -> bool:
+    if not is_replaceable(module) or module.weight is not weight or not is_readable(weight.new_empty(1)):
+        return False
+    if isinstance(module, nn.Embedding) and module is not embedding and not name.endswith("embed_tokens_per_layer"):
+        return False
+    # Latent attention multiplies by the matrix of `kv_b_proj` from the other side.
+    return weight.shape[1] % 32 == 0 and len(weight) >= _SMALLEST_MATRIX and not name.endswith("kv_b_proj")

@@ -58,6 +58,7 @@ def answer(
         while len(running) < batch_size and len(batch.tokens) < _PASS_TOKENS and (row := next(waiting, None)):
             codes = token_codes(row.prompt[:-1], range(len(row.prompt) - 1))
             state = prefixes.acquire(codes, engine.weights.version(codes), None, len(row.prompt) + max_new_tokens)
+            state.truncate(state.length)  # to where recurrent layers can go on
             given = list(row.given or ())[:max_new_tokens][:-1]
             shares.append(batch.add_chain(state, row.prompt[state.length :] + given, n_wanted=1 + len(given)))
             running.append((row, state))

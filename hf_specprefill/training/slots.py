@@ -60,8 +60,9 @@ class _WidenedLinear(torch.autograd.Function):
 
 class SlotReader:
     def __init__(self, model: Any) -> None:
-        self._engine, self._differentiable = Engine(model), ModelForward(model, _SlotBackend())
-        self._n_layers = model.config.num_hidden_layers
+        self._engine = Engine(model)
+        self._differentiable = ModelForward(model, self._engine.layers, _SlotBackend())
+        self._n_layers = len(self._engine.layers)
 
     def states(self, text: Sequence[int], count: int, embedding: Tensor) -> Tensor:
         """The final states [count, 1, hidden size] of the slots after each of the last `count` tokens of `text`."""

@@ -28,6 +28,7 @@ struct Cache {
 // How one layer attends. `window` and `softcap` are 0 where the layer has none, and `sinks` may be null.
 struct AttentionRule {
     Index n_heads, n_kv_heads, head_dim, window;
+    bool is_chunked;  // the window does not slide, but starts anew at each multiple of its length
     float scale, softcap;
     const float* sinks;
 };
@@ -40,7 +41,10 @@ struct Attention : AttentionRule {
 
     Index group() const { return n_heads / n_kv_heads; }
     Index tile() const { return std::clamp<Index>(QUERY_ROWS / group(), 1, max_count); }
-    Index oldest(const Token& token) const { return window ? std::max<Index>(0, token.path_index + 1 - window) : 0; }
+    Index oldest(const Token& token) const {
+        if (is_chunked) return token.path_index / window * window;
+        return window ? std::max<Index>(0, token.path_index + 1 - window) : 0;
+    }
     Index score_stride() const { return round_up(max_length, 32) + 48; }
     Index scratch() const { return (tile() * group() + 1) * (2 * round_up(head_dim, STEP) + score_stride() + 1); }
 };

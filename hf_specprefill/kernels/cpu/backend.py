@@ -12,10 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from ...compat.quantisers import dequantised
+from ..experts import Groups
 from ..layout import Layout
 from ..matrix import Matrix
 from ..operands import Buffers, is_readable, operand, optional_operand
+from ..recurrence import Memory, Steps
 from ..reference import AttentionRule, Top, TorchBackend
+
+_WIDEST_CONVOLUTION = 16  # as in recurrence.h
 
 
 class NativeBackend(TorchBackend):
@@ -69,6 +73,14 @@ class NativeBackend(TorchBackend):
         )
         return out.view(*x.shape[:-1], matrix.rows)
 
+    def grouped_multiply(self, matrix: Matrix, rows: int, x: Tensor, groups: Groups) -> Tensor:
+        """Each group of `x` [tokens, columns] times its expert's `rows` rows of a matrix that holds all the experts."""
+        out = x.new_empty(len(x), rows)
+        self.module.grouped_linear(
+            x=operand(x), matrix=matrix.operand(), groups=groups, out=operand(out), n_threads=torch.get_num_threads()
+        )
+        return out
+
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, caches: Sequence[Buffers], layout: Layout, rule: AttentionRule
     ) -> Tensor:
@@ -86,11 +98,58 @@ class NativeBackend(TorchBackend):
             segments=layout.as_tuples,
             scale=rule.scale,
             window=rule.window,
+            is_chunked=rule.is_chunked,
             softcap=rule.softcap,
             sinks=optional_operand(None if rule.sinks is None else rule.sinks.float().contiguous()),
             n_threads=torch.get_num_threads(),
         )
         return out
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, memories: Sequence[Memory], layout: Layout
+    ) -> Tensor:
+        x = x.contiguous()
+        is_like = all(one is None or (is_readable(one) and one.dtype == x.dtype) for one in (x, weight, bias))
+        if not is_like or weight.shape[-1] > _WIDEST_CONVOLUTION:
+            return super().convolve(x, weight, bias, memories, layout)
+        out = torch.empty_like(x)
+        self.module.convolve(
+            x=operand(x),
+            convolution=operand(weight),
+            convolution_bias=optional_operand(bias),
+            has_silu=False,
+            out=operand(out),
+            memories=[memory.operands() for memory in memories],
+            segments=layout.as_tuples,
+            n_threads=torch.get_num_threads(),
+        )
+        return out
+
+    def shift(self, convolutions: Sequence[tuple[Tensor, Tensor]], rows: Sequence[int]) -> None:
+        try:
+            operands = [(operand(state), operand(record)) for state, record in convolutions]
+        except ValueError:  # some layers are on another device, or have a dtype that the kernels lack
+            return super().shift(convolutions, rows)
+        self.module.shift(convolutions=operands, rows=rows)
+
+    def recur(self, steps: Steps, is_delta: bool, memories: Sequence[Memory], layout: Layout) -> Tensor:
+        if not steps.keys.is_cpu:
+            return super().recur(steps, is_delta, memories, layout)
+        out = steps.values.new_empty(steps.values.shape)
+        self.module.recur(
+            **{name: operand(tensor.contiguous()) for name, tensor in steps._asdict().items()},
+            is_delta=is_delta,
+            out=operand(out),
+            memories=[memory.operands() for memory in memories],
+            segments=layout.as_tuples,
+            n_threads=torch.get_num_threads(),
+        )
+        return out
+
+    def replay(self, state: Tensor, record: Tensor, rows: Sequence[int]) -> None:
+        if not state.is_cpu:
+            return super().replay(state, record, rows)
+        self.module.replay(state=operand(state), record=operand(record), rows=rows, n_threads=torch.get_num_threads())
 
     def move(self, layers: Sequence[Buffers], pairs: Sequence[tuple[int, int]]) -> None:
         try:

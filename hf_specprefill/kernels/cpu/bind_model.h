@@ -1,25 +1,26 @@
-// The Python functions that run a model: a linear layer, attention, the whole stack of layers, and what follows a pass.
+// The Python functions that run one operation of a model, or of what follows a pass.
 #pragma once
 
 #include "boundary.h"
-#include "decoder.h"
 #include "quantise.h"
+#include "sublayer.h"
 #include "top.h"
 
 namespace {
 
 inline int read_threads(Value arguments) { return arguments["n_threads"].integer(1, 4096); }
 
-// The tokens of a pass, from a (past, count, parents or None) for each segment.
+// The tokens of a pass, from a (past, count, parents or None, n_certain) for each segment.
 struct Layout {
     std::vector<Token> tokens;
     std::vector<Index> lengths;  // of each segment's sequence, with the new tokens
-    Index max_count = 0;
+    std::vector<Segment> segments;
+    PassSizes sizes{};
 
-    explicit Layout(Value segments) {
-        require(segments.size() > 0, segments.name, "is empty");
-        for (int32_t segment = 0; segment < segments.size(); segment++) {
-            const Value fields = segments.at(segment), parents = fields.at(2);
+    explicit Layout(Value given) {
+        require(given.size() > 0, given.name, "is empty");
+        for (int32_t segment = 0; segment < given.size(); segment++) {
+            const Value fields = given.at(segment), parents = fields.at(2);
             const int32_t past = fields.at(0).integer(0, 1 << 29), count = fields.at(1).integer(1, 1 << 29);
             const int32_t first = tokens.size();
             tokens.push_back({segment, past, past, -1});
@@ -28,8 +29,19 @@ struct Layout {
                 tokens.push_back({segment, past + node, tokens[parent].path_index + 1, parent});
             }
             lengths.push_back(past + count);
-            max_count = std::max<Index>(max_count, count);
+            const Index n_certain = fields.at(3).integer(1, parents.is_none() ? count : 1);
+            segments.push_back({first, count, n_certain});
+            sizes.length = std::max<Index>(sizes.length, past + count);
+            sizes.count = std::max<Index>(sizes.count, count);
+            sizes.n_uncertain = std::max(sizes.n_uncertain, count - n_certain);
         }
+    }
+
+    Chunk whole() const { return {tokens.data(), segments.data(), 0, Index(tokens.size())}; }
+
+    bool is_certain(Index token) const {
+        const Segment& segment = segments[tokens[token].segment];
+        return token < segment.first + segment.n_certain;
     }
 
     // One layer's caches, from a (keys, values) for each segment.
@@ -45,8 +57,24 @@ struct Layout {
         return caches;
     }
 
-    Attention attention(const AttentionRule& rule, const std::vector<Cache>& caches) const {
-        return {rule, tokens.data(), caches.data(), *std::max_element(lengths.begin(), lengths.end()), max_count};
+    // The memories of one convolution or recurrence, from a (committed, next, record or None) for each segment.
+    std::vector<Memory> read_memories(Value given, Format format, std::initializer_list<Index> shape,
+                                      Index record_size) const {
+        std::vector<Memory> memories;
+        for (size_t s = 0; s < segments.size(); s++) {
+            const Value fields = given.at(s);
+            const Index n_uncertain = segments[s].count - segments[s].n_certain;
+            memories.push_back(
+                {Tensor(fields.at(0)).expect(format, shape), Tensor(fields.at(1)).expect(format, shape),
+                 n_uncertain ? Tensor(fields.at(2)).expect(format, {n_uncertain, record_size}) : nullptr});
+        }
+        return memories;
+    }
+    std::vector<Memory> read_memories(Value given, Format format, const Convolution& convolution) const {
+        return read_memories(given, format, {convolution.width, convolution.channels}, convolution.channels);
+    }
+    std::vector<Memory> read_memories(Value given, const Recurrence& shape) const {
+        return read_memories(given, Format::F32, {shape.n_heads, shape.key_dim, shape.value_dim}, shape.record_size());
     }
 };
 
@@ -57,6 +85,7 @@ inline AttentionRule read_rule(Value settings, Index n_heads, Index n_kv_heads, 
             n_kv_heads,
             head_dim,
             window.is_none() ? 0 : window.integer(1, INT32_MAX),
+            !window.is_none() && settings["is_chunked"].integer(),
             settings["scale"].number(),
             softcap.is_none() ? 0 : softcap.number(),
             (const float*)optional_tensor(settings["sinks"], Format::F32, {n_heads})};
@@ -74,6 +103,38 @@ PyObject* py_linear(Value arguments) {
         WithoutGil unlocked;
         run_threads(n_threads, matmul_scratch(matrix.columns),
                     [&](Thread thread) { linear(thread, matrix, input, x.shape[0], output); });
+    });
+    return none();
+}
+
+// The same for a matrix that holds one expert after the other. `groups` has an (expert, count) for each run of tokens.
+PyObject* py_grouped_linear(Value arguments) {
+    const Tensor x(arguments["x"]), out(arguments["out"]);
+    const Matrix matrix = read_matrix(arguments["matrix"], x.format, ANY, ANY);
+    out.expect(x.format, {ANY, ANY});
+    const Index rows = out.shape[1];
+    require(matrix.has_parts_of(rows), "the experts", "cannot be read one by one");
+    std::vector<std::pair<Index, Index>> groups;
+    Index n_tokens = 0;
+    for (Index i = 0; i < arguments["groups"].size(); i++) {
+        const Value group = arguments["groups"].at(i);
+        groups.emplace_back(group.at(0).integer(0, matrix.rows / rows - 1), group.at(1).integer(1, INT32_MAX));
+        n_tokens += groups.back().second;
+    }
+    const int n_threads = read_threads(arguments);
+    with_element_type(x.format, [&](auto element) {
+        using T = decltype(element);
+        const T* input = x.as<T>({n_tokens, matrix.columns});
+        T* output = out.as<T>({n_tokens, rows});
+        WithoutGil unlocked;
+        run_threads(n_threads, matmul_scratch(matrix.columns), [&](Thread thread) {
+            Index first = 0;
+            for (const auto& [expert, count] : groups) {
+                linear(thread, matrix.part(expert * rows, rows), input + first * matrix.columns, count,
+                       output + first * rows);
+                first += count;
+            }
+        });
     });
     return none();
 }
@@ -109,7 +170,7 @@ PyObject* py_attend(Value arguments) {
     out.expect(query.format, {n_tokens, query.shape[1], query.shape[2]});
     const AttentionRule rule = read_rule(arguments, query.shape[1], key.shape[1], query.shape[2]);
     const std::vector<Cache> caches = layout.read_caches(arguments["caches"], query.format, rule);
-    const Attention attention = layout.attention(rule, caches);
+    const Attention attention = {rule, layout.tokens.data(), caches.data(), layout.sizes.length, layout.sizes.count};
     const int n_threads = read_threads(arguments);
     with_element_type(query.format, [&](auto element) {
         using T = decltype(element);
@@ -126,105 +187,100 @@ PyObject* py_attend(Value arguments) {
     return none();
 }
 
-// A model's decoder layers and its final norm. It points into weights that the caller keeps in place while it runs.
-struct Stack {
-    static constexpr const char* NAME = "hf_specprefill.Stack";
-
-    Format format, cache_format;
-    Index hidden_size, head_dim;
-    std::vector<DecoderLayer> layers;
-    Norm final_norm;
-};
-
-// A (weight, epsilon) pair.
-inline Norm read_norm(Value norm, Format format, Index size) {
-    return {Tensor(norm.at(0)).expect(format, {size}), norm.at(1).number()};
+// The parts "convolution" [channels, 1, width] and "convolution_bias", and the setting "has_silu".
+inline Convolution read_convolution(Value parts, Format format, Index channels) {
+    const Tensor weight(parts["convolution"]);
+    weight.expect(format, {channels, 1, ANY});
+    require(weight.shape[2] <= Convolution::MAX_WIDTH, weight.name, "is too wide");
+    const char* bias = optional_tensor(parts["convolution_bias"], format, {weight.shape[0]});
+    return {weight.data, bias, weight.shape[0], weight.shape[2], bool(parts["has_silu"].integer())};
 }
 
-inline DecoderLayer read_layer(Value parts, Format format, Index hidden_size, Index head_dim) {
-    DecoderLayer layer{};
-    layer.attention_norm = read_norm(parts["attention_norm"], format, hidden_size);
-    layer.mlp_norm = read_norm(parts["mlp_norm"], format, hidden_size);
-    if (!parts["query_norm"].is_none()) layer.query_norm = read_norm(parts["query_norm"], format, head_dim);
-    if (!parts["key_norm"].is_none()) layer.key_norm = read_norm(parts["key_norm"], format, head_dim);
-    layer.query = read_matrix(parts["query"], format, ANY, hidden_size);
-    layer.key = read_matrix(parts["key"], format, ANY, hidden_size);
-    layer.value = read_matrix(parts["value"], format, layer.key.rows, hidden_size);
-    layer.output = read_matrix(parts["output"], format, hidden_size, layer.query.rows);
-    layer.gate = read_matrix(parts["gate"], format, ANY, hidden_size);
-    layer.up = read_matrix(parts["up"], format, layer.gate.rows, hidden_size);
-    layer.down = read_matrix(parts["down"], format, hidden_size, layer.gate.rows);
-    require(layer.query.rows % head_dim == 0 && layer.key.rows % head_dim == 0, "a projection", "ends inside a head");
-    layer.rule = read_rule(parts, layer.query.rows / head_dim, layer.key.rows / head_dim, head_dim);
-    layer.residual_scale = parts["residual_scale"].number();
-    return layer;
-}
-
-PyObject* py_make_stack(Value arguments) {
-    Stack stack{};
-    stack.format = Tensor(arguments["final_norm"].at(0)).format;
-    stack.cache_format = Format(arguments["cache_format"].integer(0, N_FORMATS - 1));
-    const bool narrows = stack.format == Format::F32 && stack.cache_format == Format::F16;
-    require(stack.cache_format == stack.format || narrows, "the cache", "has the wrong dtype");
-    stack.hidden_size = arguments["hidden_size"].integer(1, INT32_MAX);
-    stack.head_dim = arguments["head_dim"].integer(2, INT32_MAX);
-    require(stack.head_dim % 2 == 0, "head_dim", "is odd");
-    stack.final_norm = read_norm(arguments["final_norm"], stack.format, stack.hidden_size);
-    const Value layers = arguments["layers"];
-    for (Index i = 0; i < layers.size(); i++)
-        stack.layers.push_back(read_layer(layers.at(i), stack.format, stack.hidden_size, stack.head_dim));
-    return make_handle(std::move(stack));
-}
-
-// Run `hidden` through as many layers as `caches` has entries, in place, and then through the final norm unless
-// `normalise` is 0. In the last of those layers, the first `n_without_output` tokens only leave their keys and values.
-// `states` and `queries` have an entry for each layer: None, or where its output for the other tokens, and the rotated
-// queries of all tokens, are to go.
-PyObject* py_run_stack(Value arguments) {
-    const Stack& stack = read_handle<Stack>(arguments["stack"]);
+// out = the convolution of x, both [tokens, channels].
+PyObject* py_convolve(Value arguments) {
     const Layout layout(arguments["segments"]);
-    const Index n_tokens = layout.tokens.size(), n_layers = arguments["caches"].size(), width = stack.hidden_size;
-    require(n_layers <= Index(stack.layers.size()), "caches", "has more entries than there are layers");
-    const Index n_without_output = arguments["n_without_output"].integer(0, n_tokens);
-    const Index n_outputs = n_tokens - n_without_output;
-    const bool normalise = arguments["normalise"].integer();
+    const Tensor x(arguments["x"]), out(arguments["out"]);
+    const Convolution convolution = read_convolution(arguments, x.format, ANY);
+    const std::vector<Memory> memories = layout.read_memories(arguments["memories"], x.format, convolution);
+    const Index n_tokens = layout.tokens.size(), channels = convolution.channels;
     const int n_threads = read_threads(arguments);
-
-    std::vector<std::vector<Cache>> caches;
-    std::vector<char*> states, queries;
-    Index workspace_size = 0, scratch = 0;
-    for (Index i = 0; i < n_layers; i++) {
-        const DecoderLayer& layer = stack.layers[i];
-        caches.push_back(layout.read_caches(arguments["caches"].at(i), stack.cache_format, layer.rule));
-        states.push_back(optional_tensor(arguments["states"].at(i), stack.format, {n_outputs, width}));
-        queries.push_back(
-            optional_tensor(arguments["queries"].at(i), stack.format, {n_tokens, layer.rule.n_heads, stack.head_dim}));
-        workspace_size = std::max(workspace_size, layer.workspace(n_tokens));
-        scratch = std::max({scratch, layer.scratch(), layout.attention(layer.rule, caches[i]).scratch()});
-    }
-    with_element_type(stack.format, [&](auto element) {
+    with_element_type(x.format, [&](auto element) {
         using T = decltype(element);
-        const std::unique_ptr<T[]> workspace(new T[workspace_size]);
-        const Activations<T> pass{n_tokens, Tensor(arguments["hidden"]).as<T>({n_tokens, width}),
-                                  Tensor(arguments["cos"]).as<T>({n_tokens, stack.head_dim}),
-                                  Tensor(arguments["sin"]).as<T>({n_tokens, stack.head_dim}), workspace.get()};
-        using Narrow = std::conditional_t<std::is_same_v<T, float>, F16, T>;
-        const auto run = stack.cache_format == stack.format ? run_layer<T, T> : run_layer<T, Narrow>;
-        T* outputs = pass.hidden + n_without_output * width;
+        T *input = x.as<T>({n_tokens, channels}), *output = out.as<T>({n_tokens, channels});
         WithoutGil unlocked;
-        run_threads(n_threads, scratch, [&](Thread thread) {
-            const Index begin = thread.begin(n_outputs) * width, end = thread.end(n_outputs) * width;
-            for (Index i = 0; i < n_layers; i++) {
-                const DecoderLayer& layer = stack.layers[i];
-                run(thread, layer, layout.attention(layer.rule, caches[i]), pass,
-                    i + 1 < n_layers ? 0 : n_without_output, (T*)queries[i]);
-                // The next layer passes a barrier before it changes `hidden`.
-                if (states[i]) std::copy(outputs + begin, outputs + end, (T*)states[i] + begin);
-            }
-            for (Index at = begin; normalise && at < end; at += width)
-                rms_norm(outputs + at, outputs + at, stack.final_norm, width);
+        run_threads(n_threads, convolution.scratch(), [&](Thread thread) {
+            convolve<T>(thread, convolution, layout.whole(), memories.data(), input, channels, output);
         });
     });
+    return none();
+}
+
+// For each (state, record) of `convolutions`, let these `rows` of the record follow the inputs that the state holds.
+PyObject* py_shift(Value arguments) {
+    const Value convolutions = arguments["convolutions"], rows = arguments["rows"];
+    for (Index i = 0; i < convolutions.size(); i++) {
+        const Tensor state(convolutions.at(i).at(0)), record(convolutions.at(i).at(1));
+        with_element_type(state.format, [&](auto element) {
+            auto* held = state.as<decltype(element)>({ANY, ANY});
+            const Index width = state.shape[0], channels = state.shape[1];
+            const auto* added = record.as<decltype(element)>({ANY, channels});
+            for (Index to = 0, from = rows.size(); to < width; to++, from++) {
+                const auto* source = from < width
+                                         ? held + from * channels
+                                         : added + rows.at(from - width).integer(0, record.shape[0] - 1) * channels;
+                std::copy_n(source, channels, held + to * channels);
+            }
+        });
+    }
+    return none();
+}
+
+inline Recurrence recurrence(Index n_heads, Index n_key_heads, Index key_dim, Index value_dim, bool is_delta) {
+    require(n_heads % n_key_heads == 0, "the heads", "do not form a group for each key head");
+    return {n_heads, n_key_heads, key_dim, value_dim, is_delta};
+}
+
+// The arguments are the fields of `Steps`, and `out` has the shape of the values.
+PyObject* py_recur(Value arguments) {
+    const Layout layout(arguments["segments"]);
+    const Index n_tokens = layout.tokens.size();
+    const Tensor keys(arguments["keys"]), values(arguments["values"]);
+    Steps steps{};
+    steps.keys = keys.as<float>({n_tokens, ANY, ANY});
+    steps.values = values.as<float>({n_tokens, ANY, ANY});
+    const Recurrence shape =
+        recurrence(values.shape[1], keys.shape[1], keys.shape[2], values.shape[2], arguments["is_delta"].integer());
+    steps.queries = Tensor(arguments["queries"]).as<float>({n_tokens, shape.n_key_heads, shape.key_dim});
+    steps.log_decays = Tensor(arguments["log_decays"]).as<float>({n_tokens, shape.n_heads});
+    steps.rates = Tensor(arguments["rates"]).as<float>({n_tokens, shape.n_heads});
+    float* out = Tensor(arguments["out"]).as<float>({n_tokens, shape.n_heads, shape.value_dim});
+    const std::vector<Memory> memories = layout.read_memories(arguments["memories"], shape);
+    const int n_threads = read_threads(arguments);
+    {
+        WithoutGil unlocked;
+        run_threads(n_threads, shape.scratch(layout.sizes.n_uncertain),
+                    [&](Thread thread) { recur(thread, shape, layout.whole(), memories.data(), steps, out); });
+    }
+    return none();
+}
+
+// Take the steps in these `rows` of `record` on `state` [heads, key_dim, value_dim], in place.
+PyObject* py_replay(Value arguments) {
+    const Tensor state(arguments["state"]), record(arguments["record"]);
+    float* data = state.as<float>({ANY, ANY, ANY});
+    const float* steps = record.as<float>({ANY, ANY});
+    const Index n_key_heads = (record.shape[1] - state.shape[0] * (state.shape[2] + 1)) / state.shape[1];
+    const Recurrence shape =
+        recurrence(state.shape[0], std::max<Index>(1, n_key_heads), state.shape[1], state.shape[2], false);
+    record.expect(Format::F32, {ANY, shape.record_size()});
+    std::vector<Index> rows;
+    for (Index i = 0; i < arguments["rows"].size(); i++)
+        rows.push_back(arguments["rows"].at(i).integer(0, record.shape[0] - 1));
+    const int n_threads = read_threads(arguments);
+    {
+        WithoutGil unlocked;
+        run_threads(n_threads, 0, [&](Thread thread) { replay(thread, shape, steps, rows.data(), rows.size(), data); });
+    }
     return none();
 }
 

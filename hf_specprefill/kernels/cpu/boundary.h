@@ -139,6 +139,7 @@ inline Matrix read_matrix(Value operand, Format activations, Index rows, Index c
     require(fits, operand.name, "has the wrong shape");
     if (matrix.has_blocks()) {
         matrix.data = read_panels(operand.at(0), matrix.format, matrix.rows, matrix.columns);
+        matrix.row_bytes = Tensor(operand.at(0)).shape[1] / PANEL_ROWS;
     } else if (matrix.has_codes()) {
         const Index bytes = matrix.rows * matrix.columns / (matrix.format == Format::TABLE_CODES ? 2 : 1);
         matrix.data = Tensor(operand.at(0)).expect(Format::BYTES, {bytes});
@@ -146,6 +147,7 @@ inline Matrix read_matrix(Value operand, Format activations, Index rows, Index c
     } else {
         require(matrix.format == activations, operand.name, "has the wrong dtype");
         matrix.data = Tensor(operand.at(0)).expect(activations, {matrix.rows, matrix.columns});
+        matrix.row_bytes = matrix.columns * (activations == Format::F32 ? 4 : 2);
     }
     matrix.bias = optional_tensor(operand.at(4), activations, {matrix.rows});
     return matrix;

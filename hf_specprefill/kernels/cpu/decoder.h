@@ -1,135 +1,65 @@
-// A pre-norm decoder layer: RMS norms, rotary attention and a SiLU-gated MLP.
-//
-// Results are rounded to the model's dtype wherever the torch modules would store one.
+// A decoder layer, as a sequence of sublayers of which only the first may let tokens meet.
 #pragma once
 
-#include "attention.h"
+#include <variant>
+
+#include "feed_forward.h"
+#include "mixers.h"
 
 namespace {
 
 constexpr Index CHUNK = 288;  // tokens that go through a layer together, which bounds the workspace
 
-struct Norm {
-    const void* weight;
-    float epsilon;
-};
+struct Sublayer {
+    Residual residual;
+    std::variant<SelfAttention, GatedConvolution, RecurrentMixer, Mlp, Mixture> body;
 
-struct DecoderLayer {
-    Norm attention_norm, query_norm, key_norm, mlp_norm;
-    Matrix query, key, value, output, gate, up, down;
-    AttentionRule rule;
-    float residual_scale;
-
-    Index workspace(Index n_tokens) const {
-        return std::min(n_tokens, CHUNK) * (query.columns + 3 * query.rows + 2 * key.rows + gate.rows);
+    bool mixes_tokens() const { return !std::holds_alternative<Mlp>(body) && !std::holds_alternative<Mixture>(body); }
+    Index workspace() const {
+        return std::visit([](const auto& one) { return one.workspace(); }, body);
     }
-    Index scratch() const { return matmul_scratch(std::max({query.columns, query.rows, gate.rows})); }
+    Index scratch(const PassSizes& sizes) const {
+        return std::visit([&](const auto& one) { return one.scratch(sizes); }, body);
+    }
 };
+
+using DecoderLayer = std::vector<Sublayer>;
 
 // The tokens of a pass on their way through the layers.
 template <class T>
 struct Activations {
-    Index n_tokens;
-    T* hidden;           // [n_tokens, hidden size], updated in place
-    const T *cos, *sin;  // [n_tokens, head_dim]
-    T* workspace;
+    Chunk all;
+    PassSizes sizes;
+    Index hidden_size;
+    T* hidden;  // [tokens, hidden_size], updated in place
+    float* workspace;
 };
 
-template <class T>
-void rms_norm(T* out, const T* x, const Norm& norm, Index size) {
-    const T* weight = (const T*)norm.weight;
-    Vec squares = {};
-    for (Index i = 0; i < size; i += LANES) squares = fused(load(x + i, size - i), load(x + i, size - i), squares);
-    const float factor = 1.0f / std::sqrt(sum(squares) / size + norm.epsilon);
-    for (Index i = 0; i < size; i += LANES)
-        store(out + i, load(weight + i, size - i) * rounded<T>(load(x + i, size - i) * factor), size - i);
+// The most tokens that a chunk has. It grows past CHUNK rather than divide a tree.
+inline Index longest_chunk(Index n_tokens, const PassSizes& sizes) {
+    return std::min(n_tokens, CHUNK + sizes.n_uncertain);
 }
 
-// Normalise (if `norm` has a weight) and rotate each head in place. A dimension is paired with the one half a head
-// away.
+// Run one layer. The first `n_without_output` tokens only leave their traces in the sequences' states.
 template <class T>
-void rotate(T* x, Index n_heads, Index head_dim, const T* cos, const T* sin, const Norm& norm) {
-    const Index half = head_dim / 2;
-    for (Index h = 0; h < n_heads; h++, x += head_dim) {
-        if (norm.weight) rms_norm(x, x, norm, head_dim);
-        for (Index i = 0; i < half; i += LANES) {
-            const Index left = half - i, j = half + i;
-            const Vec a = load(x + i, left), b = load(x + j, left);
-            store(x + i, rounded<T>(a * load(cos + i, left)) - rounded<T>(b * load(sin + i, left)), left);
-            store(x + j, rounded<T>(b * load(cos + j, left)) + rounded<T>(a * load(sin + j, left)), left);
+void run_layer(const Thread& thread, const DecoderLayer& layer, const SublayerInputs* inputs,
+               const Activations<T>& pass, Index n_without_output) {
+    const Chunk& all = pass.all;
+    for (Index first = 0, end; first < all.count; first = end) {
+        const bool has_output = first >= n_without_output;
+        end = std::min(first + CHUNK, has_output ? all.count : n_without_output);
+        const Segment& last = all.segments[all.tokens[end - 1].segment];
+        if (end >= last.first + last.n_certain) end = last.first + last.count;
+        const Chunk chunk{all.tokens, all.segments, first, end - first};
+        T* hidden = pass.hidden + first * pass.hidden_size;
+        for (size_t i = 0; i < layer.size() && (has_output || layer[i].mixes_tokens()); i++) {
+            const Residual& residual = layer[i].residual;
+            Work<T> work{thread,           chunk,  pass.sizes, residual,      inputs[i], has_output,
+                         pass.hidden_size, hidden, hidden,     pass.workspace};
+            work.normed = work.take(pass.hidden_size);
+            work.normalise();
+            std::visit([&](const auto& body) { body.run(work); }, layer[i].body);
         }
-    }
-}
-
-// Run one layer. Attention works in the type `C` of the cache, which is no wider than that of the activations.
-// The first `n_without_output` tokens only leave their keys and values in the cache.
-// Unless `observed` is null, it receives the rotated queries of all tokens.
-template <class T, class C>
-void run_layer(const Thread& thread, const DecoderLayer& layer, const Attention& attention, const Activations<T>& pass,
-               Index n_without_output, T* observed) {
-    const Index hidden_size = layer.query.columns, query_size = layer.query.rows, key_size = layer.key.rows;
-    const Index chunk = std::min(pass.n_tokens, CHUNK), head_dim = attention.head_dim;
-    T* normed = pass.workspace;
-    T* unobserved = normed + chunk * hidden_size;
-    T* attended = unobserved + chunk * query_size;
-    T* keys = attended + chunk * query_size;
-    T* values = keys + chunk * key_size;
-    T* gated = values + chunk * key_size;
-    constexpr bool NARROWS = !std::is_same_v<T, C>;
-    C* narrow_queries = (C*)(gated + chunk * layer.gate.rows);
-    C* narrow_attended = NARROWS ? narrow_queries + chunk * query_size : (C*)attended;
-
-    for (Index first = 0, count; first < pass.n_tokens; first += count) {
-        const bool has_output = first >= n_without_output, has_queries = has_output || observed;
-        count = std::min(CHUNK, (has_output ? pass.n_tokens : n_without_output) - first);
-        T* hidden = pass.hidden + first * hidden_size;
-        T* queries = observed ? observed + first * query_size : unobserved;
-        auto normalise = [&](const Norm& norm) {
-            for (Index t = thread.begin(count); t < thread.end(count); t++)
-                rms_norm(normed + t * hidden_size, hidden + t * hidden_size, norm, hidden_size);
-            thread.barrier();
-        };
-        auto add_to_hidden = [&](const Matrix& matrix, const T* input) {
-            matmul(thread, matrix, input, count, [&](Index t, Index i, Vec product, Index left) {
-                T* at = hidden + t * hidden_size + i;
-                store(at, load(at, left) + rounded<T>(rounded<T>(product) * layer.residual_scale), left);
-            });
-            thread.barrier();
-        };
-
-        normalise(layer.attention_norm);
-        if (has_queries) linear(thread, layer.query, normed, count, queries);
-        linear(thread, layer.key, normed, count, keys);
-        linear(thread, layer.value, normed, count, values);
-        thread.barrier();
-        for (Index t = thread.begin(count); t < thread.end(count); t++) {
-            const T *cos = pass.cos + (first + t) * head_dim, *sin = pass.sin + (first + t) * head_dim;
-            if (has_queries) rotate(queries + t * query_size, attention.n_heads, head_dim, cos, sin, layer.query_norm);
-            rotate(keys + t * key_size, attention.n_kv_heads, head_dim, cos, sin, layer.key_norm);
-            if (NARROWS && has_queries) convert(queries + t * query_size, query_size, narrow_queries + t * query_size);
-            append<C>(attention, attention.tokens[first + t], keys + t * key_size, values + t * key_size);
-        }
-        thread.barrier();
-        if (!has_output) continue;
-        attend(thread, attention, first, count, NARROWS ? narrow_queries : (C*)queries, narrow_attended);
-        thread.barrier();
-        if constexpr (NARROWS) {
-            const Index begin = thread.begin(count * query_size), end = thread.end(count * query_size);
-            convert(narrow_attended + begin, end - begin, attended + begin);
-            thread.barrier();
-        }
-        add_to_hidden(layer.output, attended);
-
-        normalise(layer.mlp_norm);
-        linear(thread, layer.gate, normed, count, gated);
-        if (count > BLOCK) thread.barrier();  // otherwise each thread meets only the gate values that it wrote itself
-        matmul(thread, layer.up, normed, count, [&](Index t, Index i, Vec up, Index left) {
-            T* at = gated + t * layer.gate.rows + i;
-            const Vec gate = load(at, left);
-            store(at, rounded<T>(gate / (1.0f + exponential(-gate))) * rounded<T>(up), left);
-        });
-        thread.barrier();
-        add_to_hidden(layer.down, gated);
     }
 }
 

@@ -12,11 +12,16 @@
 //
 // The lanes of a total are added up only at the end, and always in the same order. A tile therefore only decides which
 // products are computed together, and a token's bits never depend on the other tokens.
+//
+// With AVX2 a tile has three tokens, so four would make two tiles whose eight totals cannot keep the processor busy.
+// Streamed rows then use a turned tile, of four tokens and three rows.
 #pragma once
 
 #include "simd.h"
 
 namespace {
+
+constexpr int TURNED_TILE = TILE == 3 ? 4 : 0;  // its tokens, where there is one
 
 // The memory that the inner loop prefetches. It does so at an even pace, so that reading and arithmetic overlap. There
 // are four streams, `apart` bytes from each other, and each moves on by `pace` bytes a step. When there is much
@@ -51,11 +56,29 @@ __attribute__((noinline)) void pad_ends(T (&to)[4][STEP], const T* const (&from)
     for (int r = 0; r < 4; r++) std::copy_n(from[r], count, to[r]);
 }
 
+// total[r] += w[r] * token. A turned tile needs all 16 registers, and left alone the compiler spills.
+INLINE void accumulate_three(Vec (&total)[4], const Vec (&w)[3], const float* token) {
+#if defined(SP_AVX2)
+    Vec x;
+    asm volatile("vmovups %7, %3\n\tvfmadd231ps %3, %4, %0\n\tvfmadd231ps %3, %5, %1\n\tvfmadd231ps %3, %6, %2"
+                 : "+x"(total[0]), "+x"(total[1]), "+x"(total[2]), "=&x"(x)
+                 : "x"(w[0]), "x"(w[1]), "x"(w[2]), "m"(*(const float (*)[LANES])token));
+#else
+    for (int r = 0; r < 3; r++) accumulate(total[r], w[r], load(token));
+#endif
+}
+
 template <class T, int TOKENS>
 INLINE void dot_step(const T* w0, const T* w1, const T* w2, const T* w3, Index k, const float* x,
                      Vec (&total)[TOKENS][4]) {
     const T* const rows[4] = {w0, w1, w2, w3};
     UNROLL for (int half = 0; half < 2; half++) {
+        if constexpr (TOKENS == TURNED_TILE) {
+            Vec w[3];
+            UNROLL for (int r = 0; r < 3; r++) w[r] = load_half_at<true>(rows[r], k, half);
+            UNROLL for (int t = 0; t < TOKENS; t++) accumulate_three(total[t], w, x + t * STEP + half * LANES);
+            continue;
+        }
         Vec tokens[TOKENS];
         UNROLL for (int t = 0; t < TOKENS; t++) tokens[t] = load(x + t * STEP + half * LANES);
         UNROLL for (int r = 0; r < 4; r++) {
@@ -104,10 +127,10 @@ struct Tiles {
 
     // `source(token)` addresses a token's `size` values. `memory` has room for `size` rounded up to a step.
     template <class Source>
-    Tiles(float* memory, Index tokens, Index size, Source&& source)
+    Tiles(float* memory, Index tokens, Index size, Source&& source, Index tile = TILE)
         : tokens(tokens),
           width(round_up(size, STEP)),
-          count((tokens + TILE - 1) / TILE),
+          count((tokens + tile - 1) / tile),
           min_tile_size(tokens / count),
           values(memory) {
         each([&](Index first, Index tile_size) {
@@ -116,6 +139,7 @@ struct Tiles {
         });
     }
 
+    bool are_turned() const { return min_tile_size == TURNED_TILE; }
     Index steps(Index rows) const { return count * ((rows + 3) / 4) * (width / STEP); }
 
     template <class Body>
@@ -130,6 +154,11 @@ struct Tiles {
     void multiply(const RowGroups<T>& rows, Index start, Index size, float* out, Index out_stride,
                   Prefetcher& prefetcher) const {
         each([&](Index first, Index tile_size) {
+            if constexpr (TURNED_TILE > 0) {
+                if (are_turned())
+                    return dot_tile<T, TURNED_TILE, 3, STREAMS_TO_L1>(rows, values + first * width, start, size,
+                                                                      out + first * out_stride, out_stride, prefetcher);
+            }
             with_constant<TILE>(tile_size, [&](auto constant) {
                 constexpr int TOKENS = decltype(constant)::value;
                 const auto far = prefetcher.apart ? dot_tile<T, TOKENS, 4, false> : dot_tile<T, TOKENS, 1, false>;

@@ -29,28 +29,30 @@ inline Index span_length(Index columns) {
 }
 
 // Outputs [begin, end) for FEW tokens or fewer, where the matmul is limited by memory bandwidth. The rows are split
-// into four contiguous ranges that are read side by side, which is up to a quarter faster than reading them in order.
+// into four contiguous ranges (three for turned tiles) that are read side by side, which is up to a quarter faster than
+// reading them in order.
 template <class T, class Finish>
 void stream_rows(const Matrix& matrix, const Tiles& tiles, Index begin, Index end, Finish&& finish) {
     constexpr Index RUN = 16, BYTES = sizeof(T);
-    const Index columns = matrix.columns, span = span_length(columns), quarter = (end - begin + 3) / 4;
-    auto start = [&](int stream) { return std::min(begin + stream * quarter, end - quarter); };  // the last may overlap
+    const Index columns = matrix.columns, span = span_length(columns), streams = tiles.are_turned() ? 3 : 4;
+    const Index length = (end - begin + streams - 1) / streams;
+    auto start = [&](int stream) { return std::min(begin + stream * length, end - length); };  // the last may overlap
     // The first tile reads a whole span in its share of the time, so the prefetches lead by the rest of it.
     const Index lead = LEAD + span * BYTES * (tiles.count - 1) / tiles.count;
     const Index pace = (STEP * BYTES + tiles.count - 1) / tiles.count;
     float sums[FEW][RUN][4];
-    for (Index done = 0; done < quarter; done += RUN) {
-        const Index run = std::min(RUN, quarter - done);
+    for (Index done = 0; done < length; done += RUN) {
+        const Index run = std::min(RUN, length - done);
         for (Index r = 0; r < run; r++) {
             auto row = [&](int stream) { return (const T*)matrix.data + (start(stream) + done + r) * columns; };
-            const RowGroups<T> rows{{row(0), row(1), row(2), row(3)}, 0, 4};
-            Prefetcher prefetcher{(const char*)row(0) + lead, quarter * columns * BYTES, pace, STREAMS_TO_L1};
+            const RowGroups<T> rows{{row(0), row(1), row(2), row(3)}, 0, streams};
+            Prefetcher prefetcher{(const char*)row(0) + lead, length * columns * BYTES, pace, STREAMS_TO_L1};
             for (Index k = 0; k < columns; k += span)
                 tiles.multiply(rows, k, std::min(span, columns - k), sums[0][r], 4 * RUN, prefetcher);
         }
-        for (int stream = 0; stream < 4; stream++) {
+        for (int stream = 0; stream < streams; stream++) {
             const Index first = start(stream) + done;
-            for (Index r = std::max<Index>(0, begin + stream * quarter - first); r < run; r += LANES) {
+            for (Index r = std::max<Index>(0, begin + stream * length - first); r < run; r += LANES) {
                 const Vec bias = matrix.bias_at<T>(first + r, run - r);
                 for (Index t = 0; t < tiles.tokens; t++) {
                     float values[LANES] = {};
@@ -97,7 +99,16 @@ struct WidenedTokens {
     Tiles tiles;
 
     WidenedTokens(float* memory, const Matrix& matrix, const T* x, Index n_tokens)
-        : matrix(matrix), tiles(memory, n_tokens, matrix.columns, [&](Index t) { return x + t * matrix.columns; }) {}
+        : matrix(matrix),
+          tiles(
+              memory, n_tokens, matrix.columns, [&](Index t) { return x + t * matrix.columns; },
+              tile_for(n_tokens, matrix.columns)) {}
+
+    // A turned tile reads its tokens more often, which pays only while all their columns stay in the L1 cache.
+    static Index tile_for(Index n_tokens, Index columns) {
+        const bool is_whole = n_tokens == TURNED_TILE || n_tokens == 2 * TURNED_TILE;
+        return is_whole && columns <= 1280 ? TURNED_TILE : TILE;
+    }
 
     // The outputs of the panels [begin, end).
     template <class Finish>
@@ -186,7 +197,7 @@ void matmul(const Thread& thread, const Matrix& matrix, const T* x, Index n_toke
 }
 
 template <class T>
-void linear(const Thread& thread, const Matrix& matrix, const T* x, Index tokens, T* out) {
+__attribute__((noinline)) void linear(const Thread& thread, const Matrix& matrix, const T* x, Index tokens, T* out) {
     matmul(thread, matrix, x, tokens, [&](Index token, Index output, Vec values, Index count) {
         store(out + token * matrix.rows + output, values, count);
     });

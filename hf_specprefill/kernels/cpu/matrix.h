@@ -40,9 +40,16 @@ struct Matrix {
     Format format;
     Index rows, columns;
     Scales scales;
+    Index row_bytes;  // 0 for a matrix of codes
 
     bool has_codes() const { return format >= Format::TABLE_CODES; }
     bool has_blocks() const { return format > Format::BYTES && !has_codes(); }
+
+    // Whether `part` can give each of the ranges of `count` rows.
+    bool has_parts_of(Index count) const { return row_bytes && !bias && (!has_blocks() || count % PANEL_ROWS == 0); }
+    Matrix part(Index first, Index count) const {
+        return {(const char*)data + first * row_bytes, nullptr, format, count, columns, scales, row_bytes};
+    }
 
     template <class T>
     Vec bias_at(Index row, Index count) const {

@@ -1,6 +1,6 @@
 // The Python module of one instruction set. Its functions take keyword arguments only.
 #include "bind_heads.h"
-#include "bind_model.h"
+#include "bind_stack.h"
 
 namespace {
 
@@ -58,8 +58,13 @@ PyMethodDef method(const char* name) {
 
 PyMethodDef methods[] = {
     method<py_linear>("linear"),
+    method<py_grouped_linear>("grouped_linear"),
     method<py_quantise>("quantise"),
     method<py_attend>("attend"),
+    method<py_convolve>("convolve"),
+    method<py_shift>("shift"),
+    method<py_recur>("recur"),
+    method<py_replay>("replay"),
     method<py_make_stack>("make_stack"),
     method<py_run_stack>("run_stack"),
     method<py_top>("top"),

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "elementwise.h"
 #include "matmul.h"
 
 namespace {
@@ -71,12 +72,6 @@ Rows mapped(Rows x, Function&& function) {
         store(x[0] + i, function(load(x[0] + i, size - i)), size - i);
     return x;
 }
-
-inline Vec sigmoid(Vec x) { return 1.0f / (1.0f + exponential(-x)); }
-inline Vec silu(Vec x) { return x * sigmoid(x); }
-inline Vec gelu(Vec x) {
-    return x * sigmoid(1.5957691f * (x + 0.044715f * x * x * x));
-}  // within 5e-4 of the exact one
 
 // Normalise each stretch as long as `weight`, or each row if there is no weight.
 inline Rows normalised(Rows x, const Parameter& weight = {}, float epsilon = 1e-6f) {

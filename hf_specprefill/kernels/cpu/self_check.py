@@ -16,6 +16,7 @@ from ..blocks import BLOCK_FORMATS, BlockFormat
 from ..layout import Layout, Segment
 from ..matrix import Matrix
 from ..operands import FORMATS, Buffers
+from ..recurrence import Memory, Steps, record_size
 from ..reference import AttentionRule, TorchBackend
 from .backend import NativeBackend
 
@@ -65,6 +66,20 @@ def _results(backend: TorchBackend, rounding: torch.dtype, dtype: torch.dtype) -
         yield backend.attend(query, key, value, caches, _LAYOUT, rule)
     backend.move(caches, [(12, 10), (14, 11)])
     yield torch.cat([caches[0].keys, caches[0].values])
+
+    def memories(shape: tuple[int, ...], size: int) -> list[Memory]:
+        return [Memory(random(*shape), random(*shape), record) for record in (random(6, size), None)]
+
+    held = memories((4, 40), 40)
+    yield backend.convolve(random(_LAYOUT.count, 40), random(40, 1, 4), random(40), held, _LAYOUT)
+    yield held[1].next
+    if rounding == torch.float32:  # a recurrence knows no other type
+        gates = random(2, _LAYOUT.count, 4).sigmoid()
+        steps = Steps(key / 6, value / 6, query, gates[0].log(), gates[1])
+        held = memories((4, 40, 40), size := record_size(4, 2, 40, 40))
+        yield backend.recur(steps, True, held, _LAYOUT)
+        backend.replay(held[0].next, random(6, size).sigmoid() - 1, [2, 4])
+        yield held[0].next
 
     logits = random(3, 1001)
     logits[:, [997, 5, 512]] = logits.new_tensor([9, 8, 7])

@@ -38,7 +38,7 @@ class TritonBackend(TorchBackend):
     ) -> Tensor:
         arguments = (query, key, value, caches, layout, rule)
         prefill = any(segment.parents is None and segment.count > _LONGEST_CHAIN for segment in layout.segments)
-        if prefill or not _fit(query, key, value, *_tensors(caches)):
+        if prefill or rule.is_chunked or not _fit(query, key, value, *_tensors(caches)):
             return super().attend(*arguments)
         widest = max(segment.count for segment in layout.segments)
         form = (*_form(query, key, rule), row_block(widest, query.shape[1] // key.shape[1], query.shape[2]))
