@@ -3,9 +3,10 @@
 import pytest
 import torch
 from parity import assert_drafts_like_stock, assert_falls_back, stock
+from PIL import Image
 from shrunk import IMAGE, IMAGE_START, shrunk_model
 from test_prefix_reuse import kept, text
-from transformers import DynamicCache
+from transformers import DynamicCache, pipeline
 
 import hf_specprefill as sp
 from hf_specprefill.compat.versions import CACHE, HAS_RECURRENT_SEAMS
@@ -90,3 +91,15 @@ def test_a_model_that_counts_positions_in_its_own_way_falls_back(monkeypatch):
 
     monkeypatch.setattr(type(model), "_update_model_kwargs_for_generation", skipping)
     assert_falls_back(model, "depend on the image", **with_image(model))
+
+
+@pytest.mark.download
+def test_a_real_model_describes_an_image_through_a_pipeline():
+    describe = pipeline("image-text-to-text", "HuggingFaceTB/SmolVLM-256M-Instruct", dtype="float32")
+    describe.processor.image_processor.do_image_splitting = False
+    content = [{"type": "image", "image": Image.new("RGB", (64, 64), "red")}, {"type": "text", "text": "Describe it."}]
+    options = {"text": [{"role": "user", "content": content}], "max_new_tokens": 10, "return_full_text": False}
+    expected = describe(**options)[0]["generated_text"]
+    assert sp.enable(describe)(**options)[0]["generated_text"] == expected
+    stats = sp.last_stats(describe)
+    assert (stats.fallback, stats.backend[:4], stats.drafted > 0) == (None, "cpu-", True)

@@ -1,4 +1,4 @@
-"""The quick forms of top-p and of the draw against stock's, bit for bit."""
+"""The quick forms of top-k, top-p and of the draw against stock's, bit for bit."""
 
 import pytest
 import torch
@@ -26,7 +26,8 @@ def scores_of(seed, rows, size, dtype=torch.float32):
 def test_top_p(dtype, seed, rows, size, top_p, least, top_k, filler):
     scores, stock = scores_of(seed, rows, size, dtype), TopPLogitsWarper(top_p, filler, least)
     if top_k:
-        scores = TopKLogitsWarper(top_k)(None, scores)
+        scores = TopKLogitsWarper(top_k)(None, unfiltered := scores)
+        assert torch.equal(sampling.QuickTopK(TopKLogitsWarper(top_k))(None, unfiltered), scores)
     before = scores.clone()
     assert torch.equal(sampling.QuickTopP(stock)(None, scores), stock(None, scores))
     assert torch.equal(scores, before)
@@ -43,6 +44,25 @@ def test_top_p_leaves_only_ties_and_invalid_scores_to_stock(monkeypatch):
         assert calls.pop() is odd
 
 
+def test_ties_at_the_cut_go_to_stock_only_where_one_of_them_would_win(monkeypatch):
+    processors, stock_call, calls = (
+        LogitsProcessorList([TopKLogitsWarper(60), TopPLogitsWarper(0.9)]),
+        TopPLogitsWarper.__call__,
+        [],
+    )
+    monkeypatch.setattr(
+        TopPLogitsWarper, "__call__", lambda self, ids, scores: calls.append(1) or stock_call(self, ids, scores)
+    )
+    for seed in range(60):
+        scores = scores_of(seed, 2, 900, torch.int8)
+        torch.manual_seed(seed)
+        expected, state = torch.multinomial(processors(None, scores).softmax(-1), 1)[:, 0], torch.get_rng_state()
+        torch.manual_seed(seed)
+        assert torch.equal(sampling.sample(sampling.quickened(processors), None, scores, sampling.Draw()), expected)
+        assert torch.equal(torch.get_rng_state(), state)
+    assert 0 < len(calls) - 60 < 30
+
+
 def test_a_subclass_of_top_p_is_left_alone():
     mine = type("Mine", (TopPLogitsWarper,), {})(0.9)
     assert sampling.quickened(LogitsProcessorList([mine])) == [mine]
@@ -57,7 +77,7 @@ def test_the_draw_is_multinomial(known, seed, rows, size):
     expected, state = torch.multinomial(probabilities, 1)[:, 0], torch.get_rng_state()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sampling, "_is_noise_known", lambda: known)
-        for sample in (sampling.draw, lambda p: sampling.pick(p, sampling.noise(p.shape, p.device))):
+        for sample in (sampling.Draw(), lambda p: sampling.pick(p, sampling.noise(p.shape, p.device))):
             torch.manual_seed(seed)
             assert torch.equal(sample(probabilities), expected)
             assert torch.equal(torch.get_rng_state(), state)
@@ -65,4 +85,4 @@ def test_the_draw_is_multinomial(known, seed, rows, size):
 
 def test_invalid_probabilities_are_an_error():
     with pytest.raises(RuntimeError, match="nan"):
-        sampling.draw(torch.tensor([[0.5, torch.nan]]))
+        sampling.Draw()(torch.tensor([[0.5, torch.nan]]))

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from .sampling import QuickTopP
+from .sampling import QuickTopK, QuickTopP
 
 _STATELESS_PROCESSORS = frozenset(
     getattr(transformers, name)
@@ -17,7 +17,7 @@ _STATELESS_PROCESSORS = frozenset(
     RepetitionPenaltyLogitsProcessor SequenceBiasLogitsProcessor SuppressTokensAtBeginLogitsProcessor
     SuppressTokensLogitsProcessor TemperatureLogitsWarper TopKLogitsWarper TopPLogitsWarper TypicalLogitsWarper
     """.split()  # noqa: SIM905
-) | {QuickTopP}
+) | {QuickTopK, QuickTopP}
 
 
 def are_stateless(processors: Any) -> bool:

@@ -8,6 +8,7 @@ its own line of it when it gets there.
 from __future__ import annotations
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from .known import are_predictable, are_stateless
 from .row import Row
-from .sampling import noise, pick
+from .sampling import noise, pick, sample
 from .transcript import Transcript
 
 _NOISE_BYTES, _LONGEST_LEAD = 1 << 27, 64
@@ -37,7 +38,10 @@ class RunAhead:
             transcript.max_new_tokens,
         )
         rows = len(self._prompts)
-        self._processors = [[_for_row(processor, row) for processor in transcript.processors] for row in range(rows)]
+        self._processors = [
+            transformers.LogitsProcessorList(_for_row(processor, row) for processor in transcript.processors)
+            for row in range(rows)
+        ]
         ends = [c.eos_token_id for c in transcript.criteria if type(c) is transformers.EosTokenCriteria]
         self._ends = {token for tokens in ends for token in tokens.flatten().tolist()}
         self._noise: dict[int, Tensor] = {}
@@ -56,17 +60,15 @@ class RunAhead:
         if self._transcript.plain:
             return row.likeliest
         scores = row.logits[None].to(self._prompts.device, torch.float32, copy=True)
-        if processors := self._processors[row.index]:
-            input_ids = torch.cat([self._prompts[row.index], self._prompts.new_tensor(row.new)])[None]
-            for processor in processors:
-                scores = processor(input_ids, scores)
+        processors = self._processors[row.index]
+        input_ids = torch.cat([self._prompts[row.index], self._prompts.new_tensor(row.new)])[None]
         if not self._transcript.sampled:
-            return int(scores.argmax())
+            return int(processors(input_ids, scores).argmax())
         step = len(row.new)
         if step not in self._noise:
             self._noise = {kept: table for kept, table in self._noise.items() if kept >= self._transcript.steps}
             self._noise[step] = noise((len(self._prompts), scores.shape[1]), scores.device)
-        return int(pick(scores[0].softmax(-1), self._noise[step][row.index]))
+        return int(sample(processors, input_ids, scores, partial(pick, drawn=self._noise[step][row.index])))
 
 
 def _for_row(processor: Any, row: int) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .known import are_predictable
 from .row import Row
-from .sampling import draw, quickened
+from .sampling import Draw, quickened, sample
 
 
 class Transcript:
@@ -45,12 +45,14 @@ class Transcript:
         if self.plain:
             return [row.likeliest for row in rows]
         logits = torch.stack([row.logits for row in rows]).to(self._device, torch.float32)
+        if self.logits is not None:
+            self.logits += (logits,)
+        if self.sampled and self.scores is None:
+            return sample(self.processors, self.input_ids, logits, Draw()).tolist()
         scores = self.processors(self.input_ids, logits)
         if self.scores is not None:
             self.scores += (scores,)
-        if self.logits is not None:
-            self.logits += (logits,)
-        return (draw(scores.softmax(-1)) if self.sampled else scores.argmax(-1)).tolist()
+        return (Draw()(scores.softmax(-1)) if self.sampled else scores.argmax(-1)).tolist()
 
     def append(self, tokens: list[int]) -> list[int]:
         """Add a column, and return it with padding in the rows that had finished."""
