@@ -19,7 +19,7 @@ from hf_specprefill.evaluation.machine import Bandwidth, hardware, timed, weight
 from hf_specprefill.kernels.linears import native_linears
 from hf_specprefill.tree import DraftTree
 
-CONTEXT, ROUNDS, PREFILL_ROUNDS = 512, 15, 3
+CONTEXT, ROUNDS, PREFILL_ROUNDS = 512, 15, 5
 SHAPES = {
     "Qwen3.5-0.8B": {
         "model_type": "qwen3_5_text",

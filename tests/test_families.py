@@ -173,3 +173,12 @@ def test_drafts_outside_the_vocabulary_are_dropped(model):
     draft = [[new[0], VOCAB + 5], [new[0], -1], new]
     assert model.generate(**inputs, max_new_tokens=6, draft_text=draft, tree_size=8).equal(expected)
     assert sp.last_stats(model).accepted == 4
+
+
+def test_an_output_layer_that_works_only_under_autocast():
+    model = tiny_model(dtype=torch.bfloat16)
+    model.lm_head.float()
+    sp.enable(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        model.generate(**tiny_inputs(5), max_new_tokens=2)
+    assert sp.last_stats(model).fallback is None

@@ -6,6 +6,7 @@ from parity import assert_drafts_like_stock, assert_falls_back, stock
 from PIL import Image
 from shrunk import IMAGE, IMAGE_START, shrunk_model
 from test_prefix_reuse import kept, text
+from tiny import tiny_model
 from transformers import DynamicCache, pipeline
 
 import hf_specprefill as sp
@@ -78,6 +79,32 @@ class TestImages:
             output = model.generate(ids, **types, max_new_tokens=5)
         assert sp.last_stats(model).reused_tokens >= 32
         assert output.equal(stock(model, input_ids=ids, **types, max_new_tokens=5))
+
+
+def test_a_prompt_with_an_image_is_not_compressed(tokenizer):
+    model = multimodal("gemma3")
+    compressor = sp.load_compressor(
+        model, scorer=tiny_model(), tokenizer=tokenizer, scorer_tokenizer=tokenizer, keep=0.3
+    )
+    options = {**with_image(model), "max_new_tokens": 4}
+    with pytest.warns(UserWarning, match="does not compress"):
+        assert sp.enable(model, compressor=compressor).generate(**options).equal(stock(model, **options))
+    assert sp.last_stats(model).fallback is None
+
+
+def test_an_encoder_in_another_dtype():
+    model = multimodal("qwen3_vl").bfloat16()
+    model.model.visual.float()
+    sp.enable(model).generate(**with_image(model), max_new_tokens=4)
+    assert sp.last_stats(model).fallback is None
+
+
+def test_a_cache_with_gradients_falls_back():
+    model, cache = multimodal("gemma3"), DynamicCache()
+    options = with_image(model)
+    model(options["input_ids"][:, :3], **{CACHE: cache})
+    sp.enable(model).generate(**options, **{CACHE: cache}, max_new_tokens=2)
+    assert "gradients" in sp.last_stats(model).fallback
 
 
 def test_a_model_that_counts_positions_in_its_own_way_falls_back(monkeypatch):

@@ -1,6 +1,7 @@
 """The contract that every recent family keeps: hybrids, multimodal wrappers, and the variants of attention."""
 
 import copy
+from functools import partial
 
 import peft
 import pytest
@@ -10,6 +11,7 @@ from parity import Scripted, assert_drafts_like_stock, assert_falls_back, stock
 from shrunk import IMAGE, shrunk_model
 from test_prefix_reuse import ask, kept, reused, text
 from tiny import tiny_inputs, tiny_model
+from trained import train
 from transformers import DynamicCache
 
 import hf_specprefill as sp
@@ -121,7 +123,8 @@ def test_the_contract_fails_if_a_siblings_state_leaks(monkeypatch, model_type, f
 @recent
 @pytest.mark.parametrize("model_type", [*HYBRIDS, "gemma4", "lfm2_moe", "qwen3_5_moe_text"])
 @pytest.mark.parametrize("form", ["bfloat16", "float16", "q4_0"])
-def test_drafts_batches_and_reuse_change_no_bit_on_the_native_stack(model_type, form):
+def test_drafts_batches_threads_and_reuse_change_no_bit_on_the_native_stack(request, model_type, form):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     model = family(model_type, dtype=getattr(torch, form, torch.bfloat16))
     model = sp.quantize(model) if form == "q4_0" else model
     assert "one native call" in Engine(model).description
@@ -129,6 +132,7 @@ def test_drafts_batches_and_reuse_change_no_bit_on_the_native_stack(model_type, 
     plain = sp.enable(model, None, prefix_cache=0).generate(torch.tensor([prompt]), **options)
     sp.enable(model, Scripted(plain.sequences, len(prompt)))
     for rows in (1, 3):
+        torch.set_num_threads(1 + rows // 2)
         drafted = model.generate(torch.tensor([prompt] * rows), **options, tree_size=110 if rows > 1 else 8)
         stats = sp.last_stats(model)
         assert (stats.fallback, stats.accepted > 0, stats.reused_tokens > 0) == (None, True, rows > 1)
@@ -180,10 +184,13 @@ class TestRecurrentLayers:
             ask(model, chat[: 100 + 30 * turn])
             assert kept(model).nbytes <= state.recurrent_bytes // 2
 
-    def test_changed_weights_are_noticed(self, model_type):
+    @pytest.mark.parametrize("layer", [0, 2])  # in two of the models, no attention follows the second
+    def test_changed_weights_are_noticed(self, model_type, layer):
         model = sp.enable(family(model_type))
         first, _ = ask(model, text(40))
-        next(one for name, one in model.named_parameters() if "layers.0." in name and "in_proj" in name).data[3:9] += 1
+        next(one for name, one in model.named_parameters() if f"layers.{layer}." in name and "in_proj" in name).data[
+            3:9
+        ] += 1
         assert reused(model, first + text(3, 1)) == 0
 
     def test_as_a_draft_model(self, model_type):
@@ -199,6 +206,7 @@ class TestRecurrentLayers:
         assert_falls_back(family(model_type), "holes", **inputs)
 
     def test_chunked_prefill(self, model_type):
+        assert_falls_back(family(model_type), "padding", **tiny_inputs(9, 4), prefill_chunk_size=1)
         assert_drafts_like_stock(family(model_type), tiny_inputs(80), prefill_chunk_size=7, kernels=False, **LOGITS)
         assert_drafts_like_stock(family(model_type), tiny_inputs(150), kernels=False, **LOGITS)
 
@@ -243,3 +251,30 @@ def test_experts_outside_the_stack_run_on_the_kernels(monkeypatch, model_type):
     model = sp.enable(family(model_type), None)
     ask(model, text(9))
     assert len(read[-1]) == model.config.num_experts_per_tok < model.config.n_routed_experts
+
+
+@recent
+def test_llama4_under_autocast():
+    model = sp.enable(family("llama4_text"))
+    with torch.autocast("cpu", torch.bfloat16):
+        model.generate(**tiny_inputs(9), max_new_tokens=3)
+    assert sp.last_stats(model).fallback is None
+
+
+@recent
+@pytest.mark.filterwarnings("ignore:OWL is trained without")
+@pytest.mark.parametrize(("model_type", "kind"), [("gemma3", "dlite"), ("lfm2", "owl")])
+def test_heads_are_trained_for_wrappers_and_hybrids(tmp_path, model_type, kind):
+    model = family(model_type)
+    options = {**tiny_inputs(20), "max_new_tokens": 6}
+    sp.enable(model, train(model, kind, tmp_path / "head", max_steps=1))
+    assert model.generate(**options, tree_size=4).equal(stock(model, **options))
+    assert sp.last_stats(model).drafted > 0
+
+
+@recent
+def test_the_commands_load_a_model_that_has_no_class_for_text_alone(run, tmp_path, tokenizer):
+    family("mistral3").save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    assert "one native call" in run("check", tmp_path).out
+    assert "ours" in run("bench", tmp_path, "--sweep", "32", "--repeats", "1").out

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM, MistralConfig, MistralForCausalLM
 
 import hf_specprefill as sp
+from hf_specprefill.compat.versions import CACHE
 from hf_specprefill.engine import engine
 from hf_specprefill.kernels.cpu.backend import NativeBackend
 
@@ -89,6 +90,18 @@ def test_a_rotary_threshold_is_crossed():
     assert_drafts_like_stock(model, tiny_inputs(9), **LOGITS)
     model.model.rotary_emb = Switching(model.model.rotary_emb)
     assert_falls_back(model, "stock's logits", **tiny_inputs(9))
+
+
+def test_a_layer_that_goes_by_the_length_of_the_cache_falls_back():
+    model = future()
+
+    class Counting(type(model.model.layers[0])):
+        def forward(self, x, *args, **kwargs):
+            is_late = kwargs.get(CACHE) is not None and kwargs[CACHE].get_seq_length() > 1000
+            return super().forward(x * (1 + is_late), *args, **kwargs)
+
+    model.model.layers[1].__class__ = Counting
+    assert_falls_back(model, "length of the cache", **tiny_inputs(9))
 
 
 @pytest.mark.parametrize("setting", [{"local_span": 512}, {"horizon": 4096}, {"layer_windows": [0, 64]}])

@@ -41,7 +41,13 @@ def load_model(
     quantize: str | None = None,
 ) -> tuple[Any, Any]:
     """The model and its tokenizer."""
-    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+    from transformers import (
+        MODEL_FOR_CAUSAL_LM_MAPPING,
+        AutoConfig,
+        AutoModelForCausalLM,
+        AutoModelForImageTextToText,
+        BitsAndBytesConfig,
+    )
     from transformers.utils.logging import disable_progress_bar
 
     from ..compat.gguf_files import is_gguf
@@ -67,7 +73,10 @@ def load_model(
     if is_gguf(name):
         model, tokenizer = load_gguf(name, dtype=dtype)
     else:
-        model, tokenizer = from_pretrained(AutoModelForCausalLM, name, dtype=dtype, **options), load_tokenizer(name)
+        config = from_pretrained(AutoConfig, name)
+        is_multimodal = type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and hasattr(config, "vision_config")
+        kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+        model, tokenizer = from_pretrained(kind, name, dtype=dtype, **options), load_tokenizer(name)
     if quantize is not None:
         quantisation.quantize(model, quantize)
     if peft is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from itertools import chain
 from operator import is_, methodcaller
@@ -104,8 +104,10 @@ class WeightsWatch:
     too, and a checksum of the embedding of every token that a kept state has read.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, untraced: Sequence[nn.Module] = ()) -> None:
+        """`untraced` layers shape a kept state but no keys or values, so each of their rows is sampled."""
         modules = _steady_modules(model)
+        closely = set(map(id, all_stored_tensors(layer.parameters() for layer in untraced)))
         self._containers = [held.values() for one in modules for held in (one._parameters, one._buffers) if held]
         by_token = set(model.get_input_embeddings().modules())  # an adapter may wrap the table
         by_token |= {module for name, module in model.named_modules() if name.endswith("embed_tokens_per_layer")}
@@ -116,7 +118,9 @@ class WeightsWatch:
         self._counted = [index for index in readable if not tensors[index].is_inference()]
         self._sampled: dict[object, list[tuple[int, Sampler]]] = defaultdict(list)
         for index in readable:
-            self._sampled[tensors[index].device, tensors[index].dtype].append((index, _sampler(tensors[index])))
+            self._sampled[tensors[index].device, tensors[index].dtype].append(
+                (index, _sampler(tensors[index], id(tensors[index]) in closely))
+            )
         self._lock = threading.Lock()
         self._counters: list[int] = []
         self._samples: list[Tensor] = []
@@ -179,9 +183,11 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN and tensor.layout is torch.strided
 
 
-def _sampler(like: Tensor) -> Sampler:
+def _sampler(like: Tensor, each_row: bool) -> Sampler:
     """Picks values that are spread evenly over a tensor of this shape, and so over each of a stack of experts."""
     count = max(_SAMPLES, _SAMPLES_PER_EXPERT * len(like)) if like.ndim > 2 else _SAMPLES
+    if each_row and like.ndim == 2:
+        count = max(count, *like.shape)
     if like.numel() <= (_SMALL_TENSOR if like.ndim == 1 else 4 * count):
         return Tensor.flatten
     step = (like.numel() // count - 2) | 1  # odd, so that the values lie in different columns

@@ -13,7 +13,7 @@ from ..kernels.cpu.backend import NativeBackend
 from ..kernels.dispatch import LONG_PREFILL, choose_backend, prefills_on_torch
 from ..kernels.reference import TorchBackend
 from ..models.families import check_parts, is_listed, narrow_cache_dtype
-from ..models.layers import are_plain, describe_layers
+from ..models.layers import are_plain, decoder_layers, describe_layers
 from .changes import Structure, WeightsWatch
 from .forward import ModelForward
 from .passes import Pass, PassOptions, PassResult
@@ -51,7 +51,10 @@ class Engine:
         """Whether a token's bits are known not to depend on the rest of its pass."""
         self.narrow_cache_dtype = narrow_cache_dtype(model)
         """The type of the keys and values, where that is narrower than the model's."""
-        self.structure, self.weights = Structure(model), WeightsWatch(model)
+        last_attention = max(index for index, layer in enumerate(self.layers) if layer.source is not None)
+        ends_recurrent = any(layer.convolves for layer in self.layers[last_attention:])
+        untraced = decoder_layers(model)[last_attention:] if ends_recurrent else []
+        self.structure, self.weights = Structure(model), WeightsWatch(model, untraced)
 
     @property
     def description(self) -> str:

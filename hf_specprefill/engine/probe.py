@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationConfig, PreTrainedConfig
 
-from ..compat.versions import CACHE
+from ..compat.versions import CACHE, HAS_RECURRENT_SEAMS
 from ..errors import Unsupported
 from ..kernels.linears import native_linears
 from ..kernels.matrix import has_block_layers
 from ..kernels.reference import TorchBackend, is_close
-from ..models.families import max_positions
-from ..models.layers import describe_layers, text_config
+from ..models.families import RECENT_MODEL_TYPES, max_positions
+from ..models.layers import called_functions, decoder_layers, describe_layers, text_config
 from ..models.settings import WINDOW_SETTINGS, check_settings, rotary_thresholds
 from ..tree import DraftTree
 from .caches import cached_length, export_cache
@@ -36,11 +36,21 @@ _LENGTHS = (9, 6)
 _PARENTS = [-1, 0, 0, 1, 2]
 _PATHS = ([0, 1, 3], [0, 2, 4])
 _STEPS = len(_PATHS[0]) + 2  # logits along a path: after the prompt, at each node, and after one more token
+_TRIES = 3
+
+
+class _Differs(Unsupported):
+    """Our logits or our cache are not stock's."""
+
+
+def _dtype(model: Any) -> torch.dtype:
+    """That of the text model, which an encoder need not share."""
+    return next(weight.dtype for weight in model.get_decoder().parameters() if weight.is_floating_point())
 
 
 def tolerance_against_stock(model: Any) -> float:
     """By what share of their length our logits may differ from stock's through rounding alone."""
-    is_coarse = model.dtype != torch.float32 or has_block_layers(model)
+    is_coarse = _dtype(model) != torch.float32 or has_block_layers(model)
     return 0.08 if is_coarse else 2e-4 if model.device.type == "cpu" else 1e-2  # a GPU may multiply fp32 in 19 bits
 
 
@@ -55,19 +65,34 @@ def probe(model: Any, backend: TorchBackend) -> None:
     """Raise `Unsupported` unless packed trees give what stock generation gives. The model is left as it was."""
     check_settings(model.config)
     try:
+        if any("get_seq_length" in called_functions(one) for layer in decoder_layers(model) for one in layer.modules()):
+            raise Unsupported(f"the layers of the model type {model.config.model_type!r} go by the length of the cache")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            checker = _Probe(_with_short_windows(model, {}), backend)
-            checker.check_leakage()
-            for start in _starts(model):
-                checker.check_against_stock(start)
-    except Unsupported:
+            _try(
+                _Probe(_with_short_windows(model, {}), backend),
+                _starts(model),
+                1 if _dtype(model) == torch.float32 else _TRIES,
+            )
+    except Unsupported as reason:
+        if model.config.model_type in RECENT_MODEL_TYPES and not HAS_RECURRENT_SEAMS:
+            raise Unsupported(f"{reason}; this type needs transformers 5.27 or later") from None
         raise
     except Exception as error:  # the model's code may fail in any way on what it was not written for
         first_line = str(error).partition("\n")[0][:100]
         raise Unsupported(
             f"a trial of the model type {model.config.model_type!r} failed ({type(error).__name__}: {first_line})"
         ) from None
+
+
+def _try(checker: _Probe, starts: list[int], n_tries: int) -> None:
+    """In 16 bits, rounding can send a token to another expert. That depends on the tokens, as a fault does not."""
+    for seed in range(n_tries):
+        try:
+            return checker.check(seed, starts)
+        except _Differs:
+            if seed + 1 == n_tries:
+                raise
 
 
 def _starts(model: Any) -> list[int]:
@@ -105,11 +130,16 @@ class _Probe:
         self._model, self._backend, self._layers = model, backend, describe_layers(model)
         self._forward = ModelForward(model, self._layers, backend)
         self._name = model.config.model_type
-        size = min(text_config(model.config).vocab_size, 4096)  # special tokens lie at either end of a vocabulary
+
+    def check(self, seed: int, starts: list[int]) -> None:
+        size = min(text_config(self._model.config).vocab_size, 4096)  # special tokens lie at either end of a vocabulary
         drawn = torch.randint(
-            size // 8, size * 7 // 8, (4, 32), generator=torch.Generator().manual_seed(0), device="cpu"
+            size // 8, size * 7 // 8, (4, 32), generator=torch.Generator().manual_seed(seed), device="cpu"
         )
         self._texts: list[list[int]] = drawn.tolist()
+        self._check_leakage()
+        for start in starts:
+            self._check_against_stock(start)
 
     def _prompt(self, text: list[int], row: int) -> list[int]:
         return text[-_LENGTHS[row] :]
@@ -135,17 +165,17 @@ class _Probe:
         assert logits is not None
         return centred(logits).unflatten(0, (len(paths), -1))
 
-    def check_leakage(self) -> None:
+    def _check_leakage(self) -> None:
         """Change the first row, and the branch that the second does not take. Its path must come out as before."""
         (first, second, other, another) = self._texts
         changed = [another[node] if node in _PATHS[0][1:] else token for node, token in enumerate(second)]
         before, after = (self._ours(texts, 0)[0][1, -1] for texts in ([first, second], [other, changed]))
         # The passes have the same shapes, so only torch's experts round differently, by how many tokens each gets.
-        tolerance = max(torch.finfo(self._model.dtype).eps / 2, 1e-5)
+        tolerance = max(torch.finfo(_dtype(self._model)).eps / 2, 1e-5)
         if not all(is_close(*pair, tolerance) for pair in zip(after, before, strict=True)):
             raise Unsupported(f"in the model type {self._name!r}, tokens meet outside the layers that we know")
 
-    def check_against_stock(self, start: int) -> None:
+    def _check_against_stock(self, start: int) -> None:
         texts, width = self._texts[:2], max(_LENGTHS)
         ours, states = self._ours(texts, start)
         mask = torch.tensor([[0] * (width - length) + [1] * length for length in _LENGTHS], device="cpu")
@@ -154,9 +184,8 @@ class _Probe:
         ours[:, :-1, -1] = theirs[:, :-1, -1]  # only the last path was committed and continued
         tolerance = tolerance_against_stock(self._model)
         agree = [is_close(*pair, tolerance) for pair in zip(ours.flatten(0, 2), theirs.flatten(0, 2), strict=True)]
-        # In 16 bits, rounding can send a token to another expert.
-        if agree.count(False) > (0 if self._model.dtype == torch.float32 else 2):
-            raise Unsupported(f"the model type {self._name!r} does not give stock's logits on packed trees")
+        if agree.count(False) > (0 if _dtype(self._model) == torch.float32 else 2):
+            raise _Differs(f"the model type {self._name!r} does not give stock's logits on packed trees")
 
         cache, exported = getattr(stock, CACHE), DynamicCache(config=self._model.config)
         cached_length(cache, self._layers)
@@ -165,7 +194,7 @@ class _Probe:
         for expected, actual in zip(_newest_entries(cache), _newest_entries(exported), strict=True):
             expected = expected[len(_PATHS) - 1 :: len(_PATHS)]
             if expected.shape != actual.shape or not is_close(actual, expected, 4 * tolerance):
-                raise Unsupported(f"the model type {self._name!r} caches something else than it attends to")
+                raise _Differs(f"the model type {self._name!r} caches something else than it attends to")
 
     def _stock(self, texts: Sequence[list[int]], mask: Tensor, start: int) -> Any:
         rows = [(row, text, path) for row, text in enumerate(texts) for path in _PATHS]

@@ -263,5 +263,5 @@ def _routed_llama4_experts(module: Any, hidden_states: Tensor) -> Tensor:
     out, is_routed = torch.zeros_like(inputs), inputs.any(-1)
     for expert in is_routed.any(-1).nonzero()[:, 0].tolist():
         gate, up = (inputs[expert, is_routed[expert]] @ module.gate_up_proj[expert]).chunk(2, -1)
-        out[expert, is_routed[expert]] = (up * module.act_fn(gate)) @ module.down_proj[expert]
+        out[expert, is_routed[expert]] = ((up * module.act_fn(gate)) @ module.down_proj[expert]).to(out.dtype)
     return out.flatten(0, 1)

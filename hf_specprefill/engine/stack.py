@@ -65,12 +65,12 @@ class NativeStack:
         if (decoder := describe_decoder(model)) is None:
             return None
         # Where activations are rounded to int8, the smallest difference can become a whole step.
-        tolerance = max(4 * torch.finfo(model.dtype).eps, 0.05 if has_block_layers(model) else 1e-4)
+        tolerance = max(4 * torch.finfo(model.get_decoder().dtype).eps, 0.05 if has_block_layers(model) else 1e-4)
         try:
             stack = cls(decoder, layers, backend, narrow_cache_dtype(model))
             stack._bind()
             return stack if stack._agrees_with(forward, tolerance) else None
-        except (Unsupported, ValueError, IndexError):  # the kernels cannot read some weight, or shapes do not fit
+        except (Unsupported, ValueError, IndexError, RuntimeError):  # some weight, shape or dtype does not fit
             return None
 
     def _forms_of(self, mixer: Sublayer) -> _Forms:

@@ -71,7 +71,7 @@ class LlamaCpp:
         weakref.finalize(self, _free, api, self._batch, self._context, loaded, folder)
         if not self._context:
             raise ValueError("llama.cpp could not load the converted model")
-        self._vocab_size = model.config.vocab_size
+        self._vocab_size = model.config.get_text_config().vocab_size
         self.tokens: list[int] = []
         self._check(model)
 

@@ -81,7 +81,10 @@ class Benchmark:
     ) -> None:
         if "compressed" in setups and (compressor is None or settings.share_prefill):
             raise ValueError("the set-up compressed needs --keep, and cannot share a prefill")
-        if "assistant" in setups and (assistant is None or assistant.config.vocab_size != model.config.vocab_size):
+        if "assistant" in setups and (
+            assistant is None
+            or assistant.config.get_text_config().vocab_size != model.config.get_text_config().vocab_size
+        ):
             raise ValueError("the set-up assistant needs an --assistant with the model's vocabulary")
         self.model, self._tokenizer, self.settings, self._compressor = model, tokenizer, settings, compressor
         narrow = model.dtype != torch.float32

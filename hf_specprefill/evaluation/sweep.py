@@ -16,7 +16,7 @@ from ..engine.engine import Engine
 from ..engine.passes import Pass
 from ..engine.state import SequenceState
 from ..errors import Unsupported
-from ..models.families import check_model, max_positions
+from ..models.families import max_positions
 from .machine import Bandwidth, interleaved, state_bytes, timed, weight_bytes
 from .peer import LlamaCpp
 from .speed_report import header, markdown, title
@@ -67,16 +67,16 @@ class _Peer:
 
 class _Ours:
     def __init__(self, model: Any) -> None:
-        self._engine = Engine(model)
+        self.engine = Engine(model)
 
     def prefill(self, tokens: Sequence[int]) -> None:
         self.state = SequenceState()
-        self._engine.extend(self.state, tokens)
+        self.engine.extend(self.state, tokens)
 
     def step(self, tokens: Sequence[int]) -> None:
         batch = Pass()
         batch.add_chain(self.state, tokens, n_wanted=len(tokens))
-        self._engine.run(batch)
+        self.engine.run(batch)
 
 
 def sweep(
@@ -91,9 +91,11 @@ def sweep(
     if unknown := set(names) - set(ENGINES):
         raise ValueError(f"--sweep times {', '.join(ENGINES)}, not {unknown.pop()}")
     try:
-        check_model(model)
+        ours, device = _Ours(model), model.device
     except Unsupported as reason:
         raise ValueError(f"this model runs stock generate, so there is nothing to sweep: {reason}") from None
+    if ours.engine.is_recurrent:
+        raise ValueError("--sweep takes tokens back out of stock's cache, which recurrent layers do not allow")
     longest = max(contexts) + max(sizes)
     if longest > (max_positions(model) or longest):
         raise ValueError(f"the sweep needs {longest:,} tokens, but the model's window is {max_positions(model):,}")
@@ -103,9 +105,10 @@ def sweep(
         "llama.cpp": lambda: _Peer(LlamaCpp(model, longest)),
         "llama.cpp-flash": lambda: _Peer(LlamaCpp(model, longest, flash=True)),
     }
-    ours, device = _Ours(model), model.device
     contenders = {**{name: makers[name]() for name in names if name in makers}, **(others or {}), "ours": ours}
-    tokens = torch.randint(model.config.vocab_size, (longest,), generator=torch.Generator().manual_seed(0)).tolist()
+    tokens = torch.randint(
+        model.config.get_text_config().vocab_size, (longest,), generator=torch.Generator().manual_seed(0)
+    ).tolist()
     for contender in contenders.values():
         contender.prefill(tokens[:8])
     bandwidth, report = (

@@ -73,10 +73,8 @@ class AcceleratedCall:
 
         self._past = cached_length(cache, engine.layers)
         self._mask = _full_mask(request.input_ids, request.inputs.get("attention_mask"), config, self._past)
-        check_mask(model, engine.layers, self._mask)
+        check_mask(model, engine.layers, self._mask, config.prefill_chunk_size)
         is_multimodal = has_media(model, request.inputs)
-        if is_multimodal and request.compressed is not None:
-            raise Unsupported("a compressed prompt with images or audio is left to stock generation")
         self._texts, self._prompts = _split_rows(request, self._mask, self._past, is_multimodal)
         check_positions(
             model.config,

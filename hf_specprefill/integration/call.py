@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ from .accelerated import AcceleratedCall, Request
 from .attachment import Attachment, Defaults
 from .compressed import compress_rows, run_stock_compressed
 from .fallback import count_stock_tokens, run_stock
-from .media import media_arguments
+from .media import has_media, media_arguments
 
 if TYPE_CHECKING:
     from ..compression import Compressor
@@ -79,7 +80,9 @@ class Call:
         """Stands in for one of stock `generate`'s decoding methods."""
         self.decoded = True
         compressed = None
-        if self.compressor is not None:
+        if self.compressor is not None and has_media(self.model, arguments):
+            warnings.warn("hf_specprefill does not compress a prompt with images or audio.", stacklevel=2)
+        elif self.compressor is not None:
             with self.stats.timing("compress"):
                 compressed = compress_rows(self.compressor, self.question, input_ids, arguments, self.stats)
         if self.declined is None:

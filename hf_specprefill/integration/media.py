@@ -73,7 +73,10 @@ class StockPrefill:
         if not inputs.get("use_cache"):
             raise Unsupported("use_cache=False with images or audio is left to stock generation")
         given = inputs.get(CACHE)
-        inputs[CACHE] = DynamicCache(config=model.config) if given is None else copy.deepcopy(given)
+        try:
+            inputs[CACHE] = DynamicCache(config=model.config) if given is None else copy.deepcopy(given)
+        except RuntimeError:
+            raise Unsupported("the cache was filled with gradients on, and cannot be copied") from None
         with native_linears(model, engine.backend):
             outputs = model._prefill(self._input_ids, self._config, inputs)
         states = import_cache(inputs[CACHE], self._mask, engine.layers, engine.narrow_cache_dtype)

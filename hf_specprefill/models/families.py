@@ -176,12 +176,14 @@ def has_plain_experts(module: nn.Module) -> bool:
     return is_own and "has_gate" in flags and not any(map(flags.get, others))
 
 
-def check_mask(model: Any, layers: list[Layer], mask: Tensor) -> None:
+def check_mask(model: Any, layers: list[Layer], mask: Tensor, chunk_size: int | None) -> None:
     """Raise `Unsupported` if padding, which we leave out, would reach the real tokens of stock generation."""
     has_holes = (mask[:, :-1] & ~mask[:, 1:]).any()
     if has_holes and any(layer.window or layer.convolves for layer in layers):
         raise Unsupported("the attention mask has holes, which a sliding window or a recurrent layer would count")
     if any(layer.convolves for layer in layers) and not mask.all():
+        if chunk_size == 1:
+            raise Unsupported("with prefill_chunk_size=1, stock lets padding into the recurrent layers")
         inputs = (child for name, child in model.get_decoder().named_modules() if name.endswith(".in_proj"))
         if any(getattr(linear, "bias", None) is not None for linear in inputs):
             raise Unsupported("the biases of the model's convolution layers carry padding into the text")

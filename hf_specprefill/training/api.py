@@ -6,9 +6,10 @@ import hashlib
 import json
 import os
 import platform
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from ..drafters.stored import check_destination
 from ..drafters.target import Target
 from ..errors import Unsupported
 from ..hub import StrPath, public_name
+from ..models.layers import are_plain, describe_layers
 from .collect import collect, open_store
 from .examples import Examples
 from .prompts import Data, read_chats
@@ -58,6 +60,9 @@ def train(
     chats, model = read_chats(data), unwrap(model)
     target = Target.of(model, tokenizer)
     target.require_tokenizer("training")
+    if isinstance(config, OwlConfig) and recipe.spec_steps and not are_plain(describe_layers(model)):
+        warnings.warn("OWL is trained without [SPEC], which needs plain attention in every layer.", stacklevel=2)
+        recipe = replace(recipe, spec_steps=0)
     config = _fit_config(config, target, recipe)
     drafter_class = OwlDrafter if isinstance(config, OwlConfig) else DLiteDrafter
     work = Path(work or f"{Path(output).resolve()}-work")

@@ -31,7 +31,12 @@ def open_store(
     model: Any, target: Target, chats: Sequence[Chat], folder: hub.StrPath, layers: Sequence[int], recipe: Recipe
 ) -> StateStore:
     settings = {
-        "target": [target.name, target.fingerprint, model.config.hidden_size, model.config.num_hidden_layers],
+        "target": [
+            target.name,
+            target.fingerprint,
+            model.config.get_text_config().hidden_size,
+            model.config.get_text_config().num_hidden_layers,
+        ],
         "target weights": [target.sketch, sum(parameter.numel() for parameter in model.parameters())],
         "prompts": digest(chats),
         "answer settings": [recipe.use_answers, recipe.max_new_tokens, recipe.temperature, recipe.seed],

@@ -34,11 +34,11 @@ class Materials:
 
     def __post_init__(self) -> None:
         self.weights = Weights(self.model)
-        self.frequencies = self.examples.frequencies(self.model.config.vocab_size)
+        self.frequencies = self.examples.frequencies(self.model.config.get_text_config().vocab_size)
         self._epoch = lru_cache(maxsize=1)(self.examples.shuffled)
 
     def layers(self, head: Head) -> list[int]:
-        return [layer % self.model.config.num_hidden_layers for layer in head.target_layers]
+        return [layer % self.model.config.get_text_config().num_hidden_layers for layer in head.target_layers]
 
     def batch(self, head: Head, places: Tensor) -> Batch:
         # A text's last 2n tokens hold about n distinct ones, or fewer.

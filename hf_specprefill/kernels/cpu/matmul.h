@@ -13,7 +13,8 @@
 
 namespace {
 
-constexpr Index SPAN = 1024;               // the most columns of one dot product, so that a tile of tokens stays in L1
+// The most columns of one dot product, so that a tile of tokens stays in the L1 cache.
+constexpr Index SPAN = TURNED_TILE ? 1280 : 1024;
 constexpr Index BLOCK = 72 / TILE * TILE;  // the most tokens that share one read of the weights
 constexpr Index FEW = 12;                  // the most tokens for which rows are streamed
 constexpr Index PANEL = PANEL_ROWS;        // weight rows that stay in cache while many tokens pass over them
@@ -107,7 +108,7 @@ struct WidenedTokens {
     // A turned tile reads its tokens more often, which pays only while all their columns stay in the L1 cache.
     static Index tile_for(Index n_tokens, Index columns) {
         const bool is_whole = n_tokens == TURNED_TILE || n_tokens == 2 * TURNED_TILE;
-        return is_whole && columns <= 1280 ? TURNED_TILE : TILE;
+        return is_whole && columns <= SPAN ? TURNED_TILE : TILE;
     }
 
     // The outputs of the panels [begin, end).
