@@ -107,7 +107,7 @@ def medians(contenders, rounds):
 
 
 @torch.no_grad()
-def measure(name, quantize, bandwidth):
+def measure(name, quantize):
     stocks = {"fp32": random_model(SHAPES[name])}
     stocks["bf16"] = copy.deepcopy(stocks["fp32"]).bfloat16()
     model = sp.quantize(copy.deepcopy(stocks["bf16"]), quantize) if quantize else stocks["bf16"]
@@ -131,6 +131,7 @@ def measure(name, quantize, bandwidth):
         engine.backend.top(engine.run(batch).logits, 8)
         state.commit(path)
 
+    bandwidth = Bandwidth(torch.device("cpu"))
     contenders = {"memory": bandwidth.read, "one": lambda: ours(one, [0]), "four": lambda: ours(four, [0, 1])}
     for kind, stock in stocks.items():
         contenders[kind] = lambda stock=stock, kind=kind: stock(torch.tensor([one.tokens]), **{CACHE: caches[kind]})
@@ -161,6 +162,5 @@ if __name__ == "__main__":
     print(hardware(torch.device("cpu")), end="\n\n")
     print("| Shape | One token | Against bf16 | Against fp32 | Bandwidth | Four nodes | Prefill, against fp32 |")
     print("|---" * 7 + "|")
-    memory = Bandwidth(torch.device("cpu"))
     for shape_name in arguments.names:
-        measure(shape_name, arguments.quantize, memory)
+        measure(shape_name, arguments.quantize)

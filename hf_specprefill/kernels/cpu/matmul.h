@@ -4,6 +4,7 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 
 #include "block_matmul.h"
 #include "codes.h"
@@ -29,6 +30,11 @@ inline Index span_length(Index columns) {
     return round_up((columns + spans - 1) / spans, 32);
 }
 
+template <size_t... LANE>
+INLINE Vec every_fourth(const float* from, std::index_sequence<LANE...>) {
+    return Vec{from[4 * LANE]...};
+}
+
 // Outputs [begin, end) for FEW tokens or fewer, where the matmul is limited by memory bandwidth. The rows are split
 // into four contiguous ranges (three for turned tiles) that are read side by side, which is up to a quarter faster than
 // reading them in order.
@@ -41,7 +47,8 @@ void stream_rows(const Matrix& matrix, const Tiles& tiles, Index begin, Index en
     // The first tile reads a whole span in its share of the time, so the prefetches lead by the rest of it.
     const Index lead = LEAD + span * BYTES * (tiles.count - 1) / tiles.count;
     const Index pace = (STEP * BYTES + tiles.count - 1) / tiles.count;
-    float sums[FEW][RUN][4];
+    float sums[FEW + 1][RUN][4];  // a vector that is gathered at the end of a run reaches into the next token's
+    std::memset(sums, 0, (tiles.tokens + 1) * sizeof sums[0]);
     for (Index done = 0; done < length; done += RUN) {
         const Index run = std::min(RUN, length - done);
         for (Index r = 0; r < run; r++) {
@@ -56,9 +63,8 @@ void stream_rows(const Matrix& matrix, const Tiles& tiles, Index begin, Index en
             for (Index r = std::max<Index>(0, begin + stream * length - first); r < run; r += LANES) {
                 const Vec bias = matrix.bias_at<T>(first + r, run - r);
                 for (Index t = 0; t < tiles.tokens; t++) {
-                    float values[LANES] = {};
-                    for (Index i = 0; i < std::min<Index>(LANES, run - r); i++) values[i] = sums[t][r + i][stream];
-                    finish(t, first + r, load(values) + bias, run - r);
+                    const float* from = (const float*)sums + (t * RUN + r) * 4 + stream;
+                    finish(t, first + r, every_fourth(from, std::make_index_sequence<LANES>()) + bias, run - r);
                 }
             }
         }
