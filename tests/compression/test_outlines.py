@@ -42,6 +42,28 @@ FORMATS = {
     ),
     "mail": (["From: {g}@example.org", "Subject: On the {g}", ""], ["The {r} weighs {n} kilos.", ""], []),
     "blocks": (["# file: {g}.tf"], ['disk "{r}" {{', "  size = {n}", "  zone = 2", "}}"], []),
+    "patch": (["*** Update File: {g}.py"], ["@@", "-{r} = None", "+{r} = {n}"], []),
+    "patch without hunks": (["*** Update File: {g}.py"], ["-{r} = None", "+{r} = {n}"], []),
+    "html headings": (["<h2>{g}</h2>"], ["<p>{r} weighs {n}</p>"], []),
+    "html lists": (
+        ['<div class="title"><h2>{g}</h2><a>edit</a></div>', "<ul>"],
+        ["<li>{r} weighs {n}</li>"],
+        ["</ul>"],
+    ),
+    "html columns": (
+        ["<caption>{g}</caption>", "<tr><th>name</th><th>size in {g}</th></tr>"],
+        ["<tr><td>{r}</td><td>{n}</td></tr>"],
+        [],
+    ),
+    "plist": (['<dict id="{g}">'], ["  <key>{r}</key>", "  <integer>{n}</integer>"], ["</dict>"]),
+    "nginx": (["server {g} {{"], ["    location /{r} {{", "        return {n};", "    }}"], ["}}"]),
+    "npm": (["+-- {g}@1.0.0"], ["| +-- {r}@{n}.0.0"], []),
+    "org": (["* {g}"], ["** {r}", "   weighs {n}"], []),
+    "fasta": (["; {g}"], [">{r}", "ACGT{n}ACGTTTGA"], []),
+    "subtitles": (["Reel {g}", ""], ["{n}", "00:00:01,000 --> 00:00:02,000", "We saw {r} there", ""], []),
+    "psql": (["Table {g}", " name    | size", "---------+------"], [" {r} | {n}"], ["(9 rows)", ""]),
+    "sql": (["CREATE TABLE {g} ("], ["  {r} VARCHAR({n}),"], [");", ""]),
+    "eslint": (["/src/app/{g}.js"], ["  {n}:5  error  '{r}' is not defined  no-undef"], [""]),
     "git log": (["commit 9f3a{g}", "Author: {g}", ""], ["    Raise {r} to {n}"], [""]),
 }
 
@@ -123,6 +145,23 @@ def test_a_log_keeps_its_rare_lines(chat_tokenizer, question, rare):
     lines[61] = f"2024-05-01 11:00:00 {rare}"
     compressor = load_compressor(chat_tokenizer, scorer=AutoScorer(PassageBM25()), keep=0.05)
     assert lines[61] in compressor.compress("\n".join(lines), question).text
+
+
+@pytest.mark.parametrize("question", ["", "Summarize this log.", "Anything unusual?"])
+@pytest.mark.parametrize(
+    ("line", "usual", "rare", "between"),
+    [
+        ('{{"level": "{}", "job": {n}}}', "info", "error", "\n"),
+        ('{{"event": "{}", "job": {n}}}', "finished", "evicted by the kernel", ", "),
+        ('10.0.0.{n} - - [04/Mar/2026:10:00:01 +0000] "GET /item/{n} HTTP/1.1" {} {n}7', "200", "503", "\n"),
+    ],
+    ids=["json lines", "json array", "status code"],
+)
+def test_a_structured_log_keeps_its_rare_entry(chat_tokenizer, question, line, usual, rare, between):
+    lines = [line.format(rare if n == 47 else usual, n=n) for n in range(90)]
+    text = between.join(lines) if between == "\n" else f"[{between.join(lines)}]"
+    compressor = load_compressor(chat_tokenizer, scorer=AutoScorer(PassageBM25()), keep=0.05)
+    assert lines[47] in compressor.compress(text, question).text
 
 
 @pytest.mark.parametrize("request_", ["Summarize the Zanzibar affair.", "Write a short summary of Zanzibar's role."])

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from ..structure import TextLayout
+from ..structure.json_values import is_container
 from .lexical import match, peak_at_one, terms
 
 # Titles and delimiters take some of the room that a stretch's unit leaves.
 _ROOM_FOR_EACH_UNIT = 1.4
 _FEWEST_LINES = 12
 _RARE_SHARE = 0.05
+_MOST_CODES = 6
 _SUBJECT_WEIGHT = 2.0
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
@@ -34,7 +37,9 @@ _ONLY_ASKS = re.compile(
 )
 _SEVERE = re.compile(
     r"\b(?:ERROR|FATAL|CRITICAL|PANIC|WARN(?:ING)?|FAIL(?:ED|URE)?|Traceback)\b|\w(?:Error|Exception)\b"
+    r"|(?i:\b(?:level|severity)\W{1,4}(?:error|fatal|critical|panic|warn))"
 )
+_WHOLE_NUMBER = re.compile(r"(?<![\w./-])(?<!\d:)\d+(?![\w./-]|:\d)")
 _LETTERS = re.compile(r"(?<![\w-])[^\W\d_]+(?![\w-])")
 _NAMES_A_TOPIC = re.compile(r"\b(?:about|regarding|concerning) (?!\d|the (?:text|document|article|story)\b)\w", re.I)
 
@@ -68,10 +73,15 @@ def coverage_scores(layout: TextLayout, subject: str = "") -> np.ndarray:
 def rare_lines(layout: TextLayout) -> np.ndarray:
     """In a text whose lines mostly follow a few patterns, a score of up to 2 for the lines that do not.
 
-    A line's pattern is its words without the numbers, ids and names that vary from line to line.
+    A line's pattern is its words without the numbers, ids and names that vary from line to line. The objects of a
+    JSON list count as lines.
     """
     scores = np.zeros(len(layout.units))
-    rows = [index for index, unit in enumerate(layout.units) if unit.kind in ("log", "record")]
+    rows = [
+        index
+        for index, unit in enumerate(layout.units)
+        if unit.kind in ("log", "record") or (unit.kind == "json" and _is_item(layout.text_of(unit)))
+    ]
     if len(rows) < _FEWEST_LINES:
         return scores
     texts = [layout.text_of(layout.units[index]) for index in rows]
@@ -87,14 +97,37 @@ def rare_lines(layout: TextLayout) -> np.ndarray:
         for held, (common, is_severe) in zip(words, patterns, strict=True)
     ]
     counts, seen = Counter(patterns), set()
+    odd_codes = _odd_codes(texts, patterns)
     is_repetitive = 2 * sum(count for count in counts.values() if count > rare) > len(rows)
     severe = sum(is_severe for _, is_severe in patterns)
-    for index, pattern in zip(rows, patterns, strict=True):
-        is_rare = is_repetitive and counts[pattern] <= rare
+    for index, pattern, codes in zip(rows, patterns, odd_codes, strict=True):
+        is_rare = is_repetitive and (counts[pattern] <= rare or bool(codes))
         is_alarming = pattern[1] and 2 * severe < len(rows)
-        scores[index] = (is_rare + is_alarming) * (0.5 if pattern in seen else 1)
-        seen.add(pattern)
+        scores[index] = (is_rare + is_alarming) * (0.5 if (pattern, codes) in seen else 1)
+        seen.add((pattern, codes))
     return scores
+
+
+def _is_item(member: str) -> bool:
+    return member.startswith(("{", "[")) and is_container(member)
+
+
+def _odd_codes(texts: Sequence[str], patterns: Sequence[Hashable]) -> list[tuple[str, ...]]:
+    """For each line, its rare numbers in places where lines of its pattern have only a few, such as a status."""
+    numbers = [_WHOLE_NUMBER.findall(text) for text in texts]
+    columns: dict[Hashable, Counter[str]] = defaultdict(Counter)
+    for pattern, held in zip(patterns, numbers, strict=True):
+        for place, number in enumerate(held):
+            columns[pattern, place][number] += 1
+    codes = {key: column for key, column in columns.items() if len(column) <= _MOST_CODES}
+    return [
+        tuple(
+            number
+            for place, number in enumerate(held)
+            if (column := codes.get((pattern, place))) and column[number] <= _RARE_SHARE * column.total()
+        )
+        for pattern, held in zip(patterns, numbers, strict=True)
+    ]
 
 
 def _by_stretch(layout: TextLayout) -> np.ndarray:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .layout import Range, TextLayout, lines
+from .layout import LONGEST_PLAIN_RECORD, Range, TextLayout, lines
 from .records import are_fields
 
 _SAMPLE_LINES = 2000
@@ -76,9 +76,11 @@ def add_code(layout: TextLayout, start: int, end: int, needs: Sequence[int]) -> 
             layout.units[closed[1]].needs.append(unit)
             layout.units[unit].needs.append(closed[1])
             inner = range(closed[1] + 1, unit)
-            # A block that only gives values to names, such as a struct or a CSS rule, is a record.
+            # A block that only gives values to names, such as a struct or a CSS rule, is a record. So is a short one.
             if len(inner) <= _MOST_FIELDS and are_fields(text, [_range_of(layout, one) for one in inner]):
                 layout.bind_record(closed[1])
+            else:
+                layout.bind_record(closed[1], longest=min(layout.longest, LONGEST_PLAIN_RECORD))
         if statement.indent == 0 and _IMPORT.match(text, statement.start, statement.end):
             imports.append(unit)
         blocks.append((statement.indent, unit))

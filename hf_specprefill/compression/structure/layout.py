@@ -19,6 +19,7 @@ DOCUMENT_BREAK = "\n\n"
 
 LONGEST_UNIT = 600
 LONGEST_FIELD = 160
+LONGEST_PLAIN_RECORD = 300  # lines that are not named fields are one record only up to this length
 _SHORTEST_UNIT = 24
 _MOST_HEADERS = 3
 _LONGEST_WORD = 4000

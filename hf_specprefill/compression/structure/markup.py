@@ -6,8 +6,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from html.parser import HTMLParser
+from itertools import pairwise
 
-from .layout import LONGEST_FIELD, Range, TextLayout, strip
+from .layout import LONGEST_FIELD, LONGEST_UNIT, Range, TextLayout, strip
+from .titles import SECTION_LEVEL, Titles
 
 _DEEPEST = 24
 _MOST_UNCLOSED = 200
@@ -15,6 +17,8 @@ _OPENS_A_LINE = re.compile(r"^\ufeff?<[A-Za-z?!]", re.MULTILINE)
 _EDGE_BEFORE = re.compile(r"(?:^|[>\n\ufeff])[ \t]*\Z")
 _EDGE_AFTER = re.compile(r"[ \t]*(?:[<\r\n]|\Z)")
 _MARGIN = 200
+# These name the elements after them, which they do not enclose. Their levels are those of `Titles`.
+_HEADING_LEVELS = {f"h{level}": level for level in range(1, 7)} | {"caption": 7, "legend": 7, "thead": 8}
 
 # Adds the text from a start to an end, which holds no elements, under the given units.
 AddText = Callable[[int, int, list[int]], None]
@@ -93,7 +97,13 @@ def find_elements(text: str, start: int, end: int, opaque: Sequence[Range]) -> I
             yield element
 
 
-def add_element(layout: TextLayout, element: Element, needs: list[int], add_text: AddText, depth: int = 0) -> None:
+def add_element(layout: TextLayout, element: Element, titles: Titles, add_text: AddText, depth: int = 0) -> None:
+    """Add an element under the `titles` of its siblings. A heading becomes one of them."""
+    if level := _heading_level(layout.text, element):
+        layout.begin_passage()
+        titles.add(layout, _with_indent(layout.text, element.start), element.end, level)
+        return
+    needs = titles.needs()
     children = _blocks(layout.text, element.children) if depth < _DEEPEST else []
     size = element.end - element.start
     if element.inner_start == element.inner_end or (not children and size <= max(layout.longest, LONGEST_FIELD)):
@@ -102,21 +112,53 @@ def add_element(layout: TextLayout, element: Element, needs: list[int], add_text
     layout.begin_passage()
     opener = layout.add(_with_indent(layout.text, element.start), element.inner_start, "title", needs)
     leaves: dict[str, list[int]] = {}
-    position = element.inner_start
-    for child in children:
-        add_text(position, child.start, [opener])
+    position, inner_titles, label = element.inner_start, Titles([opener]), _label_name(layout.text, children)
+    for child, following in pairwise([*children, None]):
+        assert child is not None
+        add_text(position, child.start, inner_titles.needs())
         first = len(layout.units)
         if child.name in leaves:
             layout.begin_passage()
-        add_element(layout, child, [opener], add_text, depth + 1)
+        if child.name == label:
+            head = inner_titles.add(layout, _with_indent(layout.text, child.start), child.end, SECTION_LEVEL)
+        else:
+            add_element(layout, child, inner_titles, add_text, depth + 1)
+        if label and (following is None or following.name == label):
+            layout.bind_record(head)
         leaves.setdefault(child.name, []).extend([first] * (first == len(layout.units) - 1))
         position = child.end
-    add_text(position, element.inner_end, [opener])
+    add_text(position, element.inner_end, inner_titles.needs())
     layout.units[opener].needs.append(
         layout.add(_with_indent(layout.text, element.inner_end), element.end, "title", [opener])
     )
     # A child whose name occurs once is a field; those that repeat are the items of a list.
     layout.bind_record(opener, [units[0] for units in leaves.values() if len(units) == 1])
+
+
+def _heading_level(text: str, element: Element) -> int | None:
+    """The level of a heading, of a table's row of column names, or of an element that only wraps one of those."""
+    children = element.children
+    if element.end - element.start > LONGEST_UNIT:
+        return None
+    if element.name in _HEADING_LEVELS:
+        return _HEADING_LEVELS[element.name]
+    if element.name == "tr" and children and all(child.name == "th" for child in children):
+        return _HEADING_LEVELS["thead"]
+    # Beside a wrapped heading there may be a link, such as a wiki's "edit".
+    if children and element.name in ("div", "header") and all(child.name in ("a", "span") for child in children[1:]):
+        around = text[element.inner_start : children[0].start] + text[children[-1].end : element.inner_end]
+        return None if around.strip() else _heading_level(text, children[0])
+    return None
+
+
+def _label_name(text: str, children: list[Element]) -> str | None:
+    """The name of short elements that take turns with the values that they label, as `<dt>` and `<key>` do."""
+    places = [place for place, child in enumerate(children) if child.name == children[0].name]
+    if len(places) < 2 or any(_heading_level(text, child) for child in children):
+        return None
+    is_short = all(children[place].end - children[place].start <= LONGEST_FIELD for place in places)
+    has_values = all(after - place > 1 for place, after in pairwise([*places, len(children)]))
+    return children[0].name if is_short and has_values else None
 
 
 def _with_indent(text: str, start: int) -> int:

@@ -9,16 +9,17 @@ import re
 from collections.abc import Callable, Hashable
 from itertools import pairwise
 
-from .layout import LONGEST_UNIT, Range, TextLayout
+from .layout import LONGEST_PLAIN_RECORD, LONGEST_UNIT, Range, TextLayout
 from .prose import BULLET, add_sentences, count_title_lines, is_words
 from .records import FIELD, LOG_ENTRY, add_table, are_fields, find_table
 from .titles import Titles
 
-_LONGEST_PLAIN_RECORD = 300
 _DEEPEST = 24
 
 # The branches that `tree` and its like draw count as indentation.
-_INDENT = re.compile(r"(?:[\s\u2500-\u257f]|[|`+\\]-- (?=\w)|\|(?=  +(?:[|`+\\]-- |\|  +[|`+\\]-)))*")
+_INDENT = re.compile(r"(?:[\s\u2500-\u257f]|[|`+\\]-- (?=\w)|\|(?=(?: +\|){0,24} +[|`+\\]-- \w))*")
+# Org mode and wikis nest by repeating a bullet.
+_REPEATED_BULLET = re.compile(r"\*{2,6}(?= [^*]*$)")
 _FIRST_WORD = re.compile(r"\W*\w*")
 _SEPARATOR = re.compile(r"[,;:|=\t]|(?<=\S)  (?=.*\S)|^\W")
 _DIGIT = re.compile(r"\d")
@@ -43,14 +44,20 @@ def add_lines(layout: TextLayout, rows: list[Range], titles: Titles) -> None:
         _add_group(layout, rows[first:after], needs, titles)
 
 
-def _add_group(layout: TextLayout, rows: list[Range], needs: list[int], titles: Titles) -> None:
-    """Add lines that all stand under the first."""
+def _add_group(layout: TextLayout, rows: list[Range], needs: list[int], titles: Titles, is_inner: bool = False) -> None:
+    """Add lines that all stand under the first. The others may form groups of their own."""
     titles.needs(depth := _depth(layout.text, rows[0]))
     layout.begin_passage()
     head = _add_line(layout, rows[0], needs)
     titles.indented.append((depth, head))
-    if rows[1:]:
-        _bind(layout, head, _add_body(layout, rows[1:], [head], titles))
+    body = rows[1:]
+    heads = _group_heads(layout.text, body) if body and not is_inner and not find_table(layout.text, body) else []
+    if heads[:1] == [0]:
+        for first, after in pairwise([*heads, len(body)]):
+            _add_group(layout, body[first:after], [head], titles, is_inner=True)
+        _bind(layout, head, [])
+    elif body:
+        _bind(layout, head, _add_body(layout, body, [head], titles))
 
 
 def _add_body(
@@ -114,13 +121,15 @@ def _bind(layout: TextLayout, head: int, leaves: list[int]) -> None:
     if are_fields(layout.text, rows):
         layout.bind_record(head, leaves)
     else:
-        layout.bind_record(head, longest=_LONGEST_PLAIN_RECORD)
+        layout.bind_record(head, longest=LONGEST_PLAIN_RECORD)
 
 
 def _depth(text: str, row: Range) -> int:
     """Twice the indentation, and one more for a bullet, since a list belongs to the line above it."""
     indent = _INDENT.match(text, *row)
     assert indent is not None
+    if stars := _REPEATED_BULLET.match(text, *row):
+        return len(stars.group())
     return 2 * len(indent.group().expandtabs(4)) + bool(BULLET.match(text, indent.end(), row[1]))
 
 
@@ -150,6 +159,8 @@ def _is_caption(text: str, rows: list[Range]) -> bool:
     first, second = (text[start:end] for start, end in rows[:2])
     is_plain = not _separators(first.rstrip().removesuffix(":")) and not first[0].isspace()
     is_parent = first.rstrip().endswith(":") and _depth(text, rows[1]) > 0
+    if first.strip().isdigit():  # it numbers its own paragraph, as in subtitles
+        return False
     return is_plain and not is_parent and _differ(first, second) and count_title_lines(text, rows) > 0
 
 

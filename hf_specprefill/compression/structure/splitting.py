@@ -103,7 +103,7 @@ def _add_fenced(layout: TextLayout, opening: re.Match[str], closing: re.Match[st
 
 
 def _add_element(layout: TextLayout, element: Element, titles: Titles, has_fences: bool) -> None:
-    add_element(layout, element, titles.needs(), partial(_add_text, layout, has_fences=has_fences, has_elements=False))
+    add_element(layout, element, titles, partial(_add_text, layout, has_fences=has_fences, has_elements=False))
 
 
 def _add_diff(layout: TextLayout, start: int, end: int, titles: Titles) -> None:
