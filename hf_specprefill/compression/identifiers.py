@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from .selection import with_needs
 from .structure import TextLayout, split
 from .structure.json_values import is_container
-from .structure.layout import LONGEST_FIELD
+from .structure.layout import LONGEST_FIELD, LONGEST_UNIT
+from .structure.records import FIELD
 
 # More than this would leave a long listing uncompressed; its best records are kept.
 MOST_PROTECTED_TOKENS = 1024
@@ -22,6 +23,7 @@ ROOM_FOR_IDENTIFIERS = 400
 # In a longer listing, short ids such as 17 are row numbers, which a question can name.
 _MOST_SHORT_IDS = 20
 _MOST_FIELDS = 40
+_FEWEST_KEYS = 3
 
 _TIMESTAMP = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d\S*"
 _WORD = re.compile(r"[#/~]?[A-Za-z0-9_][A-Za-z0-9_@:/.+=?&%#~-]*(?<![:.?&-])")
@@ -29,13 +31,20 @@ _CODE = re.compile(
     r"(?=.*\d)(?=.*[A-Za-z]).{4,}"  # letters with digits
     r"|#\d{2,}|\d{5,}|\d{2,}(?:-\d{2,}){2,}|\d{3,}-\d{3,}|\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?"  # numbers, dates, addresses
     r"|.+@.+\..+|\w+://.+|[/~].+/.+|.+/.+\.[a-z]{1,5}"  # mail addresses, links and paths
+    r"|[\w-]{2,}(?:\.[\w-]+)*\.[a-z]{2,4}"  # the names of files and hosts
 )
 # Quantities, ordinals and times also mix letters with digits.
 _QUANTITY = re.compile(rf"[\d.:]+-?[a-z]{{1,7}}(?:-[a-z]+)*|[\d.:]+(?:[AP]M|[KMGT]i?B)|{_TIMESTAMP}")
+_ID_NAME = r"(?:(?:\b|_)(?i:ids?|uuid|code|number|ref|reference|sku|key|token|handle|slug|sha|pin)|[a-z](?:Id|ID)s?)"
+# In a sentence, the thing's own name often stands for "the id of", as in "invoice 4471".
+_NUMBERED_THING = r"\b(?i:order|invoice|ticket|booking|reservation|confirmation|account|case|issue|job|request)"
 _NAMED = re.compile(
-    r"(?:(?:\b|_)(?i:ids?|uuid|code|number|ref|reference|sku|key|token|handle|slug|sha|pin)|[a-z](?:Id|ID)s?)"
-    r"(?:[\"'*]{0,2} ?[:=>] ?[\"'*\[ ]{0,3}([\w#@./-]+)| (?:is )?\**((?=[A-Z\d#])[A-Z\d#-]{3,})\b)"
+    rf"{_ID_NAME}[\"'*]{{0,2}} ?[:=>] ?[\"'*\[ ]{{0,3}}([\w#@./-]+)"
+    rf"|(?:{_ID_NAME}|{_NUMBERED_THING}) (?:is )?\**((?=[A-Z\d#])[A-Z\d#-]{{3,}})\b"
 )
+_ID_COLUMN = re.compile(rf"{_ID_NAME}\W*$")
+_COLUMN_BREAKS = [re.compile(pattern) for pattern in (r"\t", r"\|", ",", ";", r"(?<=\S)  +")]
+_ONE_WORD_FIELD = re.compile(r"""["']([^"']+)["']\s*:\s*["']([^\s"']{4,80})["']""")
 _TIMESTAMP_FIELD = re.compile(rf"[\"']{_TIMESTAMP}[\"']$")
 _NAME_FIELD = re.compile(r"[\"']name[\"']")
 _BOOKKEEPING = re.compile(r"[\"']_?(?:creat|updat|modif|fetch|last|timestamp)", re.IGNORECASE)
@@ -78,11 +87,12 @@ def protected_records(layout: TextLayout, document: int, known: Known) -> list[l
     Code and logs are full of names that look like identifiers, and are cut by their scores alone.
     """
     units = layout.units
+    members = [i for i, unit in enumerate(units) if unit.document == document and unit.kind not in ("code", "log")]
+    keys = _distinct_values(layout, members)
     holders = {
         index: held
-        for index, unit in enumerate(units)
-        if unit.document == document and unit.kind not in ("code", "log")
-        if (held := identifiers(layout.text_of(unit)))
+        for index in members
+        if (held := identifiers(layout.text_of(units[index])) | keys[index] | _in_id_columns(layout, index))
     }
     if sum(all(len(name) < 4 for name in held) for held in holders.values()) > _MOST_SHORT_IDS:
         holders = {index: held for index, held in holders.items() if any(len(name) >= 4 for name in held)}
@@ -100,6 +110,35 @@ def protected_records(layout: TextLayout, document: int, known: Known) -> list[l
         seen |= held
         texts.add(text)
     return records
+
+
+def _distinct_values(layout: TextLayout, members: Sequence[int]) -> dict[int, set[str]]:
+    """The values of each JSON field that is one word, and another in every object: a key, whatever its name."""
+    columns: dict[str, list[tuple[int, str]]] = defaultdict(list)
+    for index in members:
+        if layout.units[index].kind == "json":
+            for name, value in _ONE_WORD_FIELD.findall(layout.text_of(layout.units[index])):
+                columns[name].append((index, value))
+    keys: dict[int, set[str]] = defaultdict(set)
+    for column in columns.values():
+        values = {value for _, value in column if not _QUANTITY.fullmatch(value)}
+        for index, value in column if len(values) == len(column) >= _FEWEST_KEYS else ():
+            keys[index].add(value)
+    return keys
+
+
+def _in_id_columns(layout: TextLayout, index: int) -> set[str]:
+    """The cells of a table's row that its header calls ids."""
+    unit = layout.units[index]
+    if unit.kind != "record" or not unit.needs:
+        return set()
+    header = layout.text_of(layout.units[unit.needs[0]])[:LONGEST_UNIT]
+    for line in header.splitlines():
+        if separator := next((one for one in _COLUMN_BREAKS if one.search(line)), None):
+            names, cells = (separator.split(row.strip()) for row in (line, layout.text_of(unit)))
+            named = (cell.strip('" ') for name, cell in zip(names, cells, strict=False) if _ID_COLUMN.search(name))
+            return {cell for cell in named if cell} if len(cells) >= len(names) else set()
+    return set()
 
 
 def _groups(layout: TextLayout, document: int, holders: Sequence[int]) -> Iterator[tuple[list[int], int | None]]:
@@ -123,10 +162,22 @@ def _groups(layout: TextLayout, document: int, holders: Sequence[int]) -> Iterat
         elif units[index].kind == "json":
             if units[index].close is None:
                 yield [index], _depth(layout, index)
+            else:  # the identifier is the key of an object
+                yield [index, *records.pop(index, ())], _depth(layout, index)
         elif units[index].kind == "prose":
             yield [index], None
         else:
-            yield sorted(with_needs(units, [index], whole_records=True)), 0
+            yield sorted(with_needs(units, [index, *_fields_under(layout, index)], whole_records=True)), 0
+
+
+def _fields_under(layout: TextLayout, title: int) -> Iterator[int]:
+    """The short lines right below a title that give a value to a name."""
+    for index in range(title + 1, min(len(layout.units), title + 1 + _MOST_FIELDS)):
+        unit = layout.units[index]
+        is_field = unit.end - unit.start <= LONGEST_FIELD and FIELD.match(layout.text_of(unit))
+        if layout.units[title].kind != "title" or unit.needs[:1] != [title] or not is_field:
+            return
+        yield index
 
 
 def _depth(layout: TextLayout, index: int) -> int:

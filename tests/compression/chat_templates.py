@@ -1,6 +1,7 @@
 """Chat templates in the layouts of the families that we accelerate, on a tiny tokenizer that has their markers."""
 
 import functools
+import random
 import re
 
 from compression_samples import prose
@@ -242,12 +243,40 @@ AMBIGUOUS = {
         r"<\|\w+\|>",
     ),
 }
-WITH_TOOLS = [name for name, (source, _) in FAMILIES.items() if "m.role == 'tool'" in source]
+
+
+def generated_template(seed):
+    """A layout that no family has, whose markers have names that say nothing of what they mark."""
+    rng = random.Random(seed)
+    shape = rng.choice(["<|{}|>", "[{}]", "<{}>"])
+    markers = [shape.format("".join(rng.choices("BCDFGKLMPZ", k=5))) for _ in range(12)]
+    fresh, space = iter(markers), rng.choice(["", "\n"])
+    shared, end = rng.choice(["", next(fresh)]), rng.choice(["", next(fresh) + space])
+    system, user, assistant, tool = (
+        f"{shared}{label}\n" if shared else next(fresh) + space for label in ("rules", "human", "bot", "world")
+    )
+    arguments = rng.choice(
+        [ARGUMENTS, "{% for key, value in c.function.arguments.items() %}{{ key }}={{ value }};{% endfor %}"]
+    )
+    calls = f"{CALLS}{next(fresh)}{{{{ c.function.name }}}}:{arguments}{rng.choice(['', next(fresh)])}{{% endfor %}}"
+    source = template(
+        "",
+        assistant,
+        system=system + "$" + schemas("\n", "") + end,
+        user=f"{user}${end}",
+        assistant=f"{assistant}{reasoning(next(fresh), next(fresh))}${calls}{end}",
+        tool=tool + rng.choice(["$", "{{ m.content | tojson }}", f"{{{{ m.name }}}}{next(fresh)}$"]) + end,
+    )
+    return source, "|".join(map(re.escape, markers))
+
+
+GENERATED = {f"generated {seed}": generated_template(seed) for seed in range(16)}
+WITH_TOOLS = [name for name, (source, _) in (FAMILIES | GENERATED).items() if "m.role == 'tool'" in source]
 
 
 @functools.cache
 def family_tokenizer(name):
-    source, markers = (FAMILIES | AMBIGUOUS)[name]
+    source, markers = (FAMILIES | GENERATED | AMBIGUOUS)[name]
     tokenizer = tiny_tokenizer(prose(), 400)
     tokenizer.add_special_tokens({"additional_special_tokens": sorted(set(re.findall(markers, source)))})
     tokenizer.chat_template = source

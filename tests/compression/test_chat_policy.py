@@ -1,12 +1,13 @@
 """What may be cut from a chat, through both entries and in every family's layout."""
 
+import copy
 import functools
 import json
 import random
 import warnings
 
 import pytest
-from chat_templates import FAMILIES, WITH_TOOLS, family_tokenizer
+from chat_templates import FAMILIES, GENERATED, WITH_TOOLS, family_tokenizer
 from compression_samples import FACT, QUESTION, chat_ids, is_marked_part, log, prose, table, tool_result
 
 from hf_specprefill.compression import load_compressor
@@ -90,7 +91,7 @@ def generated_chat(rng, has_tools):
     return chat, whole
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *GENERATED])
 @pytest.mark.filterwarnings("error:hf_specprefill")
 def test_generated_chats_keep_the_promises_and_both_entries_agree(family):
     compressor, cut = compressor_for(family, Random), 0
@@ -172,8 +173,22 @@ def test_the_offer_that_the_user_is_answering_stays(shorten):
         (prose(9, "Write to a.b@example.org or open /srv/app/conf."), ["a.b@example.org", "/srv/app/conf"]),
         (f"{prose(5)}\n\nticket: INC-2231\nowner: night shift\n\n{prose(5)}", ["INC-2231\nowner: night shift"]),
         (f"<r>\n<p>{prose(9)}</p>\n<card>\n<no>C4471</no>\n<due>12</due>\n</card>\n</r>", ["C4471</no>\n<due>12"]),
+        (
+            json.dumps({str(96124 + n): {"price": 50 + n, "text": prose(4, seed=n)} for n in range(4)}),
+            [f'"{96124 + n}":{{"price":{50 + n}' for n in range(4)],
+        ),
+        (
+            json.dumps([{"login": name, "bio": prose(4, seed=name)} for name in ("adele", "bruno", "carla")]),
+            ["adele", "bruno", "carla"],
+        ),
+        (f"{prose(9)}\n\n| Order ID | total |\n|---|---|\n| 410 | 7 |\n| 411 | 8 |", ["| 410 | 7 |\n| 411 | 8 |"]),
+        (f"{prose(5, 'See invoice 4471.')}\n\n{prose(5, 'Edit config.yaml.', 1)}", ["invoice 4471", "config.yaml"]),
+        (
+            "\n\n".join(f"Parcel P{710 + n}\nTotal: {n}\n{prose(3, seed=n).replace(chr(10), ' ')}" for n in range(3)),
+            [f"Parcel P{710 + n}\nTotal: {n}" for n in range(3)],
+        ),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_identifiers_stay_with_the_values_beside_them(shorten, result, values):
     chat = [say("user", "Hello."), *step(1, result), *step(2, "Nothing.")]
@@ -204,6 +219,23 @@ def test_identifiers_yield_to_the_ceiling_and_a_long_listing_still_shrinks(short
 def test_an_instruction_block_stays_whole_and_is_not_the_request(shorten, block, layout):
     prompt = shorten([say("user", layout.format(prose(10), block, QUESTION))], keep=0.1)
     assert block in prompt and QUESTION in prompt and FACT in prompt and prose(10) not in prompt
+
+
+@pytest.mark.parametrize("space", [" ", "\n\n"])
+@pytest.mark.parametrize("repeats", [1, 20])
+def test_a_block_that_gives_orders_stays_whole_under_any_name_and_inside_a_line(shorten, space, repeats):
+    block = f"<persona>{'Do not guess what you cannot see. ' * repeats}</persona>"
+    prompt = shorten([say("user", f"{prose(10)}{space}{block}{space}{prose(10, 'No.', 1)}\n\n{QUESTION}")], keep=0.1)
+    assert block in prompt and prose(10) not in prompt
+
+
+def test_where_a_template_ignores_calls_their_empty_turn_still_makes_a_result_old():
+    chat = [say("user", "Flights to Zanzibar?"), *step(1, tool_result()), *step(2, log(20))]
+    tokenizer = copy.deepcopy(family_tokenizer("qwen"))
+    tokenizer.chat_template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    compressor = load_compressor(tokenizer, scorer=lexical_auto(), keep=0.25)
+    prompt = tokenizer.decode(compressor.compress_ids(chat_ids(tokenizer, chat)).token_ids)
+    assert tool_result() not in prompt and log(20) in prompt
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,9 @@ _ALWAYS_INSTRUCTS = re.compile(r"^(?:sys|tools|available_tools|tool_call)$|syste
 _MAY_INSTRUCT = re.compile(
     r"rule|polic|guid|constraint|requirement|directive|important|warning|task|format|environment", re.IGNORECASE
 )
+_ORDER = re.compile(r"\b(?:never|always|must|do not|don't|you should|you are)\b", re.IGNORECASE)
+_ORDER_SPACING = 200  # a text that gives orders has such a word in this many characters
+_LONGEST_ORDERS = 8000
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,8 @@ def parts_of_reply(text: str) -> Iterator[tuple[Role, int, int]]:
 def instruction_blocks(text: str) -> list[Range]:
     """Tagged blocks that speak to the model, such as `<system-reminder>`, with their tags.
 
-    A block counts by its name, or by being short and the only one of its name. Data has many records of one name.
+    A block counts by its name. One that is alone of its name, unlike the records of data, also counts if it gives
+    orders, or if it is short and starts a line.
     """
     opened: dict[str, re.Match[str]] = {}
     blocks: list[tuple[str, Range]] = []
@@ -82,14 +86,16 @@ def instruction_blocks(text: str) -> list[Range]:
     counts = Counter(name for name, _ in blocks)
     ranges = []
     for name, (start, end) in blocks:
-        is_alone = counts[name] <= 2 and text[start - 1 : start] in ("", "\n")
-        if _ALWAYS_INSTRUCTS.search(name) or (
-            is_alone and (end - start <= SHORT_TURN or _instructs(name, text, start, end))
-        ):
+        is_aside = end - start <= SHORT_TURN and text[start - 1 : start] in ("", "\n")
+        if _ALWAYS_INSTRUCTS.search(name) or (counts[name] <= 2 and (is_aside or _instructs(name, text, start, end))):
             ranges.append((start, end))
     return ranges
 
 
 def _instructs(name: str, text: str, start: int, end: int) -> bool:
-    """A long block with such a name may also be a list of records, or the document that the turn is about."""
-    return bool(_MAY_INSTRUCT.search(name)) and 2 * (end - start) < len(text)
+    """By its name or its words. A block that is most of the turn is rather the document that the turn is about."""
+    if 2 * (end - start) >= len(text):
+        return False
+    if _MAY_INSTRUCT.search(name):
+        return True
+    return end - start <= _LONGEST_ORDERS and end - start <= _ORDER_SPACING * len(_ORDER.findall(text, start, end))

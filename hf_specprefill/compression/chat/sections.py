@@ -151,6 +151,6 @@ def _first_results(sections: Sequence[Section]) -> list[int]:
         if section.role == "tool":
             places += [] if follows_result else [section.place]
             follows_result = True
-        elif section.body or section.turn.request:
+        elif section.role == "call" or section.body or section.turn.request:
             follows_result = False
     return places
