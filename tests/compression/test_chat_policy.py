@@ -229,6 +229,24 @@ def test_a_block_that_gives_orders_stays_whole_under_any_name_and_inside_a_line(
     assert block in prompt and prose(10) not in prompt
 
 
+def test_a_template_that_needs_json_arguments_and_a_content_keeps_all_the_newest_results():
+    tokenizer = copy.deepcopy(family_tokenizer("deepseek"))
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|a|>", "<|b|>", "<|c|>", "<|d|>", "<|e|>"]})
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% if m.role == 'tool' %}<|a|>{{ m.content }}<|b|>"
+        "{% elif m.role == 'user' %}<|c|>{{ m.content }}<|d|>{% else %}{{ m.content + '' }}"
+        "{% for c in m.tool_calls or [] %}{{ '<|e|>' + c.function.name + c.function.arguments }}"
+        "{% endfor %}{% endif %}{% endfor %}"
+    )
+    calls = [{"function": {"name": "look", "arguments": json.dumps({"note": prose(4, seed=3)})}}]
+    call = say("assistant", "", tool_calls=calls)
+    chat = [say("user", QUESTION), call, say("tool", table(60)), call, say("tool", log(20)), say("tool", prose(9))]
+    compressor = load_compressor(tokenizer, scorer=lexical_auto(), keep=0.25)
+    prompt = tokenizer.decode(compressor.compress_ids(chat_ids(tokenizer, chat)).token_ids)
+    assert table(60) not in prompt and log(20) in prompt and prose(9) in prompt
+    assert prompt.count(calls[0]["function"]["arguments"]) == 2
+
+
 def test_where_a_template_ignores_calls_their_empty_turn_still_makes_a_result_old():
     chat = [say("user", "Flights to Zanzibar?"), *step(1, tool_result()), *step(2, log(20))]
     tokenizer = copy.deepcopy(family_tokenizer("qwen"))

@@ -70,7 +70,7 @@ def _chats() -> Iterator[tuple[list[dict[str, Any]], Any]]:
     yield [{"role": "system", "content": _text("system")}, user], tools
     arguments = {"key": _text("call")}
     # Templates differ in whether arguments are a dict or JSON text, and in what a call's empty content is.
-    for value, content in ((arguments, ""), (json.dumps(arguments), None)):
+    for value, content in ((arguments, ""), (json.dumps(arguments), None), (json.dumps(arguments), "")):
         calls = [{"id": CALL_ID, "type": "function", "function": {"name": NAME, "arguments": value}}]
         call = {"role": "assistant", "content": content, "tool_calls": calls}
         result = {"role": "tool", "tool_call_id": CALL_ID, "name": NAME, "content": _text("tool")}

@@ -113,7 +113,7 @@ class TokenPrompt:
             elif role == "unparsed" and "{" not in text:  # markup alone, with no call's arguments in it
                 return
             role = "call" if role == "call" else "kept"
-        elif not text and role == "assistant" and not self._chat.writes_calls:
+        elif not text and role == "assistant" and self._chat.ignores_calls:
             role = "call"  # such a template leaves an empty turn in a call's place
         elif not text and role != "tool":
             return

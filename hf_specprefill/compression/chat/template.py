@@ -38,8 +38,8 @@ class Region:
 class ChatFormat:
     """`merged_system` is set if the template puts system text into the "first" or "last" user turn without a marker.
 
-    `writes_results_as_user` is set if nothing tells a tool's result from a user's turn. `writes_calls` is not
-    set if the template ignores a message's `tool_calls`.
+    `writes_results_as_user` is set if nothing tells a tool's result from a user's turn. `ignores_calls` is set
+    if the template accepts a message's `tool_calls` and does not write them.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -75,7 +75,9 @@ class ChatFormat:
         self.merged_system = ("first" if merged[0].is_first_turn else "last") if merged else None
         after_reply = [one for one in frames if one.before == "assistant"]
         asking, answering = ({one.text for one in after_reply if one.after == role} for role in ("user", "tool"))
-        self.writes_calls = any(one.after == "call" for one in frames)
+        # Only the probe chats with calls have two results in a row.
+        accepts_calls = any(one.before == one.after == "tool" for one in frames)
+        self.ignores_calls = accepts_calls and not any(one.after == "call" for one in frames)
         self.writes_results_as_user = bool(answering) and answering <= asking
 
     def regions(self, prompt: str, controls: Container[int]) -> list[Region]:
