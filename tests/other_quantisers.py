@@ -28,7 +28,7 @@ def loaded(folder, config, family="llama"):
 
 def assert_runs_on_the_kernels(model, monkeypatch):
     formats, multiply = set(), NativeBackend.multiply
-    assert Engine(model).is_exact == (model.config.model_type == "llama")
+    assert Engine(model).is_exact == (model.config.model_type in ("llama", "gemma2"))
     monkeypatch.setattr(
         NativeBackend, "multiply", lambda self, x, matrix: formats.add(bool(matrix.codes)) or multiply(self, x, matrix)
     )

@@ -44,7 +44,7 @@ def nf4(**options):
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **options)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "olmo2"])
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_loaded_model_runs_on_the_kernels(tmp_path, monkeypatch, family, nested):
     assert_runs_on_the_kernels(loaded(tmp_path, nf4(bnb_4bit_use_double_quant=nested), family), monkeypatch)

@@ -37,9 +37,9 @@ def test_check(run, model_folder, monkeypatch):
 
 
 def test_check_says_why_a_model_falls_back(run, tokenizer, tmp_path):
-    tiny_model("lfm2", layer_types=["conv", "full_attention"]).save_pretrained(tmp_path)
+    tiny_model("bloom").save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    assert "conv layers" in run("check", tmp_path).out
+    assert "cannot be told the positions" in run("check", tmp_path).out
 
 
 def test_build_and_merge_ngrams(run, model_folder, tokenizer, tmp_path):

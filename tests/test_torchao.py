@@ -57,7 +57,7 @@ def test_too_few_scales_are_refused(backend):
         backend.multiply(torch.ones(1, 64), Matrix.of(layer))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "olmo2"])
 def test_a_loaded_model_runs_on_the_kernels(tmp_path, monkeypatch, family):
     config = TorchAoConfig(copy.deepcopy(WEIGHT_ONLY["int8 by row"]))
     assert_runs_on_the_kernels(loaded(tmp_path, config, family), monkeypatch)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..compat.quantisers import may_quantise_activations
 from ..compat.versions import HAS_RECURRENT_SEAMS
 from ..errors import Unsupported
-from .layers import ATTENTION_TYPES, LAYER_TYPES, RECURRENT_TYPES, Layer, layer_types, text_config
+from .layers import LAYER_TYPES, RECURRENT_TYPES, Layer, are_plain, describe_layers, layer_types, text_config
 
 # Each of these is compared with stock generation in tests/test_families.py.
 MODEL_TYPES = frozenset(
@@ -45,18 +45,20 @@ def is_listed(model: Any) -> bool:
 
 
 def check_model(model: Any) -> None:
-    """Raise `Unsupported` unless this is a listed model in which tokens meet only through causal attention."""
+    """Raise `Unsupported` unless this is a listed model in which tokens meet only through plain causal attention."""
     check_parts(model)
     if not is_listed(model):
         raise Unsupported(f"the model type {model.config.model_type!r} has not been verified")
-    if others := layer_types(model.config) - ATTENTION_TYPES:
-        raise Unsupported(f"the model has {' and '.join(sorted(others))} layers")
+    if not are_plain(describe_layers(model)):
+        raise Unsupported("the model has recurrent layers, or shared, latent or chunked attention")
 
 
 def check_parts(model: Any) -> None:
     """Raise `Unsupported` if a part of the model is known to stand in the way. An unlisted one must also be probed."""
     if model.config.is_encoder_decoder or getattr(model.config, "add_cross_attention", False):
         raise Unsupported("the model is an encoder-decoder")
+    if not model.can_generate():
+        raise Unsupported("the model cannot generate")
     config = text_config(model.config)
     if unknown := layer_types(config) - LAYER_TYPES:
         raise Unsupported(f"the model has {' and '.join(sorted(unknown))} layers")

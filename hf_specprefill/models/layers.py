@@ -15,10 +15,10 @@ from ..errors import Unsupported
 # own copies of them.
 CONVOLUTION, DELTA_RULE, MAMBA_SCAN = "causal_conv1d_forward", "torch_chunk_gated_delta_rule", "mamba2_scan_forward"
 
-ATTENTION_TYPES = frozenset({"attention", "full_attention", "sliding_attention"})
+_ATTENTION_TYPES = frozenset({"attention", "full_attention", "sliding_attention"})
 RECURRENT_TYPES = frozenset({"conv", "linear_attention", "hybrid"})
 _STATELESS_TYPES = frozenset({"mlp", "moe"})
-LAYER_TYPES = ATTENTION_TYPES | RECURRENT_TYPES | _STATELESS_TYPES | {"chunked_attention"}
+LAYER_TYPES = _ATTENTION_TYPES | RECURRENT_TYPES | _STATELESS_TYPES | {"chunked_attention"}
 
 
 @dataclass(frozen=True)
