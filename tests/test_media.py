@@ -4,10 +4,10 @@ import pytest
 import torch
 from parity import assert_drafts_like_stock, assert_falls_back, stock
 from PIL import Image
-from shrunk import IMAGE, IMAGE_START, shrunk_model
+from shrunk import AUDIO, IMAGE, IMAGE_START, shrunk_model
 from test_prefix_reuse import kept, text
 from tiny import tiny_model
-from transformers import DynamicCache, pipeline
+from transformers import DynamicCache, Qwen2AudioConfig, Qwen2AudioForConditionalGeneration, pipeline
 
 import hf_specprefill as sp
 from hf_specprefill.compat.versions import CACHE, HAS_RECURRENT_SEAMS
@@ -79,6 +79,34 @@ class TestImages:
             output = model.generate(ids, **types, max_new_tokens=5)
         assert sp.last_stats(model).reused_tokens >= 32
         assert output.equal(stock(model, input_ids=ids, **types, max_new_tokens=5))
+
+
+def around(placeholder):
+    ids = torch.tensor([[5, 6, 7, *[placeholder] * 4, 8, 9, 10]])
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def test_gemma4_with_an_image_that_attends_in_both_directions():
+    tower = {**_SMALL_TOWER, "num_key_value_heads": 2, "head_dim": 16, "pooling_kernel_size": 2, "patch_size": 4}
+    model = shrunk_model("gemma4", vision_config=tower, text={"use_bidirectional_attention": "vision"})
+    inputs, places = around(IMAGE), torch.cartesian_prod(torch.arange(4), torch.arange(4))[None]
+    image = {"pixel_values": torch.rand(1, 16, 48), "image_position_ids": places}
+    assert_drafts_like_stock(
+        model, {**inputs, **image, "mm_token_type_ids": (inputs["input_ids"] == IMAGE).int()}, **LOGITS
+    )
+
+
+def test_audio_on_a_type_that_is_not_listed():
+    tower = {
+        "d_model": 32,
+        "encoder_layers": 1,
+        "encoder_attention_heads": 2,
+        "max_source_positions": 8,
+        "num_mel_bins": 8,
+    }
+    config = Qwen2AudioConfig(audio_config=tower, text_config=tiny_model("qwen2").config, audio_token_index=AUDIO)
+    audio = {"input_features": torch.randn(1, 8, 16), "feature_attention_mask": torch.ones(1, 16, dtype=torch.long)}
+    assert_drafts_like_stock(Qwen2AudioForConditionalGeneration(config).eval(), {**around(AUDIO), **audio}, **LOGITS)
 
 
 def test_a_prompt_with_an_image_is_not_compressed(tokenizer):

@@ -44,6 +44,7 @@ class ModelForward:
                 if len(batch.wanted) == len(batch.tokens)
                 else torch.tensor(batch.wanted, device="cpu"),
             ).logits[0]
+            logits = _only_wanted(logits, batch)
         except PassEnded:
             pass
         finally:
@@ -53,6 +54,11 @@ class ModelForward:
         if len(running.hidden_states) != len(batch.options.tapped):
             raise Unsupported("the model's decoder layers could not be found")
         return PassResult(logits, running.hidden_states, running.queries)
+
+
+def _only_wanted(rows: Tensor, batch: Pass) -> Tensor:
+    """Some models ignore `logits_to_keep`."""
+    return rows if len(rows) == len(batch.wanted) else rows[upload(batch.wanted, rows.device)]
 
 
 def _tap_layer(layer: int, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -65,7 +71,7 @@ def _tap_layer(layer: int, module: nn.Module, inputs: Any, output: Any) -> None:
 def _tap_final_states(layer: int, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     running = RUNNING.get()
     if layer in running.batch.options.tapped:
-        running.hidden_states[layer] = inputs[0][0]
+        running.hidden_states[layer] = _only_wanted(inputs[0][0], running.batch)
     if not running.batch.options.logits:
         raise PassEnded
 
