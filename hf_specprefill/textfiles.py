@@ -49,8 +49,10 @@ def open_text(source: Source, *, newline: str | None = None) -> Iterator[IO[str]
     with open_bytes(source) as stream:
         start = stream.peek(256)[:256]
         encoding = json.detect_encoding(start)
+        if start.startswith(b"%PDF-"):
+            raise ValueError(f"{name_of(source)} is a PDF, which is read as text only from a file that is named .pdf")
         if "\0" in start.decode(encoding, "ignore"):
-            raise ValueError(f"{name_of(source)} is binary, not text")
+            raise ValueError(f"{name_of(source)} is binary, or UTF-16 without a byte order mark: save text as UTF-8")
         try:
             yield io.TextIOWrapper(stream, encoding=encoding, newline=newline)
         except UnicodeDecodeError as error:

@@ -81,7 +81,7 @@ def test_generate_on_a_document_longer_than_the_window(run, model_folder, encodi
     (tmp_path / "long.txt").write_text("".join(f"{n}: {TEXT}.\r\n" for n in range(30)), encoding=encoding)
     arguments = ["generate", model_folder, "Which fox?", "--file", tmp_path / "long.txt", "--max-new-tokens", 40]
     plain = run(*arguments, "--budget", 80, "--scorer", model_folder)
-    assert re.search(r"read 1\d\d of [\d,]{3,} prompt tokens\.\n40 tokens.* tokens per pass", plain.err)
+    assert re.search(r"read [78]\d of [\d,]{3,} prompt tokens\.\n40 tokens.* tokens per pass", plain.err)
     assert "window" in run(*arguments, "--keep", 1, code=1).err
 
 

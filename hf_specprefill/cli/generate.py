@@ -58,15 +58,12 @@ def command(
     documents = read_documents(list_files(files or []), allow_empty=False)
     loaded, tokenizer = load_model(model, dtype, device, quantize=quantize)
     enable(loaded, load_drafter(loaded, drafter, tokenizer=tokenizer))
-    chat = [{"role": "user", "content": "\n\n".join([*documents, prompt])}]
+    chat = _chat(documents, prompt)
     prompt_ids = token_ids(chat, tokenizer) if documents and keep != 1 else []
     if prompt_ids and (limit := _limit(len(prompt_ids), max_positions(loaded), max_new_tokens, keep, budget)):
         compressor = load_compressor(loaded, scorer=scorer, tokenizer=tokenizer, **limit)
-        ids = torch.tensor([prompt_ids], device=loaded.device)
-        inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        inputs.update(prompt_compressor=compressor, question=prompt)
-    else:
-        inputs = encode([chat], tokenizer, loaded)
+        chat = _shortened(documents, prompt, compressor, tokenizer, limit.get("max_prompt_tokens"))
+    inputs = encode([chat], tokenizer, loaded)
     if seed is not None:
         torch.manual_seed(seed)
     streamer = None if colour else TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -80,7 +77,30 @@ def command(
         text, legend = coloured(tokens, stats.proposers[0] if stats.proposers else [None] * len(tokens), tokenizer)
         typer.echo(text, color=True)
         typer.echo(f"Drafted by: {legend or 'nothing'}", err=True, color=True)
+    if stats.prompt_tokens < len(prompt_ids):
+        typer.echo(f"The model read {stats.prompt_tokens:,} of {len(prompt_ids):,} prompt tokens.", err=True)
     typer.echo(_summary(stats), err=True)
+
+
+def _chat(documents: list[str], prompt: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": "\n\n".join([*documents, prompt])}]
+
+
+def _shortened(
+    documents: list[str], prompt: str, compressor: Any, tokenizer: Any, room: int | None
+) -> list[dict[str, str]]:
+    """The files are compressed before they are joined, so that the markup in one says nothing about the others."""
+    from ..chats import token_ids
+
+    if room is None:
+        return _chat([compressor.compress(documents, prompt).text], prompt)
+    budget = room - len(token_ids(_chat([""], prompt), tokenizer))
+    while budget > 0:
+        chat = _chat([compressor.with_options(budget=budget).compress(documents, prompt).text], prompt)
+        if (excess := len(token_ids(chat, tokenizer)) - room) <= 0:
+            return chat
+        budget -= excess
+    raise ValueError("the prompt alone fills the model's window, and leaves no room for the files")
 
 
 def _limit(
@@ -103,10 +123,7 @@ def _limit(
 
 
 def _summary(stats: Any) -> str:
-    waited = stats.seconds.get("compress", 0.0) + stats.seconds.get("prefill", 0.0)
+    waited = stats.seconds.get("prefill", 0.0)
     detail = f"stock generate: {stats.fallback}" if stats.fallback else f"{stats.tokens_per_pass:.2f} tokens per pass"
     rate = stats.new_tokens / (stats.seconds["total"] - waited)
-    line = f"{stats.new_tokens} tokens, {rate:.1f} tokens/s, {detail} ({stats.backend})"
-    if stats.compression is None:
-        return line
-    return f"The model read {stats.prefilled_tokens:,} of {stats.prompt_tokens:,} prompt tokens.\n{line}"
+    return f"{stats.new_tokens} tokens, {rate:.1f} tokens/s, {detail} ({stats.backend})"

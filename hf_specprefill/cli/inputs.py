@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from ..checks import require
+from .html_text import html_as_markdown
 
 Scorer = Annotated[
     str | None,
@@ -95,21 +96,14 @@ def _read(path: Path, most: int) -> str:
 
 
 def _html_text(path: Path, data: bytes, most: int) -> str:
-    """Markdown, which keeps the headings, lists and tables that compression relies on."""
     from ..textfiles import open_text
 
     try:
-        markdownify = require("markdownify", "documents").markdownify
+        return html_as_markdown(path, data)
     except ImportError as error:
         typer.echo(f"Reading {path} with its markup, since {error}", err=True)
         with open_text(path, newline="") as stream:
             return stream.read(most)
-    try:
-        return markdownify(
-            data, heading_style="atx", strip=["a", "img"], escape_underscores=False, table_infer_header=True
-        )
-    except RecursionError:
-        raise ValueError(f"{path} is nested too deeply to be read as HTML") from None
 
 
 def _pdf_text(path: Path, data: bytes, most: int) -> str:

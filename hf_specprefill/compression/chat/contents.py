@@ -54,7 +54,11 @@ def parts_of_reply(text: str) -> Iterator[tuple[Role, int, int]]:
     """The reasoning, the answer and the tool calls in an assistant's text, without the tags around the reasoning."""
     start, end = 0, len(text)
     tags = list(CALL_TAG.finditer(text))
-    if REASONING_TAG.search(text) and (reasoning := _REASONING.match(text)):
+    if (
+        (first_tag := REASONING_TAG.search(text))
+        and not _is_mentioned(first_tag)
+        and (reasoning := _REASONING.match(text))
+    ):
         opening = REASONING_TAG.search(text, *reasoning.span("body"))
         if opening:
             yield "assistant", 0, opening.start()
@@ -68,6 +72,15 @@ def parts_of_reply(text: str) -> Iterator[tuple[Role, int, int]]:
     if first < end:
         yield "call", first, last
         yield "assistant", last, end
+
+
+def _is_mentioned(tag: re.Match[str]) -> bool:
+    """Whether a reply talks about this tag: it is quoted, inside code, or a word of a sentence."""
+    before = tag.string[: tag.start()]
+    line = before.rpartition("\n")[2]
+    is_in_code = before.count("```") % 2 == 1 or line.count("`") % 2 == 1
+    is_quoted = line.endswith(("'", '"')) and tag.string.startswith(line[-1], tag.end())
+    return is_in_code or is_quoted or (bool(line.strip()) and line[-1].isspace())
 
 
 def instruction_blocks(text: str) -> list[Range]:

@@ -92,7 +92,7 @@ def add_sentences(layout: TextLayout, start: int, end: int, needs: list[int], is
             needs, is_item = [unit], False
 
 
-def add_grid(layout: TextLayout, start: int, end: int) -> None:
+def add_grid(layout: TextLayout, start: int, end: int, needs: list[int]) -> None:
     """Add prose cut where the method's grid says, with each cut moved forward to the start of a word."""
     assert layout.grid is not None
     part = layout.text[start:end]
@@ -100,7 +100,7 @@ def add_grid(layout: TextLayout, start: int, end: int) -> None:
     cuts = sorted({0, len(part), *(words[bisect_left(words, cut)] for cut in layout.grid(part))})
     for first, last in pairwise(cuts):
         for piece in divide(layout.text, start + first, start + last, layout.longest):
-            layout.add(*piece, "prose")
+            layout.add(*piece, "prose", needs)
 
 
 def sentences(text: str, start: int, end: int, longest: int) -> Iterator[Range]:

@@ -145,7 +145,7 @@ def _add_paragraphs(layout: TextLayout, start: int, end: int, titles: Titles) ->
     for is_running, group in groupby(blocks, key=lambda block: block[0] in ("prose", "heading")):
         run = list(group)
         if is_running and layout.grid:
-            add_grid(layout, run[0][1][0][0], run[-1][1][-1][1])
+            add_grid(layout, run[0][1][0][0], run[-1][1][-1][1], titles.needs())
             continue
         for kind, rows in run:
             first, last = rows[0][0], rows[-1][1]

@@ -16,6 +16,7 @@ _DOCUMENT_LEVEL, _FILE_LEVEL, _NUMBERED_LEVEL, _PLAIN_LEVEL, SECTION_LEVEL = -1,
 HEADING = re.compile(r"\ufeff?(#{1,6}|={2,6})[ \t]")
 UNDERLINE = re.compile(r"(?:={3,}|-{3,}|~{3,})[ \t]*$")
 _NUMBERED = re.compile(r"\W{0,3}(?:chapter|part|book|section|article|appendix|document|page) [\dIVXLC]+\b", re.I)
+_DATA, _VISIBLE = re.compile(r"[:=]\s*\S"), re.compile(r"\S")
 _PATH = r"[\w./\\-]{1,200}\.[A-Za-z]\w{0,5}"
 _BANNER = re.compile(
     r"^\ufeff?(?:(?P<document>==> .{1,1000} <==)"
@@ -28,6 +29,8 @@ _BANNER = re.compile(
     r"|(?P<line>[-*#_])(?P=line){2,80} ?\w.{0,100}[ \w](?P=line){3,80}))[ \t]*(?=\r?$)",
     re.MULTILINE,
 )
+# Logs such as Subversion's start each record with a long rule and a header line.
+_RULED_HEADER = re.compile(r"^([-=_*])\1{39,}\r?\n\w.{0,200}?(?=\r?\n\r?\n)", re.MULTILINE)
 
 
 class Titles:
@@ -53,6 +56,8 @@ class Titles:
     def add(self, layout: TextLayout, start: int, end: int, level: int | None = None) -> int:
         if level is None:
             level = _level_of(layout.text[start:end])
+            if level == _PLAIN_LEVEL and self._ends_a_section(layout.text, start, end):
+                return layout.add(start, end, "record", self.needs())
             for above in (_PLAIN_LEVEL, SECTION_LEVEL):
                 if level == _PLAIN_LEVEL and self.innermost == (above, len(layout.units) - 1):  # a subtitle
                     level = above + 1
@@ -60,6 +65,14 @@ class Titles:
         self.in_settings = level == SECTION_LEVEL and layout.text.startswith("[", start)
         self._open.append((level, layout.add(start, end, "title", self.needs())))
         return self._open[-1][1]
+
+    def _ends_a_section(self, text: str, start: int, end: int) -> bool:
+        """Whether this is a line of data that closes one section, and not a title over those that follow."""
+        is_in_section = any(level == SECTION_LEVEL for level, _ in self._open)
+        if not is_in_section or not _DATA.search(text, start, end):
+            return False
+        following = _VISIBLE.search(text, end)
+        return following is None or bool(_BANNER.match(text, following.start()))
 
     @contextmanager
     def adding_head(self, layout: TextLayout) -> Iterator[None]:
@@ -79,6 +92,14 @@ def banners(text: str, start: int, end: int) -> Iterator[tuple[Range, int]]:
     """Lines that open a file or a section whatever follows them, such as `==> a.log <==` or `[server]`, with levels."""
     for match in _BANNER.finditer(text, start, end):
         yield match.span(), _DOCUMENT_LEVEL if match["document"] else _FILE_LEVEL if match["file"] else SECTION_LEVEL
+    if len(headers := [match for match in _RULED_HEADER.finditer(text, start, end) if not _underlines(match)]) > 2:
+        yield from ((match.span(), SECTION_LEVEL) for match in headers)
+
+
+def _underlines(rule: re.Match[str]) -> bool:
+    """Whether the line above a rule may be a title: it starts a paragraph, and does not end as a sentence does."""
+    above = ["", "", *rule.string[max(0, rule.start() - 2 * LONGEST_TITLE) : rule.start()].splitlines()]
+    return not above[-2].strip() and above[-1].rstrip()[-1:] not in ("", ".", "!")
 
 
 def _level_of(title: str) -> int:

@@ -95,7 +95,7 @@ METRICS: dict[str, Metric] = {
 
 def check_metric(name: str, trust_remote_code: bool) -> None:
     """Refuse a metric that is unknown, that gives no number, or whose code would be downloaded without consent."""
-    if name not in METRICS and not trust_remote_code and not Path(_source_and_key(name)[0]).exists():
+    if name not in METRICS and not trust_remote_code and not _local_script(_source_and_key(name)[0]):
         raise ValueError(
             f"{name!r} is not one of {', '.join(METRICS)}, nor a local metric of the evaluate library; "
             "that library downloads and runs a metric's code, which needs --trust-remote-code"
@@ -110,7 +110,7 @@ def metric_named(name: str) -> Metric:
     if name in METRICS:
         return METRICS[name]
     source, key = _source_and_key(name)
-    module = require("evaluate", "evaluate").load(source)
+    module = require("evaluate", "evaluate").load(_local_script(source) or source)
 
     def score(reply: str, reference: Any) -> float:
         result = module.compute(predictions=[reply], references=[reference])
@@ -130,4 +130,11 @@ def metric_named(name: str) -> Metric:
 
 def _source_and_key(name: str) -> tuple[str, str]:
     source, _, key = name.rpartition(":")
-    return (source, key) if source and key.isidentifier() else (name, "")
+    return (source, key) if source and key and Path(key).name == key and "\\" not in key else (name, "")
+
+
+def _local_script(source: str) -> str | None:
+    """The file that the evaluate library would run for this source. Where there is none, it goes to the Hub."""
+    path = Path(source).absolute()
+    script = path if path.suffix == ".py" else path / f"{path.name}.py"
+    return str(script) if script.is_file() else None
