@@ -116,7 +116,7 @@ class EngineHolder:
                 or engine.weights.have_moved()
             ):
                 self.clear()  # also if the model is no longer supported
-                check_parts(model)
+                check_parts(model)  # its refusals are not remembered, since `Structure` does not see all their causes
                 self._setting = setting
                 try:
                     engine = self._engine = Engine(model, backend)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..errors import Unsupported
 from ..kernels.layout import Segment
-from ..kernels.recurrence import Memory
+from ..kernels.recurrence import Memory, record_size
 from ..kernels.reference import TorchBackend
 from ..models.layers import CONVOLUTION
 
@@ -30,12 +30,25 @@ class MemoryForm(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
+    @classmethod
+    def of_convolution(cls, weight: Tensor, dtype: torch.dtype, device: torch.device) -> MemoryForm:
+        channels, _, width = weight.shape
+        return cls((width, channels), channels, dtype, device)
+
+    @classmethod
+    def of_recurrence(
+        cls, n_heads: int, n_key_heads: int, key_dim: int, value_dim: int, device: torch.device
+    ) -> MemoryForm:
+        size = record_size(n_heads, n_key_heads, key_dim, value_dim)
+        return cls((n_heads, key_dim, value_dim), size, torch.float32, device)
+
 
 class RecurrentState:
     """A pass writes to other tensors than it reads, so a snapshot costs no copy, and sequences can share it."""
 
-    def __init__(self, tensors: Tensors | None = None, length: int = 0) -> None:
-        self.tensors, self.length = tensors or {}, length
+    def __init__(self, length: int = 0) -> None:
+        self.tensors: Tensors = {}
+        self.length = length
         self.snapshots: dict[int, Tensors] = {}
         """By their number of tokens. Other threads read this, so it is replaced and never changed."""
         self._spare: Tensors = {}  # which the next pass writes to
@@ -50,7 +63,7 @@ class RecurrentState:
     def memory(self, site: Site, form: MemoryForm, segment: Segment) -> Memory:
         """The tensors for a pass over `segment`. They are allocated when a sequence first reaches the site."""
         assert segment.past == self.length
-        shape, record_size, dtype, device = form
+        shape, size, dtype, device = form
         if site not in self._spare:
             with torch.inference_mode(False):  # a later call may write here from outside inference mode
                 self._spare[site] = torch.empty(shape, dtype=dtype, device=device)
@@ -60,7 +73,7 @@ class RecurrentState:
         if committed is None or (committed.shape, committed.dtype, committed.device) != (shape, dtype, device):
             raise Unsupported("the cache does not have the model's shape, dtype and device")
         n_uncertain = segment.count - segment.n_certain
-        record = committed.new_empty(n_uncertain, record_size) if n_uncertain else None
+        record = committed.new_empty(n_uncertain, size) if n_uncertain else None
         self._spare_length, self._pending[site] = 0, Memory(committed, self._spare[site], record)
         return self._pending[site]
 

@@ -20,7 +20,7 @@ from ..kernels.experts import run_experts
 from ..kernels.layout import Layout, upload
 from ..kernels.matrix import Matrix
 from ..kernels.operands import FORMATS, is_readable
-from ..kernels.recurrence import Memory, Steps, record_size
+from ..kernels.recurrence import Memory, Steps
 from ..kernels.reference import AttentionRule, TorchBackend
 from ..models.families import has_plain_experts, is_listed, narrow_cache_dtype
 from ..models.layers import CONVOLUTION, DELTA_RULE, MAMBA_SCAN, Layer, has_latent_attention, text_config
@@ -148,23 +148,16 @@ class Seams:
         self, conv1d: Any, x: Tensor, cache: None, layer_idx: int, activation: str | None = None, **_: Any
     ) -> Tensor:
         """`x` is [1, channels, tokens]."""
-        running, (channels, _one, width) = RUNNING.get(), conv1d.weight.shape
-        memories = running.memories(
-            (layer_idx, CONVOLUTION), MemoryForm((width, channels), channels, x.dtype, x.device)
-        )
+        running, form = RUNNING.get(), MemoryForm.of_convolution(conv1d.weight, x.dtype, x.device)
+        memories = running.memories((layer_idx, CONVOLUTION), form)
         out = self._backend.convolve(x[0].T, conv1d.weight, conv1d.bias, memories, running.layout).T[None]
         return out if activation is None else ACT2FN[activation](out)
 
     def _recur(self, site: Site, steps: Steps) -> Tensor:
-        running, (_, n_key_heads, key_dim), (_, n_heads, value_dim) = (
-            RUNNING.get(),
-            steps.keys.shape,
-            steps.values.shape,
-        )
-        size = record_size(n_heads, n_key_heads, key_dim, value_dim)
-        memories = running.memories(
-            site, MemoryForm((n_heads, key_dim, value_dim), size, torch.float32, steps.keys.device)
-        )
+        (_, n_key_heads, key_dim), (_, n_heads, value_dim) = steps.keys.shape, steps.values.shape
+        form = MemoryForm.of_recurrence(n_heads, n_key_heads, key_dim, value_dim, steps.keys.device)
+        running = RUNNING.get()
+        memories = running.memories(site, form)
         return self._backend.recur(steps, site[1] == DELTA_RULE, memories, running.layout)
 
     def _delta_rule(

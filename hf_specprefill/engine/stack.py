@@ -14,7 +14,6 @@ from ..kernels.cpu.backend import NativeBackend
 from ..kernels.layout import Layout
 from ..kernels.matrix import Matrix, has_block_layers
 from ..kernels.operands import FORMATS, operand, optional_operand
-from ..kernels.recurrence import record_size
 from ..kernels.reference import AttentionRule, is_close
 from ..models.decoder import Decoder, describe_decoder
 from ..models.families import narrow_cache_dtype
@@ -80,13 +79,11 @@ class NativeStack:
             )
         if "convolution" not in mixer:
             return _Forms()
-        channels, _, width = mixer["convolution"].module.weight.shape
-        convolution = MemoryForm((width, channels), channels, self._dtype, _CPU)
+        convolution = MemoryForm.of_convolution(mixer["convolution"].module.weight, self._dtype, _CPU)
         if mixer["kind"] == Kind.GATED_CONVOLUTION:
             return _Forms(None, convolution)
-        n_heads, n_key_heads, *dims = (mixer[name] for name in ("n_heads", "n_key_heads", "key_dim", "value_dim"))
-        size = record_size(n_heads, n_key_heads, *dims)
-        return _Forms(None, convolution, MemoryForm((n_heads, *dims), size, torch.float32, _CPU))
+        sizes = {name: mixer[name] for name in ("n_heads", "n_key_heads", "key_dim", "value_dim")}
+        return _Forms(None, convolution, MemoryForm.of_recurrence(**sizes, device=_CPU))
 
     def _bind(self) -> tuple[_Binding, list[torch.UntypedStorage]]:
         """The stack for the weights where they lie now, and their storage, which must be held for as long as it runs.
