@@ -9,6 +9,13 @@ from jinja2 import TemplateError
 
 Messages = list[dict[str, str]]
 
+# What ShareGPT's files and their relatives call the roles that chat templates know.
+_ROLE_ALIASES = {
+    "human": "user",
+    **dict.fromkeys(("ai", "bard", "bing", "chatgpt", "function_call", "gpt", "model"), "assistant"),
+    "observation": "tool",
+}
+
 
 def message_text(message: Any, place: str) -> str:
     """The text of a chat message, whose content is a string, a list of parts, or absent."""
@@ -22,7 +29,25 @@ def message_text(message: Any, place: str) -> str:
 
 
 def read_messages(messages: Iterable[Any], place: str) -> Messages:
-    return [{"content": message_text(message, place), "role": message["role"]} for message in messages]
+    """Messages as chat templates take them, from role and content or ShareGPT's from and value, in any letter case."""
+    return [_read_message(message, place) for message in messages]
+
+
+def _read_message(message: Any, place: str) -> dict[str, str]:
+    if isinstance(message, dict):
+        message = lower_keys(message)
+        if message.get("role") is None and "from" in message:
+            if "value" not in message:
+                raise ValueError(f"{place}: a turn with a field named from needs one named value")
+            message = {"role": message["from"], "content": message["value"]}
+    content = message_text(message, place)
+    role = message["role"].strip().lower()
+    return {"content": content, "role": _ROLE_ALIASES.get(role, role)}
+
+
+def lower_keys(record: dict[Any, Any]) -> dict[Any, Any]:
+    """A record whose fields can also be found by their names in lower case, without surrounding spaces."""
+    return {str(name).strip().lower(): value for name, value in record.items()} | record
 
 
 def token_ids(messages: Messages, tokenizer: Any) -> list[int]:
