@@ -1,4 +1,4 @@
-"""Stored files: atomic writes, format versions, and finding a file in a folder or on the Hub."""
+"""Stored files: atomic writes, format versions, finding a file in a folder or on the Hub, and uploads."""
 
 from __future__ import annotations
 
@@ -13,8 +13,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import BaseFileLock, FileLock
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub import HfApi, hf_hub_download
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from safetensors import SafetensorError, safe_open
 
 if TYPE_CHECKING:
@@ -23,6 +31,7 @@ if TYPE_CHECKING:
 StrPath = str | os.PathLike[str]
 
 _SCRATCH = ".hf_specprefill-{}.tmp"
+LOG_IN = "log in with `hf auth login`"
 
 
 @contextmanager
@@ -140,7 +149,47 @@ def find_file(source: StrPath, filename: str, *, subfolder: str | None = None, *
     except (LocalEntryNotFoundError, HfHubHTTPError, HFValidationError) as error:
         if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
             return None
-        raise FileNotFoundError(f"{source} is neither a folder nor a reachable Hub repository") from error
+        if isinstance(error, RevisionNotFoundError):
+            revision = hub_options.get("revision") or "main"
+            raise FileNotFoundError(f"{source} has no branch, tag or commit named {revision}") from error
+        problem = f"{source} is neither a folder nor a reachable Hub repository"
+        advice = download_advice(error)
+        raise FileNotFoundError(f"{problem}. {advice}" if advice else problem) from error
+
+
+def download_advice(error: BaseException | None) -> str | None:
+    """What to do if the Hub's refusal of a download is this error or among its causes."""
+    while error is not None and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__
+    if error is None:
+        return None
+    if isinstance(error, GatedRepoError):
+        return f"It is gated: ask for access on its page on the Hub, then {LOG_IN} or set HF_TOKEN."
+    if isinstance(error, RepositoryNotFoundError):  # the Hub does not tell strangers that a private repository exists
+        return f"Check the name. If the repository is private, {LOG_IN} or set HF_TOKEN."
+    if error.response.status_code in (401, 403):
+        return f"The Hub refused the token: {LOG_IN} or set HF_TOKEN, with a token that may read this repository."
+    return None
+
+
+@contextmanager
+def uploading(repo_id: str, *, private: bool | None = None, token: str | None = None) -> Iterator[tuple[HfApi, str]]:
+    """Create a repository if needed, and yield a client and the repository's full name for the block to upload to."""
+    api = HfApi(token=token)
+    try:
+        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        # The Hub ignores `private` for a repository that exists.
+        if private and not api.repo_info(repo_id).private:
+            raise ValueError(
+                f"{repo_id} exists and is public, so nothing was uploaded: "
+                "make it private in its settings on the Hub, or choose another name"
+            )
+        yield api, repo_id
+    except HfHubHTTPError as error:
+        if error.response.status_code in (401, 403) or isinstance(error, RepositoryNotFoundError):
+            advice = f"{LOG_IN} or set HF_TOKEN, with a token that may write there, and check the owner's name"
+            error.args = (f"the Hub refused the upload to {repo_id}: {advice}\n{error}",)
+        raise
 
 
 def cache_folder() -> Path:

@@ -26,17 +26,30 @@ class Handler(BaseHTTPRequestHandler):
     def body(self):
         return self.rfile.read(int(self.headers.get("Content-Length", 0)))
 
+    def refused(self):
+        """Sends the refusal that a test has set for a part of this request's path, if there is one."""
+        for part, (status, headers) in self.server.refusals.items():
+            if part in self.path:
+                self.reply(status=status, **headers)
+                return True
+        return False
+
     def do_PUT(self):
         self.server.blobs[self.path.rpartition("/")[2]] = self.body()
         self.reply()
 
     def do_POST(self):
         path, body, server = urlsplit(self.path).path, self.body(), self.server
+        if self.refused():
+            return
         if path == "/api/repos/create":
             request = json.loads(body)
             repo = f"{request.get('organization') or 'team'}/{request['name']}"
+            exists = repo in server.repos
+            if not exists and (request.get("private") or request.get("visibility") == "private"):
+                server.private.add(repo)
             server.repos.setdefault(repo, [])
-            self.reply({"url": f"{server.url}/{repo}"})
+            self.reply({"url": f"{server.url}/{repo}"}, 409 if exists else 200)
         elif "/preupload/" in path:
             names = [file["path"] for file in json.loads(body)["files"]]
             modes = {name: "lfs" if name.endswith(".safetensors") else "regular" for name in names}
@@ -60,6 +73,10 @@ class Handler(BaseHTTPRequestHandler):
             self.reply({}, 200 if path == "/api/validate-yaml" else 404)
 
     def do_GET(self):
+        if self.refused():
+            return
+        if (repo := urlsplit(self.path).path.removeprefix("/api/models/")) in self.server.repos:
+            return self.reply({"id": repo, "private": repo in self.server.private})
         if "/additional_chat_templates" in self.path:  # every tokenizer asks for this folder
             return self.reply(status=404, X_Error_Code="EntryNotFound")
         found = re.fullmatch("/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", unquote(urlsplit(self.path).path))
@@ -78,9 +95,13 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def local_hub():
-    """A server with `url`, and `repos`: for each name a list of (commit, {path: bytes})."""
+    """A server with `url`, and `repos`: for each name a list of (commit, {path: bytes}).
+
+    `private` holds the names of the private repositories. `refusals` maps a part of a path to (status, headers).
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.repos, server.blobs = f"http://127.0.0.1:{server.server_port}", {}, {}
+        server.private, server.refusals = set(), {}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

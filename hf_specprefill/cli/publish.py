@@ -11,7 +11,9 @@ import typer
 def command(
     folder: Annotated[Path, typer.Argument(help="A saved drafter.", exists=True, file_okay=False, show_default=False)],
     repo_id: Annotated[str, typer.Argument(help="The Hub repository, which is created.", show_default=False)],
-    private: Annotated[bool, typer.Option("--private")] = False,
+    private: Annotated[
+        bool, typer.Option("--private", help="Create it as private, and refuse to upload if it exists and is public.")
+    ] = False,
 ) -> None:
     """Check that a saved drafter loads, and upload it with its model card. Log in first with `hf auth login`.
 

@@ -78,11 +78,8 @@ class HeadSet:
         return target
 
     def push_to_hub(self, repo_id: str, *, private: bool | None = None) -> None:
-        from huggingface_hub import HfApi
-
-        api = HfApi()
-        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-        api.upload_file(path_or_fileobj=self.to_json().encode(), path_in_repo=FILENAME, repo_id=repo_id)
+        with hub.uploading(repo_id, private=private) as (api, full_name):
+            api.upload_file(path_or_fileobj=self.to_json().encode(), path_in_repo=FILENAME, repo_id=full_name)
 
     def check_fits(self, model: Any) -> None:
         layers, heads = shape_of(model)

@@ -15,7 +15,6 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
-from huggingface_hub import HfApi
 
 from .. import hub
 from . import converters
@@ -121,9 +120,9 @@ def upload_drafter(folder: hub.StrPath, repo_id: str, *, private: bool | None = 
     """Upload a saved drafter's own files, and nothing else that lies in its folder."""
     if not Path(folder, FILENAME).is_file():
         raise ValueError(f"{folder} holds no {FILENAME}")
-    api, files = HfApi(token=token), [FILENAME, "config.json", "README.md", "NOTICE.md"]
-    repo = api.create_repo(repo_id, private=private, exist_ok=True)
-    return api.upload_folder(repo_id=repo.repo_id, folder_path=os.fspath(folder), allow_patterns=files).commit_url
+    files = [FILENAME, "config.json", "README.md", "NOTICE.md"]
+    with hub.uploading(repo_id, private=private, token=token) as (api, full_name):
+        return api.upload_folder(repo_id=full_name, folder_path=os.fspath(folder), allow_patterns=files).commit_url
 
 
 def check_destination(folder: hub.StrPath) -> None:
