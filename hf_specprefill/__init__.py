@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         Source,
         SuffixDrafter,
     )
+    from .drafters.heads.export import export_arctic
     from .ecosystem.llmlingua import PromptCompressor
     from .integration.api import clear_cache, disable, enable, last_stats, load_compressor, load_drafter
     from .quantisation.gguf_loader import load_gguf
@@ -58,6 +59,7 @@ __all__ = [
     "clear_cache",
     "disable",
     "enable",
+    "export_arctic",
     "last_stats",
     "load_compressor",
     "load_drafter",
@@ -70,6 +72,7 @@ __all__ = [
 _MODULES = (
     "configs",
     "drafters",
+    "drafters.heads.export",
     "decoding.stats",
     "integration.api",
     "quantisation.quantize",

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from . import bench, build_ngrams, check, compress, evaluate, find_heads, generate, publish, train
+from . import bench, build_ngrams, check, compress, evaluate, export, find_heads, generate, publish, train
 
 app = typer.Typer(
     help="Faster generation for Hugging Face transformers: lossless drafting and prompt compression.",
@@ -21,6 +21,7 @@ app.command("check")(check.command)
 app.command("build-ngrams")(build_ngrams.command)
 app.command("train")(train.command)
 app.command("publish")(publish.command)
+app.command("export")(export.command)
 app.command("compress")(compress.command)
 app.command("find-heads")(find_heads.command)
 app.command("eval")(evaluate.command)
@@ -33,5 +34,13 @@ def main(arguments: list[str] | None = None) -> None:
         # The Hub's client raises the network errors of an HTTP library, whose name differs between its releases.
         if not isinstance(error, ValueError | OSError | ImportError) and not type(error).__module__.startswith("httpx"):
             raise
-        print("error:", str(error).strip().partition("\n")[0], file=sys.stderr)
+        print("error:", _one_line(error), file=sys.stderr)
         sys.exit(1)
+
+
+def _one_line(error: Exception) -> str:
+    """The first line of an error. Where the Hub refused a download, transformers gives its advice on later lines."""
+    from ..hub import LOG_IN, download_advice
+
+    line, advice = str(error).strip().partition("\n")[0], download_advice(error)
+    return f"{line.rstrip('.')}. {advice}" if advice and LOG_IN not in line else line
