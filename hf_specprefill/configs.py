@@ -24,6 +24,8 @@ class HeadConfig(PreTrainedConfig):
     """With `borrow`: the commonest tokens, which the head can always draft."""
     recent_tokens: int = 384
     """With `borrow`: the latest distinct tokens of the text, which it can draft too and is told have occurred."""
+    followers: bool = True
+    """With `recent_tokens`: it is also told which tokens followed the end of the text when that last occurred."""
 
     base_model_name_or_path: str = ""
     target_model_type: str | None = None
@@ -51,8 +53,13 @@ class HeadConfig(PreTrainedConfig):
         }
         for name, bounds in {**counts, **self._counts}.items():
             check_count(name, getattr(self, name), *bounds)
-        check_flag("borrow", self.borrow)
+        for name in ("borrow", "followers"):
+            check_flag(name, getattr(self, name))
         super().__post_init__(**others)
+
+    @property
+    def has_followers(self) -> bool:
+        return self.followers and self.borrow and self.recent_tokens > 0
 
     def settings(self) -> dict[str, Any]:
         """The head's own fields, as JSON."""

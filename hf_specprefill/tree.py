@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+SLOT = -(2**31)
+"""In place of a token, a leaf that is given the drafter's own input embedding, as OWL's [SPEC]. None is accepted."""
+
 
 @dataclass
 class DraftTree:

@@ -11,7 +11,7 @@ from test_kernels import DTYPES, backend, odd_number_of_threads, randn  # noqa: 
 from hf_specprefill.kernels.blocks import BLOCK_FORMATS
 from hf_specprefill.kernels.matrix import Matrix
 from hf_specprefill.kernels.operands import operand
-from hf_specprefill.quantisation.quantize import round_matrix
+from hf_specprefill.kernels.rounding import round_matrix
 
 # ruff: noqa: F811
 

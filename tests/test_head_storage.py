@@ -136,7 +136,7 @@ def test_a_work_folder_of_format_1_opens(model):
     folder = ROOT / "tests/formats/work-1"
     examples = Examples(StateStore(folder, {}, [1]), 0)
     assert [len(answer) for _, _, answer in examples.answers] == [4, 4, 4]
-    head = OwlHead(sp.OwlConfig(**{**owl().head.config.settings(), "width": 2}))
+    head = OwlHead(sp.OwlConfig(**{**owl().head.config.settings(), "width": 2, "followers": False}))
     materials = Materials(model, examples, sp.Recipe(), torch.device("cpu"))
     (checkpoint,) = folder.glob("owl-*")
     assert Trainer(Accelerator(), plan_stages(materials, head), materials.recipe, checkpoint).run(1) > 0

@@ -17,12 +17,15 @@ from hf_specprefill.decoding.drafting import Drafting
 from hf_specprefill.decoding.planner import plan, plan_fixed
 from hf_specprefill.drafters import Needs, Target
 from hf_specprefill.drafters.base import States
+from hf_specprefill.drafters.heads.candidates import Candidates
+from hf_specprefill.drafters.heads.followers import WINDOW, as_text, followers
 from hf_specprefill.drafters.heads.native import NativeRunner, make_runner
-from hf_specprefill.drafters.heads.runner import Candidates, Runner
+from hf_specprefill.drafters.heads.runner import Runner
 from hf_specprefill.drafters.mixture import Mixture
 from hf_specprefill.drafters.weights import Weights
 from hf_specprefill.kernels.dispatch import choose_backend
 from hf_specprefill.training.slots import SlotReader
+from hf_specprefill.tree import SLOT
 
 
 class Spy(sp.Drafter, sp.Source):
@@ -97,6 +100,11 @@ def test_no_slot_steps_past_a_table_of_positions():
     assert 0 < sp.last_stats(model).slots < 9
 
 
+def slots_of(row):
+    """The nodes that have a slot after them."""
+    return sorted(parent for parent, token in zip(row.tree.parents, row.tree.tokens, strict=True) if token == SLOT)
+
+
 class Halves(sp.Source):
     """A chain whose every node has a chance of about a half."""
 
@@ -110,12 +118,12 @@ class Halves(sp.Source):
 @pytest.mark.parametrize(("gain", "order"), [(0.0, []), (1e-4, []), (0.3, [0, 1, 2]), (float("inf"), [0, 1, 2, 3])])
 def test_the_planner_weighs_slots_against_nodes(gain, order):
     row = Drafting([Halves(gain)], Mixture(), [5], VOCAB, sp.Stats())
-    plan_fixed(row, 20, 8)
-    assert (len(row.tree), sorted(row.slots)) == (8 - len(order), order)
+    plan_fixed([row], [20], 8)
+    assert (len(row.tree), slots_of(row)) == (8, order)
     plan([row], [20], [1 + 0.05 * size for size in range(1025)])
-    assert bool(row.slots) == bool(order)
+    assert bool(slots_of(row)) == bool(order)
     plan([row], [20], [float(size) for size in range(1025)])
-    assert bool(row.slots) == (gain == float("inf"))
+    assert bool(slots_of(row)) == (gain == float("inf"))
 
 
 @pytest.mark.parametrize(
@@ -124,6 +132,7 @@ def test_the_planner_weighs_slots_against_nodes(gain, order):
         ("owl", {}),
         ("owl", {"tie_lstm_embs": False, "recent_tokens": 0, "width": 21}),
         ("dlite", {}),
+        ("dlite", {"followers": False}),
         ("dlite", {"num_hidden_layers": 2, "attention_bias": True, "sequential_head": False, "block_size": 5}),
     ],
 )
@@ -137,18 +146,21 @@ def test_the_native_steps_equal_torch(model, kind, shape, kernels, monkeypatch):
     head = copy.deepcopy(head).requires_grad_(False)
     for parameter in head.parameters():
         parameter += 0.05 * torch.randn_like(parameter)
-    states, slot = torch.randn(1, len(head.target_layers), 48), torch.randn(1, 1, 48) if kind == "owl" else None
+    states, slot = torch.randn(3, len(head.target_layers), 48), torch.randn(3, 1, 48) if kind == "owl" else None
     results = []
     for runner_class, weights in [(Runner, Weights(model)), (NativeRunner, Weights(model, choose_backend(model)))]:
-        vocabulary = Candidates(runner := runner_class(head, weights))
-        vocabulary.add(range(0, VOCAB, 7), weights)
-        first = runner.first(states, torch.tensor([3]), weights, slot)
-        second = runner.next(first.memory.repeat(2, 1), first.states, torch.tensor([8, 290]), weights)
+        runner = runner_class(head, weights)
+        one, other = Candidates(runner.vocabulary), Candidates(runner.vocabulary)
+        one.add(range(0, VOCAB, 7), weights)
+        other.add(range(0, VOCAB, 11), weights)
+        first = runner.first(states, torch.tensor([3, 4, 5]), weights, slot)
+        second = runner.next(first.memory[[2, 0, 0]], first.states[[2, 0, 0]], torch.tensor([8, 290, 9]), weights)
         results.append((first.query, second.query, second.memory))
     for expected, actual in zip(*results, strict=True):
         assert (actual - expected).norm() < 0.04 * expected.norm()
     # On one and the same query, the two rank the same tokens, apart from those that bf16 cannot tell apart.
-    ranked = (kind.top(runner, second.query, vocabulary) for kind in (NativeRunner, Runner))
+    found = [[5, 5, 5, -1], [-1] * 4, [7, 203, -1, -1]] if head.config.has_followers else None
+    ranked = (kind.score(runner, second.query, [one, other, other], found) for kind in (NativeRunner, Runner))
     (places, probabilities), (expected_places, expected_probabilities) = ranked
     for row, expected in enumerate(map(dict, map(zip, expected_places, expected_probabilities))):
         assert [expected[place] for place in places[row][:3]] == pytest.approx(probabilities[row][:3], rel=0.08)
@@ -164,6 +176,53 @@ def test_the_native_head_checks_every_shape(model):
                 make(**parts | {first: parts[second], second: parts[first]})
 
 
+def test_native_scoring_checks_its_runs_and_followers(model):
+    runner = NativeRunner(trained_head("owl"), Weights(model, choose_backend(model)))
+    queries, candidates = torch.zeros(2, 48 + 5), Candidates(runner.vocabulary)
+    for rows, found in [(1, [[0] * 4] * 2), (3, [[0] * 4] * 3), (2, [[0] * 4]), (2, [[212] * 4] * 2), (2, None)]:
+        with pytest.raises((ValueError, TypeError, IndexError)):
+            runner.score(queries, [candidates] * rows, found)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ([7], [-1] * 4),
+        ([7, 7], [7, -1, -1, -1]),
+        ([1, 2, 3, 4, 5, 6, 4, 5, 8, 5, 9, 1, 2, 3, 4, 5], [9, 8, 6, 6]),
+        ([1, 2, *[0] * WINDOW, 1], [-1] * 4),
+        ([55_300, 200_000, 55_300], [200_000, -1, -1, -1]),
+    ],
+)
+def test_followers_are_those_of_the_latest_matches(text, expected):
+    assert followers(as_text([*text, 3]), len(text)) == expected
+
+
+@pytest.mark.parametrize("make", [owl, dlite])
+def test_a_row_gets_the_same_drafts_in_a_batch_and_through_a_wrapper(model, make):
+    class Wrapper(sp.Source):
+        """Written for the first release, which had no batched proposals."""
+
+        def __init__(self, inner):
+            self.name, self.prior = inner.name, "head"
+            self.read, self.extend, self.prepare, self.guess = inner.read, inner.extend, inner.prepare, inner.guess
+
+    def roots(rows, wrap):
+        draftings = []
+        for row in rows:
+            (source,) = drafter.start([row, 5], drafter.target)
+            draftings.append(Drafting([wrap(source)], Mixture(), [row, 5], VOCAB, sp.Stats()))
+            draftings[-1].conclude([0], row, None, None, States(dict(enumerate(states[row])), weights))
+        plan_fixed(draftings, [9] * len(rows), 12)
+        return [(one.tree.tokens, one.tree.parents) for one in draftings]
+
+    (drafter := owl(spec=False) if make is owl else make()).bind(Target.of(model))
+    states, weights = torch.randn(3, 2, 48), Weights(model, choose_backend(model))
+    together = roots([0, 1, 2], lambda source: source)
+    assert together == [roots([row], Wrapper)[0] for row in range(3)]
+    assert all(len(tokens) > 8 for tokens, _ in together)
+
+
 def test_a_native_head_that_disagrees_with_torch_is_not_used(model, monkeypatch):
     weights, step = Weights(model, choose_backend(model)), NativeRunner.next
     assert all(type(make_runner(trained_head(kind), weights)) is NativeRunner for kind in ("owl", "dlite"))
@@ -177,7 +236,7 @@ def test_the_vocabulary_holds_the_latest_distinct_tokens_and_does_not_grow(model
         Weights(model),
         torch.randint(VOCAB + 20, (400,), generator=torch.Generator().manual_seed(0)).tolist(),
     )
-    vocabulary = Candidates(runner := Runner(trained_head("owl"), weights))
+    vocabulary = Candidates((runner := Runner(trained_head("owl"), weights)).vocabulary)
     for end in range(5, 400, 5):
         vocabulary.add(text[end - 5 : end], weights)
         places = vocabulary.seen.nonzero()[:, 0].tolist()
@@ -196,9 +255,9 @@ def test_howl_takes_a_long_match_as_a_chain_and_else_owls_tree(model, prompt, ch
     drafter = sp.HowlDrafter(owl(spec=True))
     row = Drafting(drafter.start(prompt[:-1], Target.of(model)), Mixture(), prompt[:-1], VOCAB, stats := sp.Stats())
     row.conclude([0], prompt[-1], None, None, States({1: torch.randn(48)}, Weights(model)))
-    plan_fixed(row, 20, 16)
+    plan_fixed([row], [20], 16)
     assert list(stats.by_drafter) == ["suffix" if chain else "owl"]
-    assert (row.tree.tokens[1:], row.slots) == (chain, []) if chain else len(row.tree) == len(row.slots) == 8
+    assert row.tree.tokens[1:] == chain if chain else len(row.tree) == 2 * len(slots_of(row)) == 16
 
 
 @pytest.mark.parametrize("make", [owl, dlite])
@@ -283,14 +342,14 @@ def test_bad_options_are_refused_when_given(make):
 @pytest.mark.parametrize("make", [owl, dlite])
 def test_a_rows_memory_does_not_grow_with_its_context(model, make):
     sizes, drafter = [], sp.load_drafter(model, make()).drafters[-1]
-    bounded = ("_free", "_frontier")  # by the vocabulary's places, and by the tree
-    for length in (256, 7000):
+    bounded = ("_free",)  # by the vocabulary's places
+    for length in (WINDOW, 7000):
         (source,) = drafter.start([token % VOCAB for token in range(length)], drafter.target)
         for token in range(length // 10):
             source.read(States({0: torch.ones(48), 1: torch.ones(48)}, Weights(model)))
             source.extend([token % VOCAB])
             source.prepare(3)
-        held = {**vars(source), **vars(source._candidates)}
+        held = {**vars(source), **vars(source.candidates)}
         sizes.append(
             {name: len(value) for name, value in held.items() if isinstance(value, Sized) and name not in bounded}
         )

@@ -79,7 +79,7 @@ def test_a_batch_spends_its_nodes_on_the_sure_row():
 
 @given(st.floats(0.05, 0.45), st.floats(0.1, 0.9), st.integers(1, 40))
 def test_a_fixed_tree_holds_the_likeliest_nodes(first, ratio, nodes):
-    plan_fixed(drafting := row(Fixed(first, first * ratio)), 100, nodes)
+    plan_fixed([drafting := row(Fixed(first, first * ratio))], [100], nodes)
     tree, chances = drafting.tree, [1.0]
     for parent, token in zip(tree.parents[1:], tree.tokens[1:], strict=True):
         chances.append(chances[parent] * (first, first * ratio)[token - 1])

@@ -86,6 +86,7 @@ def test_a_drafter_opens_whole_and_drafts(folder, kind):
     again, tensors_again = hub.read_tensors(f"again/{FILENAME}")
     assert drafter.drafter_type == kind
     assert kind != "hybrid" or (header["costs"] and header["mixtures"].keys() == {"greedy", "sampled"})
+    assert (header["config"].pop("format_version"), again["config"]["format_version"]) == (1, 2)
     assert not missing_keys(again, header, same_values=True)
     torch.testing.assert_close(tensors_again, tensors, rtol=0, atol=0)
 

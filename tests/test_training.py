@@ -1,27 +1,38 @@
 """Training heads: that they learn, resume, scale, and lose nothing."""
 
 import errno
+import itertools
 import json
 import os
+import random
 import re
 import socket
+import string
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from parity import stock
 from tiny import tiny_inputs, tiny_model
-from trained import QUICK, SHAPES, prompts, train
+from trained import QUICK, SHAPES, head_config, prompts, train, trained_head
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import hf_specprefill as sp
 from hf_specprefill import hub
-from hf_specprefill.training import collect, stages
-from hf_specprefill.training.examples import Examples
+from hf_specprefill.drafters.heads.card import describe_gain
+from hf_specprefill.drafters.heads.dlite import DLiteHead
+from hf_specprefill.drafters.heads.owl import OwlHead
+from hf_specprefill.drafters.weights import Weights
+from hf_specprefill.training import answers, collect, losses, stages, trainer
+from hf_specprefill.training.examples import Examples, History
+from hf_specprefill.training.progress import Progress
 from hf_specprefill.training.settings import read_settings
 from hf_specprefill.training.store import StateStore
+from hf_specprefill.training.teacher import Teacher
 
 TWO_STAGES = {"teacher_epochs": 1, "distil_epochs": 1, "blend_epochs": 0.5, "l1_weight": 1.0, "teacher_window": 3}
 
@@ -80,6 +91,157 @@ def test_each_stage_trains_only_its_own_parameters(model, tmp_path, monkeypatch)
 def test_spec_training_moves_its_token_and_leaves_the_rest(model, tmp_path):
     short, long = (train(model, "owl", tmp_path / str(n), spec_steps=n).head.state_dict() for n in (1, 4))
     assert {name for name in short if not short[name].equal(long[name])} == {n for n in short if n.startswith("spec.")}
+
+
+def test_joint_spec_training_moves_the_whole_head(model, tmp_path):
+    short, long = (train(model, "owl", tmp_path / str(n), spec_steps=n, spec_joint_rate=0.1).head for n in (1, 4))
+    assert not any(map(torch.equal, short.parameters(), long.parameters()))
+
+
+def test_a_teacher_sees_three_layers_of_a_window_that_reaches_into_the_prompt(tmp_path):
+    model = tiny_model(num_hidden_layers=6)
+    train(model, "dlite", tmp_path / "head", count=9, temperature=0, answer_batch_size=4, max_steps=1, **TWO_STAGES)
+    examples = Examples(StateStore(tmp_path / "head-work", {}, [0, 3, 5]), 0.3)
+    places = torch.cat([examples.places(4)[[5, 1]], examples.places(7)[:1], examples.places(2)[[20]]])
+    histories = examples.histories(places, [0, 3, 5], 4)
+    assert [one.members.tolist() for one in histories] == [[3], [0, 1], [2]]
+    for history, row, offsets in zip(histories, (2, 4, 7), ([20], [5, 1], [0]), strict=True):
+        _, prompt, answer = examples.answers[row]
+        hidden = model(torch.tensor([prompt + answer]), output_hidden_states=True).hidden_states
+        first, own = max(0, len(prompt) - 1 + min(offsets) - 4), [len(prompt) - 1 + offset for offset in offsets]
+        expected = torch.stack([hidden[1], hidden[4], hidden[6]], 2)[0, first : max(own)]
+        torch.testing.assert_close(history.states.float(), expected, atol=0.05, rtol=0.01)
+        assert (history.positions + first).tolist() == own
+
+
+@pytest.mark.parametrize("borrow", [True, False])
+def test_a_teacher_is_its_student_with_a_window_of_history(model, borrow):
+    settings = {**trained_head("dlite").config.settings(), "borrow": borrow, "width": 48, "num_hidden_layers": 2}
+    student, weights = DLiteHead(sp.DLiteConfig(**settings)), Weights(model)
+    teacher, history = Teacher(student, 3, torch.randn(20, 3, 48)), torch.randn(9, 3, 48)
+    states, tokens = torch.randn(3, 2, 48), torch.tensor([[4, 5], [6, 7], [8, 9]])
+
+    def queries(rows, history, positions):
+        seen = [History(torch.arange(len(rows)), history, torch.tensor(positions))]
+        return teacher.unroll(states[rows], tokens[rows], weights, seen)
+
+    together = queries([0, 1, 2], history, [9, 0, 5])
+    close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4)
+    close(together[0], queries([0], history[6:], [3])[0])
+    close(together[1], student.unroll(states, tokens, weights)[1])
+    close(together[2], queries([2], history[2:5], [3])[0])
+    assert not together[2].allclose(queries([2], history[3:5], [2])[0], atol=1e-3)
+    assert not together[2].allclose(queries([2], history[[3, 2, 4]], [3])[0], atol=1e-3)
+
+
+def test_a_run_with_the_first_releases_teacher_goes_on(tmp_path, monkeypatch):
+    """Its work folder has neither the first layer nor the prompts' states, and its teacher has no fused history."""
+    model, work = tiny_model(num_hidden_layers=6), tmp_path / "work"
+    options = {"work": work, "shape": {"followers": False}, "checkpoint_seconds": 0, **TWO_STAGES}
+    train(model, "dlite", tmp_path / "first", work=work, max_steps=1)
+    write, paths = hub.write_tensors, []
+
+    def write_as_released(path, header, tensors):
+        if header.get("position", {}).get("stage") == 1 and header["position"]["step"] == 2:
+            write(path, {**header, "format_version": 1}, {n: x for n, x in tensors.items() if ".history_" not in n})
+            raise KeyboardInterrupt
+        paths.append(path)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(hub, "write_tensors", write_as_released)
+        train(model, "dlite", tmp_path / "head", **options)
+    stored = hub.read_tensors(paths[0])[1]
+    train(model, "dlite", tmp_path / "head", **options)
+    header, ended = hub.read_tensors(paths[0])
+    assert header["position"]["stage"] == 3
+    assert all(ended[name].equal(tensor) for name, tensor in stored.items() if name.startswith("teacher."))
+
+
+def test_the_students_stages_share_one_schedule(model, tmp_path, monkeypatch):
+    rates, rate = {}, trainer.Trainer._learning_rate
+    record = lambda self, stage, progress: rates.setdefault(stage.name, []).append(rate(self, stage, progress)) or 0.0  # noqa: E731
+    monkeypatch.setattr(trainer.Trainer, "_learning_rate", record)
+    train(model, "dlite", tmp_path / "head", **TWO_STAGES)
+    student = rates["distillation"] + rates["end to end"]
+    assert student == sorted(student, reverse=True)
+    assert (
+        rates["teacher"][-1] < 0.2 * QUICK["learning_rate"] < 0.7 * QUICK["learning_rate"] < rates["distillation"][-1]
+    )
+
+
+@pytest.mark.parametrize(("kind", "recipe"), [("owl", {"spec_batch_size": 3}), ("dlite", TWO_STAGES)])
+def test_accumulated_parts_train_what_a_whole_batch_does(model, kind, recipe, tmp_path):
+    options = {"dropout": 0, "learning_rate": 1e-3, "depth_share": 0.6, "soft_weight": 1, **recipe}
+    whole, parts = (train(model, kind, tmp_path / str(n), accumulation_steps=n, **options) for n in (1, 3))
+    assert_same_weights(whole, parts, 1e-3)
+
+
+def test_soft_labels_are_the_targets_whole_distribution(model, tmp_path, monkeypatch):
+    labelled, soft = [], losses.against_soft_labels
+
+    def watch(stage, guesses, batch, columns):
+        labelled.append(batch.top_tokens[batch.valid][:, 0])
+        return against_target(stage, guesses, batch, columns)
+
+    def check(guesses, columns, final_states, weights):
+        logits = model.lm_head(final_states.float())
+        assert (logits.argmax(-1) == labelled[-1]).float().mean() > 0.95
+        exact, flat = (soft((scale * logits).log_softmax(-1), columns, final_states, weights) for scale in (1, 0.8))
+        assert (exact < flat).all()
+        labelled.append(None)
+        return soft(guesses, columns, final_states, weights)
+
+    against_target = stages.Stage.against_target
+    monkeypatch.setattr(stages.Stage, "against_target", watch)
+    monkeypatch.setattr(losses, "against_soft_labels", check)
+    train(model, "dlite", tmp_path / "head", soft_weight=1, sampled_tokens=0, max_steps=1, depth_share=0.5)
+    assert labelled[-1] is None
+    assert 64 < len(labelled[0]) <= 64 + 32 + 16
+
+
+def test_a_head_with_followers_learns_to_copy(model, tokenizer, tmp_path, monkeypatch):
+    def agree(row, state, tokens, probabilities, *others):
+        """The tiny target cannot copy, so it is made to be sure of the given answer."""
+        append(row, state, [row.given[len(row.tokens)], *tokens[1:]], [1.0] + [0.0] * 15, *others)
+
+    append = answers._append
+    monkeypatch.setattr(answers, "_append", agree)
+    generator = random.Random(0)
+    texts = ["".join(generator.sample(string.ascii_uppercase, 14)) for _ in range(100)]
+    chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": text}] for text in texts]
+    options = {"recipe": sp.Recipe(**QUICK, use_answers=True), "tokenizer": tokenizer, "work": tmp_path / "work"}
+    blind, told = (
+        sp.train(model, head_config("dlite", followers=flag), chats, tmp_path / str(flag), **options).head
+        for flag in (False, True)
+    )
+    assert max(acceptance(blind)["by_depth"]) < 0.3
+    assert min(acceptance(told)["by_depth"]) > 0.9
+
+
+def test_the_bars_follow_the_clock_under_a_budget(model, tmp_path, monkeypatch):
+    shown, clock = {}, itertools.count()
+    monkeypatch.setattr(Progress, "show", lambda bar, done, note: shown.setdefault(bar.desc, []).append(done))
+    for module in (collect, trainer):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=clock.__next__))
+    train(model, "dlite", tmp_path / "head", count=400, minutes=1, epochs=1e6, answer_batch_size=1)
+    assert shown.keys() == {"Answering", "Training head"}
+    for shares in shown.values():
+        assert shares == sorted(shares)
+        assert shares[0] < 0.2 < 0.9 < shares[-1]
+
+
+def test_the_result_stands_beside_the_default_drafters(run, model_folder, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts(12)))
+    options = ["--data", tmp_path / "prompts.txt", "--out", tmp_path / "head", "--set", "max_new_tokens=12"]
+    printed = run("train", "dlite", model_folder, *options, "--set", "epochs=0").out
+    figures = sp.DLiteDrafter.from_pretrained(tmp_path / "head").head.config.training["beside_default"]
+    sentence = f"default drafter gives {figures['without']:.2f} tokens a pass, and {figures['with']:.2f} with this head"
+    assert sentence in printed
+    assert sentence in (tmp_path / "head/README.md").read_text()
+    assert describe_gain({"without": 2.0, "with": 2.5}).endswith("25% more.")
+    assert describe_gain({"without": 2.0, "with": 2.02}).endswith("unlikely to help.")
+    helped = trained_head("dlite").config.training["beside_default"]
+    assert helped["with"] > helped["without"] >= 1
 
 
 def test_the_store_holds_the_targets_answers_and_states(model, tokenizer, tmp_path):
@@ -222,3 +384,28 @@ def test_the_recipes_are_valid(path):
     config, recipe = read_settings(path.stem.partition("-")[0], path, ["seed=3"])
     settings = {**config.settings(), **vars(recipe)}
     assert settings.items() >= {**json.loads(path.read_text())["settings"], "seed": 3}.items()
+
+
+@pytest.mark.parametrize(
+    ("method", "n_layers", "vocab_size", "n_processes", "gigabytes"),
+    [("dlite", 36, 151_936, 32, 80), ("owl", 32, 128_256, 8, 141)],
+)
+def test_the_papers_recipes_fit_their_hardware(method, n_layers, vocab_size, n_processes, gigabytes):
+    """The sum of the large tensors of one process, for a target of 8B parameters and a width of 4,096."""
+    config, recipe = read_settings(method, Path(__file__).parents[1] / f"trainers/recipes/{method}-paper.json", [])
+    filled = {"width": 4096, "target_hidden_size": 4096, "num_target_layers": n_layers, "vocab_size": vocab_size}
+    with torch.device("meta"):
+        head = {"dlite": DLiteHead, "owl": OwlHead}[method](type(config)(**{**config.settings(), **filled}))
+    size = sum(parameter.numel() for parameter in head.parameters())
+    examples = recipe.batch_size // (n_processes * recipe.accumulation_steps)
+    target, teacher = 2 * 8.2e9, 4 * size * bool(recipe.teacher_epochs)
+    trained = 5 * 4 * size  # the weights, their gradients, the buckets that exchange those, and two moments
+    logits = 8 * 4 * examples * head.trained_depth * vocab_size  # with their copies for the loss and its gradient
+    if method == "owl":  # [SPEC]'s gradient keeps about 30 vectors of each layer of the target
+        slots = recipe.max_new_tokens * -(-recipe.spec_batch_size // (n_processes * recipe.accumulation_steps))
+        logits = max(logits, 8 * 4 * slots * head.trained_depth * vocab_size + 4 * slots * n_layers * 30 * 4096)
+    else:  # a part of a batch straddles two answers at most, and attention may hold all its scores in every layer
+        assert recipe.examples_per_answer >= examples
+        keys = 2 * recipe.max_new_tokens + examples * (len(config.target_layer_ids) + config.block_size)
+        logits += 4 * examples * config.block_size * keys * config.num_attention_heads * config.num_hidden_layers
+    assert target + teacher + trained + logits < 0.9 * gigabytes * 1e9

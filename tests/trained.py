@@ -51,7 +51,7 @@ def dlite():
 class _Numbers:
     """A tokenizer for texts that are token ids written out."""
 
-    chat_template, vocab_size = None, VOCAB
+    chat_template, vocab_size = None, VOCAB + 1  # too large for the default drafter to ask it for general n-grams
     convert_ids_to_tokens, decode = list, str
 
     def encode(self, text, **_):

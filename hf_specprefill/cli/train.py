@@ -36,6 +36,7 @@ def command(
     from accelerate import PartialState
 
     from ..compat.gguf_files import is_gguf
+    from ..drafters.heads.card import describe_gain
     from ..drafters.stored import check_destination
     from ..training import train
     from ..training.prompts import read_chats
@@ -57,3 +58,4 @@ def command(
         for name, result in record["acceptance"].items():
             depths = ", ".join(f"{share:.1%}" for share in result["by_depth"])
             print(f"  {name}: {result['tokens_per_pass']:.2f} tokens per pass; first guess right by depth: {depths}")
+        print(f"  {describe_gain(record['beside_default'])}")

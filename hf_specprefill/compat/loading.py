@@ -83,6 +83,18 @@ def tokenizer_of(model_or_config: Any, advice: str = "") -> Any:
     return tokenizer
 
 
+def checkpoint_folder(config: Any) -> Path | None:
+    """The folder with the safetensors files that a model was loaded from, if it can be found without the network."""
+    folder = Path(config.name_or_path)
+    if config.name_or_path and not folder.is_dir():
+        folder = _cached_repository(config) / "snapshots" / (_revision_of(config) or "")
+    return folder if config.name_or_path and any(folder.glob("model*.safetensors")) else None
+
+
+def _cached_repository(config: Any) -> Path:
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *config.name_or_path.split("/")]))
+
+
 def _revision_of(config: Any) -> str | None:
     """The commit that a model was loaded from. None stands for a folder, or the default branch.
 
@@ -93,7 +105,7 @@ def _revision_of(config: Any) -> str | None:
         return None
     if commit := getattr(config, "_commit_hash", None):
         return commit
-    repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *config.name_or_path.split("/")]))
+    repository = _cached_repository(config)
     weights = ("*.safetensors", "pytorch_model*.bin")
     snapshots = {path.parent for pattern in weights for path in repository.glob(f"snapshots/*/{pattern}")}
     if len(snapshots) < 2:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from time import perf_counter
 
 from ..drafters.base import CONTEXT, LOCK, Context, Source, States, Verified
 from ..drafters.mixture import Evidence, Mixture
+from ..drafters.neural import NeuralSource, Node, Path, Proposer
 from ..kernels.reference import Top
 from ..tree import DraftTree
 from .stats import Stats
@@ -29,6 +33,13 @@ class Ledger:
     own_tokens: float = 0.0
     all_seconds: float = 0.0
     all_tokens: float = 0.0
+    proposal_seconds: float = 0.0
+    """What the latest proposal below a root cost the row. It fades, so that one stall does not end all proposals."""
+
+    @property
+    def proposal_price(self) -> float:
+        """The tokens that the row would gain in the time of one more proposal."""
+        return self.proposal_seconds * self.all_tokens / self.all_seconds if self.all_seconds else 0.0
 
     def settle(self, seconds: float, tokens: int) -> None:
         """Close a step that took `seconds` and gave the row `tokens`."""
@@ -36,15 +47,16 @@ class Ledger:
             self.resting -= 1
             return
         self.steps += 1
-        if self.steps == 1:  # the first step pays for reading the prompt, which cannot be saved any more
-            self.own_seconds = self.own_tokens = 0.0
+        self.proposal_seconds *= 0.9
+        if self.steps == 1:  # the first step pays for reading the text so far, which cannot be saved any more
+            self.own_seconds = self.own_tokens = self.all_seconds = self.all_tokens = 0.0
             return
         self.all_seconds += seconds
         self.all_tokens += tokens
         if self.steps % _TRIAL:
             return
         if self.own_seconds > max(_NEGLIGIBLE, self.own_tokens / self.all_tokens) * self.all_seconds:
-            self.resting, self.next_rest = self.next_rest, min(2 * self.next_rest, _LONGEST_REST)
+            self.resting, self.next_rest, self.steps = self.next_rest, min(2 * self.next_rest, _LONGEST_REST), 0
         for name in ("own_seconds", "own_tokens", "all_seconds", "all_tokens"):
             setattr(self, name, getattr(self, name) / 2)
 
@@ -55,9 +67,17 @@ class Drafting:
     ) -> None:
         self._mixture, self.vocab_size, self._stats = mixture, vocab_size, stats
         self._ledgers: dict[str, Ledger] = {}
+        self._neural: list[tuple[Ledger, NeuralSource]] = []
         for source in sources:
             name = source.name if source.name not in self._ledgers else f"{source.name}#{len(self._ledgers)}"
-            self._ledgers[name] = Ledger(name, source)
+            ledger = self._ledgers[name] = Ledger(name, source)
+            with LOCK:
+                mixture.introduce(name, getattr(source, "prior", None) or source.name)
+            if isinstance(source, NeuralSource):
+                source.is_batched = True
+                self._neural.append((ledger, source))
+        self.positions_left = sys.maxsize
+        """How many positions the model has after that of the newest token."""
         self._tail: Context = tuple(prompt[-CONTEXT:])
         self.top_k = min(max((source.top_k for source in sources), default=0), vocab_size)
         self.proposers: list[str | None] = []
@@ -66,8 +86,6 @@ class Drafting:
     def begin(self, max_depth: int) -> None:
         """Start a tree that may be `max_depth` drafts deep."""
         self.tree = DraftTree([*self._tail[-1:]])
-        self.slots: list[int] = []
-        """The nodes that get a slot after them."""
         self.chances = [1.0]
         """The probability that each node is accepted."""
         self._max_depth = max_depth
@@ -81,8 +99,24 @@ class Drafting:
             ledger.own_seconds += perf_counter() - start
 
     @property
-    def slot_gain(self) -> float:
-        return max((ledger.source.slot_gain for ledger in self._asked), default=0.0)
+    def sources(self) -> list[Source]:
+        """Those that take part in this tree."""
+        sources = (ledger.source for ledger in self._asked)
+        return [source for source in sources if not isinstance(source, NeuralSource) or source.is_ready]
+
+    def path_to(self, node: int) -> Path:
+        return self._contexts[node][len(self._tail) :]
+
+    def awaiting(self, path: Path, gain: float) -> list[tuple[Ledger, NeuralSource]]:
+        """The neural sources that have yet to guess after `path`, if `gain` tokens are worth their time."""
+        return [
+            (ledger, source)
+            for ledger, source in self._neural
+            if len(path) < self._max_depth
+            and not ledger.resting
+            and gain > ledger.proposal_price
+            and source.can_propose(path)
+        ]
 
     def expand(self, node: int) -> list[tuple[float, int]]:
         """(probability, token) of the possible children of a node, most likely first."""
@@ -90,14 +124,15 @@ class Drafting:
         depth = len(context) - len(self._tail)
         if depth >= self._max_depth:
             return []
-        evidence, start = [], perf_counter()
-        for ledger in self._asked:
-            if guesses := ledger.source.guess(context, depth):
-                evidence.append((ledger.name, guesses))
-            end = perf_counter()
-            ledger.own_seconds += end - start
-            start = end
-        ranked = self._mixture.rank(evidence)
+        with LOCK:
+            evidence, start = [], perf_counter()
+            for ledger in self._asked:
+                if guesses := ledger.source.guess(context, depth):
+                    evidence.append((ledger.name, guesses))
+                end = perf_counter()
+                ledger.own_seconds += end - start
+                start = end
+            ranked = self._mixture.rank(evidence)
         self._expansions[node] = evidence, ranked
         return ranked
 
@@ -110,9 +145,10 @@ class Drafting:
         """Send the first `size` nodes to the target."""
         self.tree.truncate(size)
         del self._contexts[size:], self.chances[size:]
-        for parent, token in zip(self.tree.parents[1:], self.tree.tokens[1:], strict=True):
-            self._credits.append(self._mixture.credit(self._expansions[parent][0], token))
-            self._stats.count(self._credits[-1], drafted=1)
+        with LOCK:
+            for parent, token in zip(self.tree.parents[1:], self.tree.tokens[1:], strict=True):
+                self._credits.append(self._mixture.credit(self._expansions[parent][0], token))
+                self._stats.count(self._credits[-1], drafted=1)
 
     def conclude(
         self,
@@ -133,7 +169,8 @@ class Drafting:
                 self._ledgers[self._credits[node]].own_tokens += 1
             for ledger in self._ledgers.values():
                 if top is not None and ledger.source.top_k:
-                    ledger.source.observe(Verified(self._contexts[: len(top[0])], *top, path[-1]))
+                    size = min(len(self._contexts), len(top[0]))
+                    ledger.source.observe(Verified(self._contexts[:size], top[0][:size], top[1][:size], path[-1]))
                 if states is not None:
                     ledger.source.read(states)
                 ledger.source.extend(tokens)
@@ -143,6 +180,23 @@ class Drafting:
         self._tail = (*self._tail, *tokens)[-CONTEXT:]
 
     def close(self) -> None:
-        with LOCK:
-            for ledger in self._ledgers.values():
+        for ledger in self._ledgers.values():
+            with nullcontext() if isinstance(ledger.source, NeuralSource) else LOCK:
                 ledger.source.close()
+
+
+def propose(wishes: Iterable[tuple[Drafting, Path, float]]) -> None:
+    """Let each neural drafter guess after these paths, in one batch for all rows. Each has a hoped-for gain."""
+    batches: dict[Proposer, list[tuple[Ledger, Node]]] = defaultdict(list)
+    for row, path, gain in wishes:
+        for ledger, source in row.awaiting(path, gain):
+            batches[source.proposer].append((ledger, Node(source, path)))
+    for proposer, batch in batches.items():
+        start = perf_counter()
+        proposer.propose([node for _, node in batch])
+        ledgers = {id(ledger): ledger for ledger, _ in batch}.values()
+        share = (perf_counter() - start) / len(ledgers)
+        for ledger in ledgers:
+            ledger.own_seconds += share
+            if batch[0][1].path:
+                ledger.proposal_seconds = share

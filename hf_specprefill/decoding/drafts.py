@@ -9,15 +9,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..drafters.base import LOCK, States
 from ..drafters.costs import CostCurve
 from ..drafters.weights import Weights
+from ..engine.passes import Stretch
 from ..kernels.reference import TorchBackend
 from ..models.families import max_positions
 from ..models.layers import text_config
 from ..tree import DraftTree
+from . import slots
 from .drafting import Drafting
 from .planner import plan, plan_fixed, urgencies
 from .row import Row
@@ -28,6 +29,9 @@ from .verifier import Proposal
 
 class NoDrafts:
     """Plain decoding, in which a row's tree is its newest token."""
+
+    def read_prompt(self, stretch: Stretch) -> None:
+        """The prefill has read these tokens."""
 
     def plan(self, rows: Sequence[Row]) -> list[Proposal]:
         return [Proposal(DraftTree(row.new[-1:])) for row in rows]
@@ -60,7 +64,7 @@ class Drafts(NoDrafts):
         self._speculation, self._backend, self._stats = speculation, backend, stats
         self._max_new_tokens, self._sampled = max_new_tokens, sampled
         self._max_positions = max_positions(model) or sys.maxsize
-        self._weights, self._slot_embedding = Weights(model, backend), speculation.drafter.needs.slot
+        self._weights, self._needs = Weights(model, backend), speculation.drafter.needs
         self._on_cpu = model.device.type == "cpu"
         config = text_config(model.config)
         shape = f"{config.model_type} {config.num_hidden_layers}x{config.hidden_size} {model.dtype}"
@@ -70,22 +74,23 @@ class Drafts(NoDrafts):
         self._curve: CostCurve | None = None
         self._planned_at = 0.0
 
+    def read_prompt(self, stretch: Stretch) -> None:
+        for reader in self._needs.readers:
+            reader(stretch, self._weights)
+
     def plan(self, rows: Sequence[Row]) -> list[Proposal]:
         self._planned_at = time.perf_counter()
         draftings, depths = [self._draftings[row.index] for row in rows], [self._max_depth(row) for row in rows]
+        for row, drafting in zip(rows, draftings, strict=True):
+            drafting.positions_left = self._max_positions - 1 - row.position
         if self._speculation.tree_size is not None:
-            for drafting, depth in zip(draftings, depths, strict=True):
-                plan_fixed(drafting, depth, self._speculation.tree_size)
+            plan_fixed(draftings, depths, self._speculation.tree_size)
         else:
             self._curve = self._speculation.cost_curve(self._setup, max(row.state.length for row in rows), self._on_cpu)
             with LOCK:
                 costs = self._curve.for_planning()
             plan(draftings, depths, costs, worth=urgencies([len(row.new) for row in rows]))
-        # A slot lies one position past its node, where a table of positions may have ended.
-        return [
-            Proposal(one.tree, one.slots if row.position + len(one.tree) < self._max_positions else (), one.top_k or 1)
-            for row, one in zip(rows, draftings, strict=True)
-        ]
+        return [Proposal(drafting.tree, drafting.top_k or 1) for drafting in draftings]
 
     def _max_depth(self, row: Row) -> int:
         depth = self._max_new_tokens - len(row.new) - 1
@@ -113,19 +118,15 @@ class Drafts(NoDrafts):
                 )
 
     def _states(self, row: Row) -> States | None:
-        """The target's hidden states at the last accepted node, and at its slot if it had one."""
-        checked, node = row.checked, row.path[-1]
-        if not checked.hidden_states:
+        """The target's hidden states at the accepted nodes."""
+        hidden_states, path = row.checked.hidden_states, row.path
+        if not hidden_states:
             return None
-
-        def at(index: int) -> dict[int, Tensor]:
-            return {layer: states[index] for layer, states in checked.hidden_states.items()}
-
-        if self._slot_embedding is None or node not in checked.slots:
-            return States(at(node), self._weights)
-        return States(
-            at(node), self._weights, (self._slot_embedding, at(len(checked.tree) + checked.slots.index(node)))
-        )
+        of_path = {layer: states[path] for layer, states in hidden_states.items() if self._needs.readers}
+        positions = range(row.position + 1 - len(path), row.position + 1)
+        stretch = Stretch(row.state, row.state.length - len(path), of_path, row.new[-len(path) :], positions)
+        newest = {layer: states[path[-1]] for layer, states in hidden_states.items()}
+        return States(newest, self._weights, slots.outcome(row, self._needs.slot), stretch)
 
     def close(self, rows: Sequence[Row]) -> list[list[str | None]]:
         proposers = super().close(rows)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -14,11 +14,9 @@ from ..tree import DraftTree
 
 @dataclass(frozen=True)
 class CheckedTree:
-    """What one pass made of a row's tree. The tensors have a row for each node, and then one for each slot."""
+    """What one pass made of a row's tree. The tensors have a row for each node."""
 
     tree: DraftTree
-    slots: Sequence[int]
-    """The nodes that had a slot after them."""
     logits: Tensor
     hidden_states: Mapping[int, Tensor]
     top: Top

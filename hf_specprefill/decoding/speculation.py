@@ -8,8 +8,8 @@ from typing import Any
 
 from ..drafters.base import LOCK, Drafter, Source
 from ..drafters.costs import CostCurve
-from ..drafters.mixture import HEADS, Mixture
-from ..drafters.suffix import SuffixIndex, TextSource
+from ..drafters.mixture import Mixture
+from ..drafters.neural import NeuralSource
 from ..drafters.target import Target
 from ..engine.prefixes import PrefixAccess
 from .drafting import Drafting
@@ -21,18 +21,17 @@ class Speculation:
     drafter: Drafter
     target: Target
     tree_size: int | None = None
-    draft_text: SuffixIndex | None = None
+    shared_sources: Sequence[Source] = ()
+    """Sources without a state, which serve all rows beside the drafter's."""
     prefixes: PrefixAccess | None = None
 
     def start(self, prompt: Sequence[int], sampled: bool, stats: Stats) -> Drafting:
-        sources: list[Source] = list(self.drafter.start(prompt, self.target))
-        if self.draft_text is not None:
-            sources.append(TextSource(self.draft_text))
+        sources = [*self.drafter.start(prompt, self.target), *self.shared_sources]
         for source in sources:
             if self.prefixes is not None and isinstance(source, Source):
                 source.use_prefix_cache(self.prefixes)
-        names = [source.name for source in sources if not source.exclusive]
-        fresh = Mixture(beside_head=len(names) > 1 and any(name in HEADS for name in names))
+        merged = [source for source in sources if not source.exclusive]
+        fresh = Mixture(beside_head=len(merged) > 1 and any(isinstance(source, NeuralSource) for source in merged))
         mixture = self.drafter.mixtures.setdefault("sampled" if sampled else "greedy", fresh)
         return Drafting(sources, mixture, prompt, self.target.vocab_size, stats)
 

@@ -2,14 +2,14 @@
 
 A `Drafter` lives across calls. For each row of a call it starts one or more `Source`s, which guess the token after
 any context that the planner asks about. Guesses need not be right or calibrated: the mixture learns what each kind
-is worth, and the target checks every token.
+is worth, and the target checks every token. A source whose guesses need a network derives from `NeuralSource`.
 """
 
 from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
@@ -17,6 +17,7 @@ from typing import Any, ClassVar, NoReturn
 
 from torch import Tensor
 
+from ..engine.passes import Stretch
 from ..engine.prefixes import PrefixAccess, PrefixCache
 from .costs import CostCurve
 from .mixture import Mixture
@@ -51,6 +52,9 @@ class Needs:
     """Layers whose hidden states go to `Source.read`. Layer `i` is transformers' `hidden_states[i + 1]`."""
     slot: Tensor | None = None
     """An input embedding that the target may be given after a node, as OWL's [SPEC]. Nothing else attends to it."""
+    readers: tuple[Callable[[Stretch, Weights], None], ...] = ()
+    """For a drafter that reads every position. These are shown the prompts during the prefill, before any source has
+    started, and `States.stretch` then has the hidden states of every accepted token."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +65,15 @@ class States:
     weights: Weights
     slot: tuple[Tensor, Mapping[int, Tensor]] | None = None
     """If that position had a slot after it: the embedding that was put there, and the slot's states."""
+    stretch: Stretch | None = None
+    """All the tokens that the pass has added to the row's sequence, of which that position is the last."""
 
 
 class Source:
     """One drafter's state for one row of one call."""
 
     name: str = "custom"
+    prior: str | None = None  # the built-in source whose starting weights it gets in the mixture, if not its namesake
     top_k: int = 0  # how many of the target's top tokens `observe` needs; 0 if it is not to be called
     exclusive: bool = False  # whether it never guesses in the same pass as another source
     slot_gain: float = 0.0  # tokens that a slot's state would add to the pass after this one; inf asks for all slots

@@ -6,12 +6,14 @@ A converter registers itself when its module is imported, so that loading need n
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+import transformers
+from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from .. import hub
 from ..textfiles import read_json
@@ -48,6 +50,33 @@ def load(source: hub.StrPath, **hub_options: Any) -> Drafter | None:
         raise ValueError(f"{source} cannot be loaded: {error} is missing") from None
     except (ValueError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{source} cannot be loaded: {error}") from None
+
+
+def assign_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Give a module that was built without memory these tensors, or name the first one that does not fit."""
+    expected = module.state_dict()
+    for name in sorted({*expected, *tensors}):
+        wanted, stored = expected.get(name), tensors.get(name)
+        if wanted is None or stored is None:
+            raise ValueError(f"the tensor {name} is {'missing' if stored is None else 'unexpected'}")
+        if stored.shape != wanted.shape or stored.is_floating_point() != wanted.is_floating_point():
+            raise ValueError(f"the tensor {name} is {[*stored.shape]} {stored.dtype}, not {[*wanted.shape]}")
+    module.load_state_dict(tensors, assign=True)
+    module.eval().requires_grad_(False)
+
+
+def family_of_architectures(architectures: Any) -> str | None:
+    """The model type of the named classes, if those that transformers knows are all of one family."""
+    if not isinstance(architectures, list):
+        raise ValueError(f"the target's architectures must be a list of class names, not {architectures!r}")
+    known = [name for name in architectures if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()]
+    families = {text_family(getattr(transformers, name).config_class) for name in known}
+    return families.pop() if len(families) == 1 else None
+
+
+def text_family(config_class: Any) -> str | None:
+    """The model type of a config's text model, or None for a wrapper that takes any text model."""
+    return getattr(config_class.sub_configs.get("text_config", config_class), "model_type", None)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

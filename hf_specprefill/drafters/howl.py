@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..checks import check_number
-from .base import CONTEXT, LOCK, Context, Guess, Source, States
+from .base import CONTEXT, LOCK, Context, Guess, Source
 from .heads.drafters import OwlDrafter
 from .hybrid import HybridDrafter
+from .neural import NeuralSource
 from .stored import Arrays
 from .suffix import DEFAULT_MEMORY, SuffixDrafter, matched_length
 from .target import Target
@@ -33,8 +34,9 @@ class HowlDrafter(HybridDrafter):
 
     def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
         suffix, owl = super().start(prompt, target)
-        chain = _SuffixChain(suffix, prompt, self.threshold)
-        return [chain, _OwlWithoutChain(owl, chain)]
+        assert isinstance(owl, NeuralSource)
+        owl.exclusive = True
+        return [_SuffixChain(suffix, owl, prompt, self.threshold), owl]
 
     def state(self) -> tuple[dict[str, Any], Arrays]:
         config, arrays = super().state()
@@ -56,8 +58,8 @@ class _SuffixChain(Source):
     name = "suffix"
     exclusive = True
 
-    def __init__(self, suffix: Source, prompt: Sequence[int], threshold: float) -> None:
-        self._suffix, self._tail, self._threshold = suffix, tuple(prompt[-CONTEXT:]), threshold
+    def __init__(self, suffix: Source, owl: NeuralSource, prompt: Sequence[int], threshold: float) -> None:
+        self._suffix, self._owl, self._tail, self._threshold = suffix, owl, tuple(prompt[-CONTEXT:]), threshold
         self.guesses: list[Guess] = []
 
     def prepare(self, most: int) -> None:
@@ -72,6 +74,8 @@ class _SuffixChain(Source):
                 context, score = (*context, tokens[0]), score + chain_probability
         if score < self._threshold:
             self.guesses = []
+        if self.guesses:
+            self._owl.sit_out()
 
     def guess(self, context: Context, depth: int) -> Sequence[Guess]:
         return self.guesses[depth : depth + 1]
@@ -82,26 +86,3 @@ class _SuffixChain(Source):
 
     def close(self) -> None:
         self._suffix.close()
-
-
-class _OwlWithoutChain(Source):
-    """OWL, in the passes that have no chain."""
-
-    exclusive = True
-
-    def __init__(self, owl: Source, chain: _SuffixChain) -> None:
-        self.name, self._owl, self._chain = owl.name, owl, chain
-
-    def prepare(self, most: int) -> None:
-        self.slot_gain = 0.0 if self._chain.guesses else self._owl.slot_gain
-        if not self._chain.guesses:
-            self._owl.prepare(most)
-
-    def guess(self, context: Context, depth: int) -> Sequence[Guess]:
-        return self._owl.guess(context, depth)
-
-    def read(self, states: States) -> None:
-        self._owl.read(states)
-
-    def extend(self, tokens: Sequence[int]) -> None:
-        self._owl.extend(tokens)

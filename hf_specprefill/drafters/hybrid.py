@@ -44,7 +44,8 @@ class HybridDrafter(StoredDrafter):
     def needs(self) -> Needs:
         needs = [drafter.needs for drafter in self.drafters]
         slots = (part.slot for part in needs if part.slot is not None)
-        return Needs(frozenset().union(*(part.layers for part in needs)), next(slots, None))
+        readers = tuple(reader for part in needs for reader in part.readers)
+        return Needs(frozenset().union(*(part.layers for part in needs)), next(slots, None), readers)
 
     def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
         return [source for drafter in self.drafters for source in drafter.start(prompt, target)]

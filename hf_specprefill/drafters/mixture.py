@@ -21,7 +21,6 @@ Evidence = Sequence[tuple[str, Sequence[tuple[Hashable, Sequence[int], Sequence[
 Ranked = list[tuple[float, int]]
 
 MAX_KINDS = 1024  # for each source; a source that invents more shares one set of weights among the rest
-HEADS = ("owl", "dlite")
 
 _UNKNOWN = (-2.0, 3.0, 0.0)  # a new kind of guess is believed at about three quarters of its word
 _RATE, _RATE_UNKNOWN, _RATE_DOUBT = 0.02, 0.3, 0.03
@@ -36,8 +35,7 @@ def _prior(beside_head: bool) -> dict[str, dict[str, list[float]]]:
     A head knows much of what the others know, so in its company they have other weights.
     """
     stored = json.loads(resources.files(__package__).joinpath("data/mixture.json").read_text())
-    weights = stored["beside_head" if beside_head else "weights"]
-    return {**weights, "draft_text": weights["suffix"], **dict.fromkeys(HEADS, weights["head"])}
+    return stored["beside_head" if beside_head else "weights"]
 
 
 class _SourceWeights(dict[Hashable, list[float]]):
@@ -58,7 +56,7 @@ class _Weights(dict[str, _SourceWeights]):
     beside_head = False
 
     def __missing__(self, name: str) -> _SourceWeights:
-        weights = self[name] = _SourceWeights(_prior(self.beside_head).get(name.partition("#")[0]))
+        weights = self[name] = _SourceWeights(_prior(self.beside_head).get(name))
         return weights
 
 
@@ -68,6 +66,10 @@ class Mixture:
         self._doubt = float(state["doubt"])  # shared by all guesses, so that a hard text is noticed quickly
         self._weights = _Weights({name: _SourceWeights(kinds) for name, kinds in state["sources"].items()})
         self._weights.beside_head = bool(state.get("beside_head"))
+
+    def introduce(self, name: str, prior: str) -> None:
+        """Give a source that is new to this mixture the starting weights of a built-in one."""
+        self._weights.setdefault(name, _SourceWeights(_prior(self._weights.beside_head).get(prior)))
 
     def state(self) -> dict[str, Any]:
         sources = {

@@ -84,7 +84,7 @@ class _RecyclingSource(Source):
         for node in reversed(range(len(verified.contexts))):
             context = verified.contexts[node]
             entry = verified.top_tokens[node], verified.top_probabilities[node], self._row_mark
-            for length in _LENGTHS:
+            for length in _LENGTHS if entry[0] else ():  # a replay knows nothing of rejected nodes
                 key = hash(context[-length:])
                 table.pop(key, None)
                 table[key] = entry

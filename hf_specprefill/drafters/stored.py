@@ -23,7 +23,7 @@ from .costs import CostCurve
 from .mixture import Mixture
 
 FILENAME = "drafter.safetensors"
-FORMAT, VERSION = "hf_specprefill.drafter", 1
+FORMAT, VERSION = "hf_specprefill.drafter", 2
 
 Arrays = dict[str, np.ndarray]
 D = TypeVar("D", bound="StoredDrafter")

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..kernels.blocks import BLOCK_FORMATS
 from ..kernels.cpu.backend import NativeBackend
-from ..kernels.matrix import BlockLayer
+from ..kernels.matrix import BlockLayer, Matrix
 from ..kernels.reference import TorchBackend
+from ..kernels.rounding import round_matrix
 
 
 class Weights:
     """Lent for one call or one training run. A drafter that kept it would keep the model alive."""
 
     def __init__(self, model: Any, backend: TorchBackend | None = None) -> None:
+        self.model = model
         self.embedding, self.output = model.get_input_embeddings(), model.get_output_embeddings()
         self.backend = backend or TorchBackend()
         self.device = torch.device("cpu") if model.device.type == "meta" else model.device
@@ -41,6 +45,27 @@ class Weights:
             return self.output.rows(tokens).to(tokens.device)
         return self._output_table[tokens.to(self._output_table.device)].to(tokens.device, torch.float32)
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The products of `hidden` [rows, hidden size] with the whole output layer."""
+        if isinstance(self.output, BlockLayer):
+            return self.model.get_output_embeddings()(hidden)
+        return self.backend.linear(hidden.to(self._output_table), self._output_table).to(hidden.device)
+
+    def rounded(self, weight: Tensor, bias: Tensor | None = None) -> Matrix | None:
+        """A head's matrix in 8 bits, which a CPU reads in half the time, or None if the kernels cannot take it so."""
+        block_format = BLOCK_FORMATS["q8_0"]
+        if not isinstance(self.backend, NativeBackend) or not weight.is_cpu or weight.shape[1] % 32:
+            return None
+        panels = round_matrix(weight.nan_to_num(0, 0, 0), block_format, self.backend)
+        return Matrix(panels, block_format.code, weight.shape[0], weight.shape[1], bias)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+        """A head's linear layer on the call's kernels. It is rounded, unless the target itself is exact to 32 bits."""
+        is_exact = self._model_dtype == torch.float32 and not isinstance(self.output, BlockLayer)
+        if isinstance(self.backend, NativeBackend) and not is_exact and (matrix := self.rounded(weight, bias)):
+            return partial(_multiply, self.backend, matrix)
+        return partial(self.backend.linear, weight=weight, bias=bias)
+
     @cached_property
     def _output_table(self) -> Tensor:
         weight = self.output.weight
@@ -49,3 +74,7 @@ class Weights:
         # A layer that is offloaded, or quantised by another library, shows its matrix when applied to the identity.
         identity = torch.eye(self.output.in_features, dtype=self._model_dtype, device=self.device)
         return (self.output(identity) - self.output(0 * identity[:1])).T
+
+
+def _multiply(backend: NativeBackend, matrix: Matrix, x: Tensor) -> Tensor:
+    return backend.multiply(x.contiguous(), matrix)

@@ -33,6 +33,7 @@ class ModelForward:
     def run(self, batch: Pass) -> PassResult:
         running, logits = Running(batch, Layout(batch.segments)), None
         inputs = upload([batch.tokens, batch.positions], self._device)
+        keeps_all = batch.options.taps_all or len(batch.wanted) == len(batch.tokens)
         token = RUNNING.set(running)
         try:
             logits = self._root(
@@ -40,11 +41,9 @@ class ModelForward:
                 position_ids=inputs[1:],
                 use_cache=False,
                 return_dict=True,
-                logits_to_keep=0
-                if len(batch.wanted) == len(batch.tokens)
-                else torch.tensor(batch.wanted, device="cpu"),
+                logits_to_keep=0 if keeps_all else torch.tensor(batch.wanted, device="cpu"),
             ).logits[0]
-            logits = _only_wanted(logits, batch)
+            logits = _only_wanted(logits, batch)  # a model may use its output layer's weight without calling it
         except PassEnded:
             pass
         finally:
@@ -53,11 +52,11 @@ class ModelForward:
             raise Unsupported("some of the model's layers bypass transformers' attention interface")
         if len(running.hidden_states) != len(batch.options.tapped):
             raise Unsupported("the model's decoder layers could not be found")
-        return PassResult(logits, running.hidden_states, running.queries)
+        wanted = {layer: _only_wanted(states, batch) for layer, states in running.hidden_states.items()}
+        return PassResult(logits, wanted, running.queries, running.hidden_states if batch.options.taps_all else {})
 
 
 def _only_wanted(rows: Tensor, batch: Pass) -> Tensor:
-    """Some models ignore `logits_to_keep`."""
     return rows if len(rows) == len(batch.wanted) else rows[upload(batch.wanted, rows.device)]
 
 
@@ -65,15 +64,19 @@ def _tap_layer(layer: int, module: nn.Module, inputs: Any, output: Any) -> None:
     running = RUNNING.get()
     if layer in running.batch.options.tapped:
         states = (output if isinstance(output, Tensor) else output[0])[0]
-        running.hidden_states[layer] = states[upload(running.batch.wanted, states.device)]
+        batch = running.batch  # indexing copies, and the next layer may write into its input
+        kept = range(len(batch.tokens)) if batch.options.taps_all else batch.wanted
+        running.hidden_states[layer] = states[upload(kept, states.device)]
 
 
-def _tap_final_states(layer: int, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+def _tap_final_states(layer: int, module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """It also leaves the output layer only the wanted tokens, since some models ignore `logits_to_keep`."""
     running = RUNNING.get()
     if layer in running.batch.options.tapped:
-        running.hidden_states[layer] = _only_wanted(inputs[0][0], running.batch)
+        running.hidden_states[layer] = inputs[0][0]
     if not running.batch.options.logits:
         raise PassEnded
+    return (_only_wanted(inputs[0][0], running.batch)[None], *inputs[1:])
 
 
 def _fill_slots(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:

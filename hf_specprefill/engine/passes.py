@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..kernels.layout import Segment
 from ..kernels.recurrence import Memory
 from ..kernels.reference import AttentionRule, TorchBackend
-from ..tree import DraftTree
+from ..tree import SLOT, DraftTree
 from .recurrent import MemoryForm, RecurrentState, Site
 from .state import SequenceState, token_codes
 
@@ -29,6 +29,8 @@ class PassOptions:
     logits: bool = True
     slot_embedding: Tensor | None = None
     """The input embedding of the pass's slots."""
+    taps_all: bool = False
+    """Whether the tapped layers' hidden states are also returned for the tokens that are not wanted."""
 
 
 @dataclass
@@ -61,23 +63,28 @@ class Pass:
     ) -> slice:
         """Add tokens that follow each other. Returns where the result has the last `n_wanted`, and then the slot."""
         positions = range(state.length, state.length + len(tokens)) if positions is None else positions
-        self.positions += [*positions, positions[-1] + 1] if slot else positions
-        return self._add(state, Segment(state.length, len(tokens) + slot, ends_with_slot=slot), tokens, n_wanted)
+        if slot:
+            tokens, positions = [*tokens, SLOT], [*positions, positions[-1] + 1]
+        segment = Segment(state.length, len(tokens), ends_with_slot=slot)
+        return self._add(state, segment, tokens, positions, n_wanted + slot)
 
-    def add_tree(self, state: SequenceState, tree: DraftTree, position: int, slots: Sequence[int] = ()) -> slice:
-        """Add a tree, and a slot after each of the nodes `slots`. Returns where the result has them all."""
-        segment = Segment(state.length, len(tree) + len(slots), [*tree.parents, *slots])
-        self.positions += [position + depth for depth in segment.depths]
-        return self._add(state, segment, tree.tokens, len(tree))
+    def add_tree(self, state: SequenceState, tree: DraftTree, position: int) -> slice:
+        """Add a tree, whose slots come last. Returns where the result has its nodes."""
+        segment = Segment(state.length, len(tree), list(tree.parents))
+        return self._add(state, segment, tree.tokens, [position + depth for depth in segment.depths], len(tree))
 
-    def _add(self, state: SequenceState, segment: Segment, tokens: Sequence[int], n_wanted: int) -> slice:
+    def _add(
+        self, state: SequenceState, segment: Segment, tokens: Sequence[int], positions: Sequence[int], n_wanted: int
+    ) -> slice:
         self.segments.append(segment)
         self.states.append(state)
-        self.tokens += tokens
-        end, first = len(self.tokens), len(self.wanted)
-        self.tokens += [tokens[-1]] * (segment.count - len(tokens))  # any token will do for a slot
-        self.wanted += range(end - n_wanted, len(self.tokens))
-        self.slots += range(end, len(self.tokens))
+        self.positions += positions
+        n_real = tokens.index(SLOT) if tokens[-1] == SLOT else len(tokens)
+        self.tokens += tokens[:n_real]
+        first_slot, first = len(self.tokens), len(self.wanted)
+        self.tokens += [tokens[n_real - 1]] * (len(tokens) - n_real)  # any token will do for a slot
+        self.wanted += range(len(self.tokens) - n_wanted, len(self.tokens))
+        self.slots += range(first_slot, len(self.tokens))
         return slice(first, len(self.wanted))
 
     def memories(self, site: Site, form: MemoryForm) -> list[Memory]:
@@ -108,8 +115,26 @@ class PassResult:
     """[wanted tokens, hidden size] for each tapped layer."""
     queries: dict[int, tuple[Tensor, AttentionRule]]
     """[heads, all tokens, head_dim] for each observed layer, and how that layer attends."""
+    all_hidden_states: Mapping[int, Tensor] = field(default_factory=dict)
+    """With `taps_all`, [all tokens, hidden size] for each tapped layer."""
 
     def select(self, wanted: slice) -> PassResult:
         """The logits and hidden states of some of the wanted tokens."""
         hidden_states = {layer: states[wanted] for layer, states in self.hidden_states.items()}
         return PassResult(None if self.logits is None else self.logits[wanted], hidden_states, {})
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive tokens that a sequence has just committed, with the token that follows each of them.
+
+    These are the tokens that the target has read, so after compression they are not those of the caller's prompt.
+    """
+
+    sequence: SequenceState
+    start: int
+    """The index of the first in the sequence."""
+    layers: Mapping[int, Tensor]
+    """Their hidden states [tokens, hidden size], by layer."""
+    next_tokens: Sequence[int]
+    next_positions: Sequence[int]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise, zip_longest
@@ -15,7 +15,7 @@ from ..kernels.reference import is_close
 from ..models.families import rotary_regime
 from .changes import WeightsVersion
 from .engine import Engine
-from .passes import Pass, PassOptions, PassResult
+from .passes import Pass, PassOptions, PassResult, Stretch
 from .prefixes import PrefixCache
 from .state import SequenceState, common_length, token_codes
 
@@ -58,7 +58,8 @@ class _StaleState(Exception):
 class Prefill:
     """Reads some prompts, and holds their states until `close` gives them to the prefix cache.
 
-    `room` is the number of further tokens for which the states have room from the start.
+    `room` is the number of further tokens for which the states have room from the start. `reader` is shown the
+    tapped hidden states of every token that is read, apart from each prompt's last.
     """
 
     def __init__(
@@ -70,9 +71,11 @@ class Prefill:
         *,
         room: int = 0,
         chunk_size: int | None = None,
+        reader: Callable[[Stretch], None] | None = None,
     ) -> None:
-        self._engine, self._prompts, self._options = engine, prompts, options or PassOptions()
-        self._room, self._chunk_size = room, chunk_size
+        self._engine, self._prompts = engine, prompts
+        self._options = replace(options or PassOptions(), taps_all=reader is not None)
+        self._room, self._chunk_size, self._reader = room, chunk_size, reader
         continues = any(prompt.state.length for prompt in prompts)
         self._prefixes = prefixes if prefixes and prefixes.limit and not engine.is_watched and not continues else None
         longest = max(prompt.n_positions for prompt in prompts)
@@ -175,12 +178,17 @@ class Prefill:
             for prompt, chunk in reading:
                 slot = prompt.slot and chunk.stop == len(prompt.tokens)
                 shares.append(batch.add_chain(prompt.state, prompt.tokens[chunk], prompt.positions[chunk], slot=slot))
-            result = self._engine.run(batch)
-            for (prompt, chunk), share in zip(reading, shares, strict=True):
+            result, first = self._engine.run(batch), 0
+            for (prompt, chunk), share, segment in zip(reading, shares, batch.segments, strict=True):
                 prompt.state.commit(range(chunk.stop - chunk.start))
                 prompt.result = result.select(share)
                 if chunk.stop in prompt.snapshots:
                     prompt.state.snapshot()
+                following = slice(chunk.start + 1, chunk.stop + 1)
+                if self._reader and (tokens := prompt.tokens[following]):
+                    layers = {index: x[first : first + len(tokens)] for index, x in result.all_hidden_states.items()}
+                    self._reader(Stretch(prompt.state, segment.past, layers, tokens, prompt.positions[following]))
+                first += segment.count
 
     def _chunks(self, prompt: Prompt) -> list[slice]:
         length = len(prompt.tokens)

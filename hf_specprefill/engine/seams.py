@@ -19,7 +19,7 @@ from ..kernels.cpu.backend import NativeBackend
 from ..kernels.experts import run_experts
 from ..kernels.layout import Layout, upload
 from ..kernels.matrix import Matrix
-from ..kernels.operands import FORMATS, is_readable
+from ..kernels.operands import FORMATS, Buffers, is_readable
 from ..kernels.recurrence import Memory, Steps
 from ..kernels.reference import AttentionRule, TorchBackend
 from ..models.families import has_plain_experts, is_listed, narrow_cache_dtype
@@ -134,12 +134,13 @@ class Seams:
         form = KeyValueForm.of(key[0], value[0])
         caches = [state.buffers(source, form) for state in running.batch.states]
         queries, keys, values = (x[0].transpose(0, 1) for x in (query, key, value))
-        out = self._backend.attend(queries, keys, values, caches, running.layout, rule)
         running.visited.append((index, ATTENTION))
         if index in running.batch.options.observed:
             running.queries[index] = query[0], rule
         if index + 1 == running.batch.options.depth:
+            _store(keys, values, caches, running.layout)
             raise PassEnded
+        out = self._backend.attend(queries, keys, values, caches, running.layout, rule)
         if layer.latent_dim:
             out = (out[..., : layer.latent_dim].transpose(0, 1).to(value_weights) @ value_weights.mT).transpose(0, 1)
         return out[None].to(dtype), None
@@ -194,6 +195,14 @@ class Seams:
         if isinstance(self._backend, NativeBackend) and has_plain_experts(module):
             return partial(_native_experts, self._backend, shallow_copy(module))
         return None
+
+
+def _store(keys: Tensor, values: Tensor, caches: list[Buffers], layout: Layout) -> None:
+    """Write the new keys and values [tokens, kv_heads, head_dim] to the caches, as attention would have."""
+    counts = [segment.count for segment in layout.segments]
+    for segment, cache, *parts in zip(layout.segments, caches, keys.split(counts), values.split(counts), strict=True):
+        for buffer, part in zip((cache.keys, cache.values), parts, strict=True):
+            buffer[:, segment.past : segment.past + segment.count] = part.transpose(0, 1)
 
 
 def _keep_latent(latent: Tensor, rotary_key: Tensor) -> tuple[Tensor, Tensor]:

@@ -123,7 +123,7 @@ class NativeStack:
         embeddings, arguments = self._embed(batch, layers)
         hidden = embeddings if hidden is None else hidden
         # In the last layer that runs, the tokens before the first wanted one only leave their traces.
-        n_without_output = n_tokens if options.depth else batch.wanted[0]
+        n_without_output = n_tokens if options.depth else 0 if options.taps_all else batch.wanted[0]
         outputs = hidden[n_without_output:]
         states = {layer: torch.empty_like(outputs) for layer in options.tapped if layer != last}
         observed = {}
@@ -153,11 +153,12 @@ class NativeStack:
             return PassResult(None, {}, observed)
 
         states[last] = outputs
+        of_all = {layer: states[layer] for layer in options.tapped if options.taps_all}
         if len(batch.wanted) < len(outputs):
             kept = torch.tensor(batch.wanted, device="cpu") - n_without_output
             states = {layer: computed[kept] for layer, computed in states.items()}
         logits = self._logits(states[last]) if options.logits and is_whole else None
-        return PassResult(logits, {layer: states[layer] for layer in options.tapped}, observed)
+        return PassResult(logits, {layer: states[layer] for layer in options.tapped}, observed, of_all)
 
     def _embed(self, batch: Pass, layers: Sequence[int]) -> tuple[Tensor, list[dict[str, Any]]]:
         """The embeddings, and for each layer what else follows from the tokens and their positions."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -86,6 +86,8 @@ class SequenceState:
     def __init__(self, codes: np.ndarray | None = None, start: int = 0, capacity: int = 0) -> None:
         self.layers: dict[int, KeyValues] = {}
         self.recurrent: RecurrentState | None = None
+        self.heads: dict[Hashable, HeadState] = {}
+        """What draft heads with attention remember of the sequence, by owner. It goes wherever this state goes."""
         self.n_padding = 0
         """The columns of padding before the text, where the model counts them."""
         self._codes = np.empty(0, np.int64) if codes is None else codes
@@ -117,12 +119,18 @@ class SequenceState:
     @property
     def nbytes(self) -> int:
         attention = sum(tensor.nbytes for layer in self.layers.values() for tensor in layer.tensors)
-        return self._codes.nbytes + attention + self.recurrent_bytes
+        return self._codes.nbytes + attention + self.recurrent_bytes + sum(head.nbytes for head in self.heads.values())
 
     @property
     def recurrent_bytes(self) -> int:
         """The part of `nbytes` that does not grow with the text."""
         return self.recurrent.nbytes if self.recurrent else 0
+
+    def head(self, owner: Hashable) -> HeadState:
+        """The state of a draft head, which starts empty."""
+        if owner not in self.heads:
+            self.heads[owner] = HeadState()
+        return self.heads[owner]
 
     def reserve(self, length: int) -> None:
         """Make room for this many tokens in all."""
@@ -167,6 +175,8 @@ class SequenceState:
             if self.recurrent:
                 self.recurrent.rewind(min(length, self.length))
                 length = self.recurrent.length
+            # A head is one token ahead. Its entry for the next token was made from a hidden state that is still valid.
+            self._cut_heads(length + 1)
             self._codes, self._pending = self._codes[:length], None
 
     def put_to_rest(self, length: int) -> None:
@@ -174,7 +184,12 @@ class SequenceState:
         with SHARING_LOCK:
             if self.recurrent:
                 self.recurrent.keep_only_snapshots(length)
+            self._cut_heads(length)
             self._codes, self._pending = self._codes[:length], None
+
+    def _cut_heads(self, stop: int) -> None:
+        for head in self.heads.values():
+            head.truncate(head.count_before(stop))
 
     def fork(self, stop: int, *, start: int = 0, capacity: int = 0) -> SequenceState:
         """A state of its own, at rest, with the tokens from `start` to `stop` and room for `capacity`."""
@@ -184,6 +199,7 @@ class SequenceState:
         if self.recurrent:
             forked.recurrent = RecurrentState()
             forked.recurrent.add_snapshots(self.recurrent.snapshots_between(start, stop))
+        forked._copy_heads(self, start, stop)
         return forked
 
     def append(self, branch: SequenceState, stop: int) -> None:
@@ -193,4 +209,36 @@ class SequenceState:
             layer.append(self.length, branch.layers[index], self.length - branch._start, stop - branch._start)
         if self.recurrent and branch.recurrent:
             self.recurrent.add_snapshots(branch.recurrent.snapshots_between(0, stop))
+        self._copy_heads(branch, self.length, stop)
         self._codes = branch._codes[:stop]
+
+    def _copy_heads(self, other: SequenceState, start: int, stop: int) -> None:
+        for owner, head in list(other.heads.items()):
+            self.head(owner).extend(head, start, stop)
+
+
+class HeadState(SequenceState):
+    """A draft head's keys and values. In place of a position, each entry has the index of its token in the sequence.
+
+    Entries may be missing, as for tokens that the target has read without the head. That only weakens the drafts.
+    """
+
+    @property
+    def last_index(self) -> int:
+        return int(self._codes[-1] >> 32)
+
+    def count_before(self, index: int) -> int:
+        """The number of entries for the tokens before this one."""
+        return int(self._codes.searchsorted(index << 32))
+
+    def extend(self, other: HeadState, start: int, stop: int) -> None:
+        """Copy the other's entries for the tokens from `start` to `stop`, which come after all of this one's."""
+        codes = other._codes  # its owner may be adding to it
+        first, last = codes.searchsorted([start << 32, stop << 32]).tolist()
+        if first == last:
+            return
+        self.reserve(self.length + last - first)
+        for index, layer in other.layers.items():
+            self.buffers(index, layer.form)
+            self.layers[index].append(self.length, layer, first, last)
+        self._codes = np.concatenate([self._codes, codes[first:last]])

@@ -95,16 +95,21 @@ class AcceleratedCall:
             prompt.slot = needs.slot is not None and prompt.positions[-1] + 1 < (max_positions(model) or sys.maxsize)
         options = PassOptions(tapped=needs.layers, slot_embedding=needs.slot)
         room = min(max_new_tokens, _RESERVED)
-        self._prefill = (
-            StockPrefill(model, engine, self._prompts, request.input_ids, self._mask, config, request.inputs)
-            if is_multimodal
-            else Prefill(engine, prefixes, self._prompts, options, room=room, chunk_size=config.prefill_chunk_size)
-        )
         self._verifier, self._drafts = Verifier(engine, options, stats), NoDrafts()
         if speculation is not None:
             sampled = self._transcript.sampled
             self._drafts = Drafts(
                 speculation, model, engine.backend, stats, max_new_tokens=max_new_tokens, sampled=sampled
+            )
+        self._prefill: Prefill | StockPrefill
+        if is_multimodal:
+            self._prefill = StockPrefill(
+                model, engine, self._prompts, request.input_ids, self._mask, config, request.inputs
+            )
+        else:
+            chunk_size, reader = config.prefill_chunk_size, self._drafts.read_prompt if needs.readers else None
+            self._prefill = Prefill(
+                engine, prefixes, self._prompts, options, room=room, chunk_size=chunk_size, reader=reader
             )
 
     def prefill(self) -> None:

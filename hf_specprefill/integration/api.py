@@ -13,6 +13,7 @@ from ..compat.wrappers import innermost, unwrap
 from ..decoding.stats import Stats
 from ..drafters import Drafter, HybridDrafter, Target
 from ..drafters.default import default_drafters
+from ..drafters.heads.mtp import own_heads
 from ..drafters.stored import StoredDrafter
 from ..errors import Unsupported
 from ..hub import StrPath
@@ -86,8 +87,9 @@ def load_drafter(
 ) -> HybridDrafter:
     """A drafter to pass to this model as `assistant_model`. Calls without it stay as they were.
 
-    The default needs no training. `source` adds a drafter, or one saved in a folder or Hub repository (`revision`,
-    `subfolder`, `token`, `local_files_only`); a saved `HybridDrafter` is restored as it was. `memory` bounds what is
+    The default needs no training, and includes the multi-token head of a model whose checkpoint has one. `source` adds
+    a drafter, or one saved in a folder or Hub repository (`revision`, `subfolder`, `token`, `local_files_only`). If
+    that is a head, it replaces the model's own. A saved `HybridDrafter` is restored as it was. `memory` bounds what is
     kept of earlier requests, in tokens; 0 keeps nothing, and its calls reuse no prefix.
     `tokenizer` defaults to the one stored with the model.
     """
@@ -103,10 +105,11 @@ def load_drafter(
             raise ValueError(f"{source} holds a whole drafter with its own memory settings: leave out memory=")
         drafter = added
     elif added is None:
-        drafter = HybridDrafter(*default_drafters(target, memory))
+        drafter = HybridDrafter(*default_drafters(target, memory), *own_heads(inner))
     elif isinstance(added, Drafter):
         added.bind(target)  # a misfit is refused before the default's table is built
-        drafter = HybridDrafter(*default_drafters(target, memory), added)
+        heads = [] if added.needs.layers else own_heads(inner)
+        drafter = HybridDrafter(*default_drafters(target, memory), *heads, added)
     else:
         raise ValueError(f"source must be a drafter, a folder or a repository, not {type(source).__name__}")
     drafter.bind(target)

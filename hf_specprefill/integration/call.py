@@ -21,7 +21,7 @@ from ..decoding.speculation import NoDrafter, Speculation, bound_target
 from ..decoding.stats import Stats
 from ..drafters import Drafter, Target
 from ..drafters.costs import MAX_NODES
-from ..drafters.suffix import SuffixIndex
+from ..drafters.suffix import SuffixIndex, TextSource
 from ..engine.prefixes import PrefixAccess
 from ..errors import Unsupported
 from ..kernels.dispatch import choose_backend
@@ -202,7 +202,7 @@ def _read_arguments(model: Any, attachment: Attachment, kwargs: dict[str, Any]) 
         if tree_size is not None:
             speculation.tree_size = check_count("tree_size", tree_size, 1, MAX_NODES)
         if draft_text is not None:
-            speculation.draft_text = _index_text(draft_text, speculation.target)
+            speculation.shared_sources = [TextSource(_index_text(draft_text, speculation.target))]
     elif tree_size is not None and assistant is not False:
         raise ValueError("tree_size needs a drafter")
     return Call(model, attachment, Stats(), speculation, compressor, question, defaults.kernels, prefixes, declined)

@@ -22,11 +22,12 @@ from .. import hub
 from ..compat.gguf_files import open_gguf, read_value
 from ..compat.loading import keep_tokenizer, load_tokenizer
 from ..kernels.blocks import BLOCK_FORMATS, PANEL_ROWS, BlockFormat
+from ..kernels.rounding import empty_panels
 from ..models.layers import text_config
 from .experts import QuantizedExperts, can_be_packed
 from .gguf_config import end_tokens, foreign_config
 from .gguf_names import FORMAT, HEADER_KEY, ROTARY_FACTORS, VERSION, file_names, file_order
-from .layers import empty_panels, guard_methods, is_replaceable, replace_layer
+from .layers import guard_methods, is_replaceable, replace_layer
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _PLAIN_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}

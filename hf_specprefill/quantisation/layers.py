@@ -133,15 +133,6 @@ class QuantizedEmbedding(Packed, nn.Embedding):
         return f"{self.num_embeddings}, {self.embedding_dim}, format={self.format_name}"
 
 
-def empty_panels(block_format: BlockFormat, shape: tuple[int, int]) -> nn.Parameter:
-    """The memory is numpy's, which unlike torch asks Linux for huge pages. It starts at a cache line."""
-    n_panels, panel_bytes = block_format.panel_shape(*shape)
-    memory = np.empty(n_panels * panel_bytes + 64, np.uint8)
-    panels = memory[-memory.ctypes.data % 64 :][: n_panels * panel_bytes].reshape(n_panels, panel_bytes)
-    with torch.inference_mode(False):
-        return nn.Parameter(torch.from_numpy(panels), False)
-
-
 def is_replaceable(module: nn.Module) -> bool:
     """Whether a quantised layer can stand in for this one. Gemma's embeddings multiply their rows by a constant."""
     cls = type(module)

@@ -11,13 +11,14 @@ from torch import nn
 
 from ..compat.wrappers import unwrap
 from ..integration.api import clear_cache
-from ..kernels.blocks import BLOCK_FORMATS, BlockFormat
+from ..kernels.blocks import BLOCK_FORMATS
 from ..kernels.cpu.backend import NativeBackend
 from ..kernels.dispatch import cpu_backend
 from ..kernels.matrix import has_block_layers
-from ..kernels.operands import is_readable, operand
+from ..kernels.operands import is_readable
+from ..kernels.rounding import round_matrix
 from .experts import QuantizedExperts, can_be_packed
-from .layers import check_family, empty_panels, guard_methods, is_replaceable, replace_layer
+from .layers import check_family, guard_methods, is_replaceable, replace_layer
 
 TARGET_FORMATS = ("q4_0", "q8_0")
 
@@ -68,18 +69,6 @@ def quantize(model: Any, format: str = "q4_0") -> Any:
 def check_format(name: Any) -> None:
     if not isinstance(name, str) or name.lower() not in TARGET_FORMATS:
         raise ValueError(f"the format must be {' or '.join(TARGET_FORMATS)}, not {name!r}")
-
-
-def round_matrix(weight: torch.Tensor, block_format: BlockFormat, backend: NativeBackend) -> nn.Parameter:
-    """The panels of a matrix of finite weights. For Q4_0, each block's scale is found by a search."""
-    panels = empty_panels(block_format, (weight.shape[0], weight.shape[1]))
-    backend.module.quantise(
-        weight=operand(weight.detach().contiguous()),
-        out=operand(panels),
-        format=block_format.code,
-        n_threads=torch.get_num_threads(),
-    )
-    return panels
 
 
 @torch.no_grad()

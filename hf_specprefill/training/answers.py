@@ -32,6 +32,8 @@ class Answer:
     tokens: list[int] = field(default_factory=list)
     states: list[Tensor] = field(default_factory=list)
     """Each is [layers, hidden size]."""
+    prompt_states: list[Tensor] = field(default_factory=list)
+    """If they are kept, one tensor [prompt tokens - 1, layers, hidden size]."""
     top_tokens: list[Sequence[int]] = field(default_factory=list)
     top_probabilities: list[Sequence[float]] = field(default_factory=list)
 
@@ -45,15 +47,16 @@ def answer(
     max_new_tokens: int,
     temperature: float,
     seed: int = 0,
+    keeps_prompts: bool = False,
 ) -> Iterator[Answer]:
     """Fill in each of `prompts`, and yield it as soon as it is complete. A finished row makes way for the next."""
-    engine, prefixes = Engine(model), PrefixCache(_KEPT_BYTES)
+    engine, prefixes = Engine(model), PrefixCache(0 if keeps_prompts else _KEPT_BYTES)
     ends = model.generation_config.eos_token_id
     ends = {ends} if isinstance(ends, int) else set(ends or ())
     waiting = iter(prompts)
     running: list[tuple[Answer, SequenceState]] = []
     while True:
-        batch = Pass(PassOptions(tapped=set(layers)))
+        batch = Pass(PassOptions(tapped=set(layers), taps_all=keeps_prompts))
         shares = [batch.add_chain(state, row.tokens[-1:]) for row, state in running]
         while len(running) < batch_size and len(batch.tokens) < _PASS_TOKENS and (row := next(waiting, None)):
             codes = token_codes(row.prompt[:-1], range(len(row.prompt) - 1))
@@ -69,9 +72,13 @@ def answer(
         assert result.logits is not None
         hidden_states = torch.stack([result.hidden_states[layer].cpu() for layer in layers], 1)
         tokens, probabilities = engine.backend.top(result.logits, min(LABELS, result.logits.shape[1]))
-        answering, running = running, []
+        answering, running, first = running, [], 0
         for (row, state), segment, share in zip(answering, batch.segments, shares, strict=True):
             state.commit(range(segment.count))
+            if keeps_prompts and not row.tokens:
+                own = slice(first, first + len(row.prompt) - 1)
+                row.prompt_states = [torch.stack([result.all_hidden_states[layer][own].cpu() for layer in layers], 1)]
+            first += segment.count
             for index in range(share.start, share.stop):
                 _append(row, hidden_states[index], tokens[index], probabilities[index], temperature, seed)
             if row.given or row.tokens[-1] in ends or len(row.tokens) >= max_new_tokens:

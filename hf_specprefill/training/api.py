@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 import platform
 import warnings
@@ -29,8 +27,9 @@ from .examples import Examples
 from .prompts import Data, read_chats
 from .recipe import Recipe
 from .stages import Materials, plan_stages
-from .trainer import Trainer
-from .validation import validate
+from .teacher import history_layers
+from .trainer import Trainer, find_checkpoint
+from .validation import beside_default, validate
 
 
 def train(
@@ -69,17 +68,17 @@ def train(
     accelerator = Accelerator()
 
     with _frozen(model), torch.random.fork_rng(), torch.enable_grad():
-        torch.manual_seed(recipe.seed)
-        head = drafter_class.head_class(config).to(accelerator.device)
-        layers = {layer % config.num_target_layers for layer in head.target_layers}
-        store = open_store(model, target, chats, work, sorted(layers), recipe)
+        store = open_store(model, target, chats, work, _layers(config, recipe), recipe)
+        if isinstance(config, DLiteConfig) and recipe.teacher_epochs and not store.shards:
+            store.layers = sorted({*store.layers, *history_layers(config.num_target_layers)})
+            store.keeps_prompts = True
         collect(model, target, chats, store, recipe, recipe.answer_seconds)
         materials = Materials(model, Examples(store, recipe.validation_share), recipe, accelerator.device)
+        checkpoint = find_checkpoint(work, drafter_class.drafter_type, config, recipe, len(materials.examples.tokens))
+        torch.manual_seed(recipe.seed)
+        head = drafter_class.head_class(config).to(accelerator.device)
         torch.manual_seed(recipe.seed)
         materials.initialise(head)
-        # A checkpoint is named after all that shaped it, so another recipe neither resumes nor overwrites it.
-        run = json.dumps([config.settings(), asdict(recipe), len(materials.examples.tokens)])
-        checkpoint = work / f"{drafter_class.drafter_type}-{hashlib.sha256(run.encode()).hexdigest()[:12]}.safetensors"
         trainer = Trainer(accelerator, plan_stages(materials, head), recipe, checkpoint)
         seconds = trainer.run(recipe.train_seconds(store.seconds))
 
@@ -101,10 +100,17 @@ def train(
                 "hardware": _hardware(accelerator),
                 "recipe": asdict(recipe),
                 "acceptance": acceptance,
+                "beside_default": beside_default(drafter, materials, target),
             }
             drafter.save_pretrained(output)
     accelerator.wait_for_everyone()
     return drafter
+
+
+def _layers(config: HeadConfig, recipe: Recipe) -> list[int]:
+    """The target's layers that the head reads, and that its labels are made from."""
+    last = [config.num_target_layers - 1]
+    return sorted({*(getattr(config, "target_layer_ids", None) or last), *(last if recipe.soft_weight else ())})
 
 
 def _fit_config(config: HeadConfig, target: Target, recipe: Recipe) -> HeadConfig:

@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from accelerate import PartialState
-from tqdm.auto import tqdm
 
 from .. import hub
 from ..chats import token_ids
 from ..drafters.target import Target
 from ..models.families import max_positions
 from .answers import Answer, answer
+from .progress import Progress
 from .prompts import Chat, digest
 from .recipe import Recipe
 from .store import StateStore
@@ -83,15 +83,23 @@ def collect(
         max_new_tokens=recipe.max_new_tokens,
         temperature=recipe.temperature,
         seed=recipe.seed,
+        keeps_prompts=store.keeps_prompts,
     )
     pending: list[Answer] = []
     since = start
-    for row in tqdm(answers, "Answering", len(own), unit="prompt", disable=not processes.is_main_process or not own):
-        pending.append(row)
-        elapsed = time.monotonic() - since
-        if elapsed > _SHARD_SECONDS or sum(len(row.tokens) for row in pending) >= _SHARD_TOKENS:
-            store.add(pending, elapsed / processes.num_processes)
-            pending, since = [], since + elapsed
+
+    def share_done(answered: int) -> float:
+        spent = store.seconds + time.monotonic() - start
+        return max(1 - (len(own) - answered) * processes.num_processes / len(chats), spent / max(seconds, 1e-3))
+
+    with Progress("Answering", share_done(0), is_shown=processes.is_main_process and bool(own)) as bar:
+        for count, row in enumerate(answers, 1):
+            pending.append(row)
+            bar.show(share_done(count + len(skipped)), f"{len(done) + count * processes.num_processes:,} answers")
+            elapsed = time.monotonic() - since
+            if elapsed > _SHARD_SECONDS or sum(len(row.tokens) for row in pending) >= _SHARD_TOKENS:
+                store.add(pending, elapsed / processes.num_processes)
+                pending, since = [], since + elapsed
     if pending:
         store.add(pending, (time.monotonic() - since) / processes.num_processes)
     if skipped:

@@ -14,6 +14,7 @@ from .examples import Batch
 from .recipe import Recipe
 
 _COMMON = 512  # tokens that every batch scores
+_SOFT_TEMPERATURE = 1.5
 _FAINT = 0.04  # a rarer label of less probability is left out
 
 
@@ -42,7 +43,7 @@ class Columns:
         chosen = torch.full((len(frequencies),), not recipe.sampled_tokens)
         chosen[frequencies.topk(min(_COMMON, len(frequencies))).indices] = True
         chosen[batch.top_tokens[labels_of(batch, recipe.label_temperature) > _FAINT]] = True
-        chosen[batch.recent] = True
+        chosen[batch.recent] = chosen[batch.followers[batch.followers >= 0]] = True
         tokens, rest = chosen.nonzero()[:, 0], (~chosen).nonzero()[:, 0]
         offsets, places = torch.zeros(len(tokens)), torch.where(chosen, chosen.cumsum(0) - 1, -1)
         if len(rest):
@@ -53,30 +54,48 @@ class Columns:
         return cls(tokens.to(device), offsets.to(device), places.to(device))
 
     def log_probabilities(self, head: Head, queries: Tensor, batch: Batch, weights: Weights) -> Tensor:
-        """[examples, depth, columns] for `queries` [examples, depth, size]."""
-        rows, bias = head.output.rows(self.tokens, weights)
-        seen = None
+        """[guesses, columns] for `queries` [examples, depth, size]. A guess is an example at one valid depth."""
+        (rows, bias), queries = head.output.rows(self.tokens, weights), queries[batch.valid]
+        seen = followers = None
         if batch.recent.shape[1]:
-            seen = bias.new_zeros(len(queries), len(rows)).scatter_(1, self.places[batch.recent], 1.0)[:, None]
-        logits = head.output.finish(queries[..., : rows.shape[1]] @ rows.T, queries, bias, seen)
+            seen = bias.new_zeros(len(batch.places), len(rows)).scatter_(1, self.places[batch.recent], 1.0)
+            seen = seen[batch.valid.nonzero()[:, 0]]
+        if batch.followers.shape[2]:
+            followers = self.places[tokens := batch.followers[batch.valid]].where(tokens >= 0, -1)
+        logits = head.output.finish(queries[:, : rows.shape[1]] @ rows.T, queries, bias, seen, followers)
         return (logits + self.offsets).float().log_softmax(-1)
 
 
-def against_target(guesses: Tensor, columns: Columns, batch: Batch, recipe: Recipe) -> Tensor:
-    """Cross-entropy against the target's labels, plus the L1 distance to its distribution. [examples, depth]"""
-    places = columns.places[batch.top_tokens]
+def against_target(
+    guesses: Tensor, columns: Columns, batch: Batch, recipe: Recipe, entropy_weight: float = 1
+) -> Tensor:
+    """For each guess, the cross-entropy against the target's labels plus the L1 distance to its distribution."""
+    places, labels = columns.places[batch.top_tokens[batch.valid]], labels_of(batch, recipe.label_temperature)
     own, scored = guesses.gather(-1, places.clamp(min=0)), places >= 0
-    loss = -(own * labels_of(batch, recipe.label_temperature) * scored).sum(-1)
+    loss = -entropy_weight * (own * labels[batch.valid] * scored).sum(-1)
     if recipe.l1_weight:  # the distance between two distributions is twice what they do not share
-        loss = loss + recipe.l1_weight * 2 * (1 - (own.exp().minimum(batch.top_probabilities) * scored).sum(-1))
+        shared = own.exp().minimum(batch.top_probabilities[batch.valid]) * scored
+        loss = loss + recipe.l1_weight * 2 * (1 - shared.sum(-1))
     return loss
 
 
+def against_soft_labels(guesses: Tensor, columns: Columns, final_states: Tensor, weights: Weights) -> Tensor:
+    """For each guess, the cross-entropy between the two whole distributions, both flattened as in distillation.
+
+    The target's is made again from its `final_states`. It says more than the labels, which helps with little data.
+    """
+    with torch.no_grad():
+        logits = final_states.float() @ weights.output_rows(columns.tokens).T
+        labels = (logits / _SOFT_TEMPERATURE + columns.offsets).softmax(-1)
+    flattened = ((guesses - columns.offsets) / _SOFT_TEMPERATURE + columns.offsets).log_softmax(-1)
+    return -(labels * flattened).sum(-1)
+
+
 def against_teacher(guesses: Tensor, teacher: Tensor) -> Tensor:
-    """KL(teacher ‖ student). [examples, depth]"""
+    """KL(teacher ‖ student) for each guess."""
     return (teacher.exp() * (teacher - guesses)).sum(-1)
 
 
-def total(losses: Tensor, batch: Batch, recipe: Recipe) -> Tensor:
-    """The sum over examples, with deeper guesses counting less, as they are reached less often."""
-    return (losses * batch.valid * recipe.depth_decay ** torch.arange(losses.shape[1], device=losses.device)).sum()
+def total(losses: Tensor, batch: Batch, decay: float) -> Tensor:
+    """The sum over guesses. Each depth counts `decay` times the one before, since it is reached less often."""
+    return (losses * decay ** batch.valid.nonzero()[:, 1]).sum()

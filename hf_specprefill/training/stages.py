@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from . import losses
 from .examples import Batch, Examples
 from .recipe import Recipe
 from .slots import SlotReader
+from .teacher import Teacher, history_layers
 
 _SAMPLE = 8192  # vectors that a standardiser is fitted on
 
@@ -33,26 +33,35 @@ class Materials:
     device: torch.device
 
     def __post_init__(self) -> None:
-        self.weights = Weights(self.model)
+        self.weights, self.n_layers = Weights(self.model), self.model.config.get_text_config().num_hidden_layers
         self.frequencies = self.examples.frequencies(self.model.config.get_text_config().vocab_size)
         self._epoch = lru_cache(maxsize=1)(self.examples.shuffled)
 
     def layers(self, head: Head) -> list[int]:
-        return [layer % self.model.config.get_text_config().num_hidden_layers for layer in head.target_layers]
+        return [layer % self.n_layers for layer in head.target_layers]
 
-    def batch(self, head: Head, places: Tensor) -> Batch:
+    @property
+    def history_layers(self) -> list[int]:
+        """Those that a teacher fuses. A work folder that was begun without one has to do with the nearest stored."""
+        stored, wanted = self.examples.layers, history_layers(self.n_layers)
+        return [min(stored, key=lambda layer: abs(layer - one)) for one in wanted]
+
+    def batch(self, head: Head, places: Tensor, share: float = 1) -> Batch:
         # A text's last 2n tokens hold about n distinct ones, or fewer.
-        return self.examples.batch(places, head.trained_depth, 2 * head.config.recent_tokens * head.config.borrow)
+        window, has_followers = 2 * head.config.recent_tokens * head.config.borrow, head.config.has_followers
+        return self.examples.batch(places, head.trained_depth, window, has_followers=has_followers, share=share)
 
     def places(self, step: int) -> Tensor:
         """The examples of a step. They depend on nothing else, so a resumed run sees what an unbroken one would."""
         size = min(self.recipe.batch_size, len(self.examples.training))
         epoch, number = divmod(step, len(self.examples.training) // size)
-        return self._epoch(self.recipe.seed + epoch)[number * size :][:size]
+        return self._epoch(self.recipe.seed + epoch, self.recipe.examples_per_answer)[number * size :][:size]
 
     def queries(self, head: Head, batch: Batch, extra: Any = None) -> Tensor:
         states = self.examples.states(batch.places, self.layers(head)).to(self.device)
-        return head.unroll(states, batch.tokens, self.weights, extra)
+        numbers = torch.arange(1, len(states) + 1, device=self.device)[:, None]
+        counts = (numbers * batch.valid).amax(0).clamp(min=1).tolist()
+        return head.unroll(states, batch.tokens, self.weights, extra, counts)
 
     def slot_states(self, reader: SlotReader, row: int, embedding: Tensor) -> Tensor:
         _, prompt, answer = self.examples.answers[row]
@@ -75,17 +84,19 @@ class Materials:
 
 
 class Stage(nn.Module):
-    """Calling it gives one process's share of a step's loss. Its modules are what a checkpoint holds."""
+    """Calling it gives one part of a step's loss, such as that of one process. A checkpoint holds its modules."""
 
     name: str
     cost = 1.0
     """The time of a step, relative to the others, by which a budget is shared out."""
+    schedule = (0.0, 1.0)
+    """The stretch of the learning rate's schedule that it covers."""
 
     def __init__(self, materials: Materials, head: Head, epochs: float) -> None:
         super().__init__()
         self.materials, self.head, recipe = materials, head, materials.recipe
         steps = math.ceil(epochs * max(1, len(materials.examples.training) // recipe.batch_size))
-        self.steps = min(steps, recipe.max_steps or steps)
+        self.steps, self.depth_decay = min(steps, recipe.max_steps or steps), recipe.depth_decay
 
     def begin(self) -> None:
         """Take over from the stage before."""
@@ -94,20 +105,33 @@ class Stage(nn.Module):
         """The parameters to train, each with a factor on the learning rate."""
         return ((parameter, 1.0) for name, parameter in self.head.named_parameters() if not name.startswith("spec."))
 
-    def forward(self, step: int, progress: float, process: int, processes: int) -> Tensor:
-        materials = self.materials
-        whole = materials.batch(self.head, materials.places(step))
+    def forward(self, step: int, progress: float, part: int, n_parts: int) -> Tensor:
+        materials, share = self.materials, self.materials.recipe.depth_share
+        whole = materials.batch(self.head, materials.places(step), share)
         columns = losses.Columns.choose(whole, materials.frequencies, materials.recipe, materials.device)
-        batch = whole.share(slice(min(process, len(whole.places) - 1), None, processes), materials.device)
-        loss = losses.total(self.losses(batch, columns, progress), batch, materials.recipe)
-        return loss * (process < len(whole.places)) * processes / len(whole.places)
+        start, stop = (len(whole.places) * number // n_parts for number in (part, part + 1))
+        batch = whole.share(slice(start, max(stop, start + 1)), materials.device)  # every process needs some gradient
+        loss = losses.total(self.losses(batch, columns, progress), batch, self.depth_decay / share)
+        return loss * (start < stop) * n_parts / len(whole.places)
 
     def guesses(self, head: Head, batch: Batch, columns: losses.Columns, extra: Any = None) -> Tensor:
         queries = self.materials.queries(head, batch, extra)
         return columns.log_probabilities(head, queries, batch, self.materials.weights)
 
+    def against_target(
+        self, guesses: Tensor, batch: Batch, columns: losses.Columns, entropy_weight: float = 1
+    ) -> Tensor:
+        materials, recipe = self.materials, self.materials.recipe
+        loss = losses.against_target(guesses, columns, batch, recipe, entropy_weight)
+        if not recipe.soft_weight:
+            return loss
+        examples, depths = batch.valid.nonzero().T
+        final = materials.examples.states(batch.places[examples] + depths + 1, [materials.n_layers - 1])[:, 0]
+        soft = losses.against_soft_labels(guesses, columns, final.to(materials.device), materials.weights)
+        return loss + recipe.soft_weight * soft
+
     def losses(self, batch: Batch, columns: losses.Columns, progress: float) -> Tensor:
-        return losses.against_target(self.guesses(self.head, batch, columns), columns, batch, self.materials.recipe)
+        return self.against_target(self.guesses(self.head, batch, columns), batch, columns)
 
 
 class Plain(Stage):
@@ -128,34 +152,41 @@ class SpecStage(Stage):
         spread = float(self.materials.weights.embed(examples.tokens[examples.training[:1024]]).std())
         for name, parameter in self.head.get_submodule("spec").named_parameters():
             yield parameter, {"embedding": 50 * spread, "share": 5.0, "kept": 5.0}.get(name, 0.5)
+        if rate := self.materials.recipe.spec_joint_rate:
+            yield from ((parameter, rate) for parameter, _ in super().trained())
 
-    def forward(self, step: int, progress: float, process: int, processes: int) -> Tensor:
+    def forward(self, step: int, progress: float, part: int, n_parts: int) -> Tensor:
         materials, recipe, embedding = self.materials, self.materials.recipe, self.head.slot
         assert embedding is not None
-        rows, size = materials.examples.training_rows, max(recipe.spec_batch_size, processes)
+        rows, size = materials.examples.training_rows, max(recipe.spec_batch_size, n_parts)
         chosen = [rows[number % len(rows)] for number in range(step * size, (step + 1) * size)]
         batches = [materials.batch(self.head, materials.examples.places(row)) for row in chosen]
         columns = [losses.Columns.choose(batch, materials.frequencies, recipe, materials.device) for batch in batches]
         loss = embedding.new_zeros(())
-        for index in range(process, size, processes):
+        for index in range(part, size, n_parts):
             batch = batches[index].share(slice(None), materials.device)
             slots = materials.slot_states(self._reader, chosen[index], embedding)
-            guesses = self.guesses(self.head, batch, columns[index], slots)
-            loss = loss + losses.total(losses.against_target(guesses, columns[index], batch, recipe), batch, recipe)
-        return loss * processes / (size * recipe.max_new_tokens)
+            # A head that trains along must stay good in the passes that have no slot.
+            for extra in (slots, None) if recipe.spec_joint_rate else (slots,):
+                guesses = self.guesses(self.head, batch, columns[index], extra)
+                own = self.against_target(guesses, batch, columns[index])
+                loss = loss + losses.total(own, batch, self.depth_decay)
+        return loss * n_parts / (size * recipe.max_new_tokens)
 
 
 class Taught(Stage):
-    """DLite's stages, which share a teacher of the same design that also sees a window of earlier states."""
+    """DLite's stages, which share a teacher."""
 
-    def __init__(self, materials: Materials, head: DLiteHead, teacher: DLiteHead, epochs: float) -> None:
+    def __init__(self, materials: Materials, head: DLiteHead, teacher: Teacher, epochs: float) -> None:
         super().__init__(materials, head, epochs)
         self.teacher = teacher
 
     def teacher_guesses(self, batch: Batch, columns: losses.Columns) -> Tensor:
         materials = self.materials
-        history = materials.examples.history(batch.places, materials.layers(self.head), materials.recipe.teacher_window)
-        return self.guesses(self.teacher, batch, columns, tuple(part.to(materials.device) for part in history))
+        histories = materials.examples.histories(
+            batch.places, materials.history_layers, materials.recipe.teacher_window
+        )
+        return self.guesses(self.teacher, batch, columns, histories)
 
     def distillation(self, guesses: Tensor, batch: Batch, columns: losses.Columns) -> Tensor:
         with torch.no_grad():
@@ -165,19 +196,20 @@ class Taught(Stage):
 
 
 class Teach(Taught):
-    name, cost = "teacher", 1.4
+    name, cost = "teacher", 2.0
 
     def trained(self) -> Iterator[tuple[nn.Parameter, float]]:
         return ((parameter, 1.0) for parameter in self.teacher.parameters())
 
     def losses(self, batch: Batch, columns: losses.Columns, progress: float) -> Tensor:
-        return losses.against_target(self.teacher_guesses(batch, columns), columns, batch, self.materials.recipe)
+        guesses, recipe = self.teacher_guesses(batch, columns), self.materials.recipe
+        return self.against_target(guesses, batch, columns, recipe.teacher_entropy_weight)
 
 
 class Distil(Taught):
     """Stage one: a fresh backbone learns to feed the teacher's frozen sequential head."""
 
-    name, cost = "distillation", 1.4
+    name, cost = "distillation", 1.5
 
     def begin(self) -> None:
         self.head.get_submodule("sequential_head").load_state_dict(self.teacher.sequential_head.state_dict())
@@ -196,7 +228,7 @@ class EndToEnd(Taught):
 
     def losses(self, batch: Batch, columns: losses.Columns, progress: float) -> Tensor:
         recipe, guesses = self.materials.recipe, self.guesses(self.head, batch, columns)
-        loss = losses.against_target(guesses, columns, batch, recipe)
+        loss = self.against_target(guesses, batch, columns)
         if progress * recipe.epochs >= recipe.blend_epochs:
             return loss
         share = (1 + math.cos(math.pi * progress * recipe.epochs / recipe.blend_epochs)) / 2
@@ -206,8 +238,14 @@ class EndToEnd(Taught):
 def plan_stages(materials: Materials, head: Head) -> list[Stage]:
     recipe = materials.recipe
     if isinstance(head, DLiteHead) and recipe.teacher_epochs:
-        teacher = copy.deepcopy(head)
+        sample = materials.examples.states(materials.examples.shuffled(0)[:_SAMPLE], materials.history_layers)
+        teacher = Teacher(head, recipe.teacher_window, sample).to(materials.device)
         epochs = {Teach: recipe.teacher_epochs, Distil: recipe.distil_epochs, EndToEnd: recipe.epochs}
-        return [kind(materials, head, teacher, count) for kind, count in epochs.items()]
+        teach, distil, end_to_end = (kind(materials, head, teacher, count) for kind, count in epochs.items())
+        if recipe.teacher_depth_decay is not None:
+            teach.depth_decay = recipe.teacher_depth_decay
+        border = distil.steps / max(1, distil.steps + end_to_end.steps)  # the student's stages share one schedule
+        distil.schedule, end_to_end.schedule = (0.0, border), (border, 1.0)
+        return [teach, distil, end_to_end]
     stages: list[Stage] = [Plain(materials, head, recipe.epochs)]
     return [*stages, SpecStage(materials, head)] if isinstance(head, OwlHead) and head.spec is not None else stages

@@ -17,14 +17,14 @@ from torch import Tensor
 
 
 class StatesFile:
-    """The bf16 tensor `states` [tokens, layers, hidden size] of a file that safetensors has found valid."""
+    """A bf16 tensor [tokens, layers, hidden size] of a file that safetensors has found valid."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, name: str = "states") -> None:
         self._path = path
         with path.open("rb") as file:
             self._stamp = _stamp(file)
             header_bytes = int.from_bytes(file.read(8), "little")
-            entry = json.loads(file.read(header_bytes))["states"]
+            entry = json.loads(file.read(header_bytes))[name]
         if entry["dtype"] != "BF16" or len(entry["shape"]) != 3:
             raise ValueError("its states are not a bf16 tensor of three dimensions")
         self.shape: tuple[int, ...] = tuple(entry["shape"])
@@ -32,6 +32,8 @@ class StatesFile:
 
     def read(self, rows: Tensor) -> Tensor:
         """[rows, layers, hidden size]. Consecutive rows are read together, and a repeated row once."""
+        if not len(rows):
+            return torch.empty(0, *self.shape[1:], dtype=torch.bfloat16)
         distinct, order = np.unique(rows.numpy(), return_inverse=True)
         states = torch.empty(len(distinct), *self.shape[1:], dtype=torch.bfloat16)
         destination = states.view(torch.uint8).flatten(1).numpy()

@@ -14,7 +14,7 @@ from .. import hub
 from .answers import Answer
 from .states_file import StatesFile
 
-FORMAT, VERSION = "hf_specprefill.states", 1
+FORMAT, VERSION = "hf_specprefill.states", 2
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Shard:
     top_tokens: Tensor
     top_probabilities: Tensor
     states: StatesFile
+    prompt_states: StatesFile | None
+    """A row for each token of each prompt but its last, if they were kept for a teacher."""
 
 
 class StateStore:
@@ -36,6 +38,8 @@ class StateStore:
 
     def __init__(self, folder: hub.StrPath, settings: Mapping[str, Any], layers: Sequence[int]) -> None:
         self.folder, self.settings, self.layers = Path(folder), dict(settings), list(layers)
+        self.keeps_prompts = False
+        """Whether the states at the prompts' tokens are stored too."""
         self.shards: list[Shard] = []
         self.seconds = 0.0
         """The time that the target has spent on the shards."""
@@ -45,7 +49,7 @@ class StateStore:
         """Read the folder again, to see what other processes have written."""
         self.shards, self.seconds = [], 0.0
         for path in sorted(self.folder.glob("states-*.safetensors")):
-            header, tensors = hub.read_tensors(path, skip=["states"])
+            header, tensors = hub.read_tensors(path, skip=["states", "prompt_states"])
             hub.check_format(header, FORMAT, VERSION, path)
             changed = [name for name, value in self.settings.items() if header["settings"].get(name) != value]
             if changed or not set(self.layers) <= set(header["layers"]):
@@ -53,10 +57,11 @@ class StateStore:
                     f"{self.folder} holds states made with other {', '.join(changed) or 'layers'}: "
                     "use another work folder, or delete this one"
                 )
-            self.layers = header["layers"]
+            self.layers, self.keeps_prompts = header["layers"], header.get("keeps_prompts", False)
             self.seconds += header["seconds"]
             try:
-                self.shards.append(Shard(**tensors, states=StatesFile(path)))
+                of_prompts = StatesFile(path, "prompt_states") if self.keeps_prompts else None
+                self.shards.append(Shard(**tensors, states=StatesFile(path), prompt_states=of_prompts))
             except (KeyError, TypeError, ValueError) as error:
                 raise ValueError(f"{path} is damaged ({error}): delete it to have it made again") from None
 
@@ -79,9 +84,11 @@ class StateStore:
             "top_probabilities": joined("top_probabilities", torch.float16),
             "states": torch.stack([state for answer in answers for state in answer.states]).bfloat16(),
         }
+        if self.keeps_prompts:
+            tensors["prompt_states"] = torch.cat([part for one in answers for part in one.prompt_states]).bfloat16()
         header = {"format": FORMAT, "format_version": VERSION, "settings": self.settings, "layers": self.layers}
         path = self.folder / f"states-{answers[0].index:09}.safetensors"
-        hub.write_tensors(path, {**header, "seconds": seconds}, tensors)
+        hub.write_tensors(path, {**header, "seconds": seconds, "keeps_prompts": self.keeps_prompts}, tensors)
 
     def answers(self) -> list[tuple[int, list[int], list[int]]]:
         """(index, prompt, answer) of every row, in the order of the shards."""

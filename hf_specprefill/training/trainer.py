@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import math
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +16,39 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from .. import hub
+from ..configs import HeadConfig
+from .progress import Progress
 from .recipe import Recipe
 from .stages import Stage
 
-FORMAT, VERSION = "hf_specprefill.checkpoint", 1
+FORMAT, VERSION = "hf_specprefill.checkpoint", 2
+
+
+# The settings that format 1 lacked. Its runs had no followers, and the defaults of the others.
+_NEWER_SETTINGS = frozenset(
+    """accumulation_steps depth_share examples_per_answer followers soft_weight spec_joint_rate
+    teacher_depth_decay teacher_entropy_weight""".split()  # noqa: SIM905
+)
+
+
+def find_checkpoint(work: Path, method: str, config: HeadConfig, recipe: Recipe, n_tokens: int) -> Path:
+    """A checkpoint is named after all that shaped it, so another recipe neither resumes nor overwrites it.
+
+    A run that was begun in format 1 goes on as it was, for which `config` is changed.
+    """
+
+    def path(left_out: frozenset[str] = frozenset()) -> Path:
+        parts = (config.settings(), asdict(recipe))
+        run = [{name: value for name, value in part.items() if name not in left_out} for part in parts]
+        return work / f"{method}-{hashlib.sha256(json.dumps([*run, n_tokens]).encode()).hexdigest()[:12]}.safetensors"
+
+    are_defaults = all(getattr(recipe, name, None) == getattr(Recipe, name, None) for name in _NEWER_SETTINGS)
+    if are_defaults and path(_NEWER_SETTINGS).exists():
+        config.followers = False
+        return path(_NEWER_SETTINGS)
+    return path()
 
 
 @dataclass
@@ -63,35 +92,51 @@ class Trainer:
         wrapped, optimizer = accelerator.prepare(stage, inner)
         parameters = [parameter for group in inner.param_groups for parameter in group["params"]]
         start, saved = time.monotonic() - position.stage_seconds, position.stage_seconds
-        shown = accelerator.is_main_process
-        with tqdm(desc=f"Training {stage.name}", total=stage.steps, initial=position.step, disable=not shown) as bar:
+        done, note = max(position.step / stage.steps, position.stage_seconds / seconds), ""
+        with Progress(f"Training {stage.name}", done, is_shown=accelerator.is_main_process) as bar:
             while True:
                 # The schedule follows the steps or the clock, whichever is further, and one clock serves all processes.
                 clock = torch.tensor(time.monotonic() - start, device=accelerator.device)
                 position.stage_seconds = float(broadcast(clock))
                 progress = max(position.step / stage.steps, position.stage_seconds / seconds if position.step else 0.0)
+                bar.show(progress, note)
                 if progress >= 1:
                     break
                 if position.stage_seconds - saved > recipe.checkpoint_seconds:
                     self._save(inner)
                     saved = position.stage_seconds
-                rise = min(1.0, (progress + 1 / stage.steps) / max(recipe.warmup, 1e-9))
                 for group in inner.param_groups:
-                    group["lr"] = recipe.learning_rate * group["factor"] * rise * (1 + math.cos(math.pi * progress)) / 2
-                torch.manual_seed(hash((recipe.seed, position.stage, position.step)))
+                    group["lr"] = group["factor"] * self._learning_rate(stage, progress)
                 stage.train()
-                loss = wrapped(position.step, progress, accelerator.process_index, accelerator.num_processes)
-                accelerator.backward(loss)
+                loss = self._accumulate(wrapped, progress)
                 norm = accelerator.clip_grad_norm_(parameters, 1.0)
                 if accelerator.scaler is None and not norm.isfinite():  # a scaler skips such a step itself
                     raise ValueError("training has diverged: lower learning_rate")
                 optimizer.step()
                 optimizer.zero_grad()
                 position.step += 1
-                bar.set_postfix(loss=f"{loss.item():.2f}", refresh=False)
-                bar.update()
+                note = f"step {position.step:,}, loss {loss:.2f}"
         accelerator.unwrap_model(wrapped, keep_fp32_wrapper=False).eval()
         accelerator.free_memory()
+
+    def _learning_rate(self, stage: Stage, progress: float) -> float:
+        """It rises in a line, and falls along a cosine."""
+        first, last = stage.schedule
+        now, next_step = (first + (last - first) * share for share in (progress, progress + 1 / stage.steps))
+        rise = min(1.0, next_step / max(self._recipe.warmup, 1e-9))
+        return self._recipe.learning_rate * rise * (1 + math.cos(math.pi * now)) / 2
+
+    def _accumulate(self, stage: nn.Module, progress: float) -> float:
+        """Add up the gradients of this process's parts of a batch, and return their loss."""
+        accelerator, count, total = self._accelerator, self._recipe.accumulation_steps, 0.0
+        for index in range(count):
+            part, n_parts = accelerator.process_index * count + index, accelerator.num_processes * count
+            torch.manual_seed(hash((self._recipe.seed, self._position.stage, self._position.step)))
+            with nullcontext() if index == count - 1 else accelerator.no_sync(stage):
+                loss = stage(self._position.step, progress, part, n_parts) / count
+                accelerator.backward(loss)
+            total += loss.item()
+        return total
 
     def _optimizer(self, stage: Stage) -> torch.optim.AdamW:
         stage.requires_grad_(False)

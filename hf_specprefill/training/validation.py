@@ -3,72 +3,108 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..decoding.drafting import Drafting
 from ..decoding.planner import plan_fixed
+from ..decoding.speculation import Speculation
 from ..decoding.stats import Stats
-from ..drafters.base import Context, States
+from ..drafters import Context, Drafter, HybridDrafter, States, Target
+from ..drafters.default import default_drafters
 from ..drafters.heads.drafters import HeadDrafter
-from ..drafters.mixture import Mixture
-from ..drafters.target import Target
 from ..drafters.weights import Weights
 from ..kernels.dispatch import choose_backend
+from ..kernels.reference import Top
 from .slots import SlotReader
 from .stages import Materials
 
 TREE_SIZE = 16
 
-Replayed = tuple[list[int], list[int], list[States]]
-"""A prompt, its answer, and the states before each answer token but the last."""
+
+class Replayed(NamedTuple):
+    prompt: list[int]
+    answer: list[int]
+    states: list[States]
+    """Those before each answer token but the last."""
+    top: Top
+    """The target's likeliest tokens before each answer token."""
+
+
+def held_out(drafter: HeadDrafter, materials: Materials) -> list[Replayed]:
+    examples, layers = materials.examples, materials.layers(drafter.head)
+    weights, rows = Weights(materials.model, choose_backend(materials.model, True)), []
+    for row in examples.validation_rows:
+        stored = examples.states(examples.places(row), layers)
+        states = [States(dict(zip(layers, own, strict=True)), weights) for own in stored]
+        rows.append(Replayed(*examples.answers[row][1:], states, examples.top(row)))
+    return rows
 
 
 @torch.no_grad()
 def validate(drafter: HeadDrafter, materials: Materials, target: Target) -> dict[str, dict[str, Any]]:
     """Tokens per pass and acceptance by depth; for OWL, also when every pass is given a [SPEC] state at no cost."""
-    head, examples = drafter.head, materials.examples
-    weights, layers = Weights(materials.model, choose_backend(materials.model, True)), materials.layers(head)
-    reader = None if head.slot is None else SlotReader(materials.model)
-    variants: dict[str, list[Replayed]] = {}
-    for row in examples.validation_rows:
-        _, prompt, answer = examples.answers[row]
-        stored = [dict(zip(layers, own, strict=True)) for own in examples.states(examples.places(row), layers)]
-        variants.setdefault("head", []).append((prompt, answer, [States(own, weights) for own in stored]))
-        if reader is not None and head.slot is not None:
-            slots: Tensor = materials.slot_states(reader, row, head.slot)
-            pairs = zip(stored, slots, strict=True)
-            with_slots = [States(own, weights, (head.slot, {layers[0]: slot[0]})) for own, slot in pairs]
-            variants.setdefault("with a [SPEC] state", []).append((prompt, answer, with_slots))
+    variants = {"head": held_out(drafter, materials)}
+    if (embedding := drafter.head.slot) is not None:
+        reader, (layer,) = SlotReader(materials.model), materials.layers(drafter.head)
+        with_slots = variants["with a [SPEC] state"] = []
+        for number, row in zip(materials.examples.validation_rows, variants["head"], strict=True):
+            pairs = zip(row.states, materials.slot_states(reader, number, embedding), strict=True)
+            states = [replace(own, slot=(embedding, {layer: slot[0]})) for own, slot in pairs]
+            with_slots.append(row._replace(states=states))
     return {
-        name: {"tokens_per_pass": tokens_per_pass(drafter, rows, target), "by_depth": by_depth(drafter, rows, target)}
+        name: {"tokens_per_pass": tokens_per_pass([drafter], rows, target), "by_depth": by_depth(drafter, rows, target)}
         for name, rows in variants.items()
     }
 
 
-def tokens_per_pass(drafter: HeadDrafter, rows: Sequence[Replayed], target: Target) -> float:
+@torch.no_grad()
+def beside_default(drafter: HeadDrafter, materials: Materials, target: Target) -> dict[str, float]:
+    """Tokens per pass of the default drafter, without the head and with it."""
+    rows = held_out(drafter, materials)
+    return {
+        name: tokens_per_pass([*default_drafters(target), *heads], rows, target)
+        for name, heads in (("without", []), ("with", [drafter]))
+    }
+
+
+def tokens_per_pass(
+    drafters: Sequence[Drafter], rows: Sequence[Replayed], target: Target, size: int = TREE_SIZE
+) -> float:
+    """A replay cannot show the drafters what the target would have said after a rejected draft."""
+    (drafter := HybridDrafter(*drafters)).bind(target)
     passes = 0
-    for prompt, answer, states in rows:
-        (source,) = drafter.start(prompt, target)
-        source.slot_gain = 0.0
-        drafting = Drafting([source], Mixture(), prompt, target.vocab_size, Stats())
+    for prompt, answer, states, top in rows:
+        drafting = Speculation(drafter, target).start(prompt, False, Stats())
+        drafting.positions_left = 0  # which leaves no room for slots
         done, path = 0, [0]
         while (done := done + len(path)) < len(answer):
             passes += 1
-            drafting.conclude(path, answer[done - 1], None, None, states[done - 1])
-            plan_fixed(drafting, len(answer) - done - 1, TREE_SIZE)
+            seen = _top_along(path, top, done - len(path), drafting.top_k)
+            drafting.conclude(path, answer[done - 1], seen, None, states[done - 1])
+            plan_fixed([drafting], [len(answer) - done - 1], size)
             path = [0]
             while (child := drafting.tree.child(path[-1], answer[done + len(path) - 1])) is not None:
                 path.append(child)
-    return round(sum(len(answer) for _, answer, _ in rows) / (passes + len(rows)), 3)
+        drafting.close()
+    return round(sum(len(row.answer) for row in rows) / (passes + len(rows)), 3)
+
+
+def _top_along(path: Sequence[int], top: Top, start: int, count: int) -> Top:
+    """The `count` likeliest tokens at each node up to the end of a path, whose root is at `start` in the answer."""
+    tokens: list[Sequence[int]] = [()] * (path[-1] + 1)
+    shares: list[Sequence[float]] = [()] * len(tokens)
+    for place, node in enumerate(path, start):
+        tokens[node], probabilities = top[0][place][:count], top[1][place][:count]
+        shares[node] = [p / sum(probabilities) for p in probabilities]
+    return tokens, shares
 
 
 def by_depth(drafter: HeadDrafter, rows: Sequence[Replayed], target: Target) -> list[float]:
     """How often the first guess is the answer's token, at each depth, given the true tokens before it."""
     right, asked = ([0] * drafter.head.trained_depth for _ in range(2))
-    for prompt, answer, states in rows:
+    for prompt, answer, states, _ in rows:
         (source,) = drafter.start(prompt, target)
         for place, own in enumerate(states):
             source.read(own)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm
+from torch.nn.functional import pad, rms_norm
 
 from ..weights import Weights
 from .tables import BorrowedOutput, Output, Standardiser
@@ -19,7 +19,7 @@ class Step(NamedTuple):
     memory: Tensor
     """[rows, size], for the step after this one."""
     states: Tensor
-    """The target's states as the head has prepared them, [rows or 1, layers, hidden size]."""
+    """The target's states as the head has prepared them, [rows, layers, hidden size]."""
 
 
 class Head(nn.Module):
@@ -55,12 +55,18 @@ class Head(nn.Module):
         """Go on from an earlier step, given the tokens that followed it."""
         raise NotImplementedError
 
-    def unroll(self, states: Tensor, tokens: Tensor, weights: Weights, extra: Any = None) -> Tensor:
-        """The queries [rows, depth, size] along known `tokens` [rows, depth]."""
+    def unroll(
+        self, states: Tensor, tokens: Tensor, weights: Weights, extra: Any = None, counts: Sequence[int] = ()
+    ) -> Tensor:
+        """The queries [rows, depth, size] along known `tokens` [rows, depth].
+
+        With `counts`, only so many rows from the first on reach each depth, and the others' queries are zeros.
+        """
         steps = [self.first(states, tokens[:, 0], weights, extra)]
-        for column in tokens.T[1:]:
-            steps.append(self.next(steps[-1].memory, steps[-1].states, column, weights))
-        return torch.stack([step.query for step in steps], 1)
+        for depth in range(1, tokens.shape[1]):
+            rows = slice(counts[depth] if counts else None)
+            steps.append(self.next(steps[-1].memory[rows], steps[-1].states[rows], tokens[rows, depth], weights))
+        return torch.stack([pad(step.query, (0, 0, 0, len(tokens) - len(step.query))) for step in steps], 1)
 
     def prepare_states(self, states: Tensor) -> Tensor:
         return self.standardise_states(unit(states)) if self.config.borrow else states.float()

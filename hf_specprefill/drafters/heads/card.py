@@ -25,6 +25,13 @@ def _code(text: object) -> str:
     return "`" + re.sub(r"[`|\s]+", " ", str(text)).strip() + "`"
 
 
+def describe_gain(beside_default: dict[str, float]) -> str:
+    without, with_head = beside_default["without"], beside_default["with"]
+    # Running a head takes a few percent of a pass.
+    verdict = f"{with_head / without - 1:.0%} more" if with_head > 1.03 * without else "so the head is unlikely to help"
+    return f"The default drafter gives {without:.2f} tokens a pass, and {with_head:.2f} with this head: {verdict}."
+
+
 def _card(config: HeadConfig, parameters: int) -> str:
     method, target = "OWL" if isinstance(config, OwlConfig) else "DLite", config.base_model_name_or_path
     training = config.training or {}
@@ -55,6 +62,7 @@ def _card(config: HeadConfig, parameters: int) -> str:
             f"{', '.join(f'{100 * share:.1f}' for share in result['by_depth'])} |"
             for name, result in training["acceptance"].items()
         ),
+        *([describe_gain(training["beside_default"])] if "beside_default" in training else []),
         "## Training",
         f"The target's own answers to {training['prompts']:,} prompts of {_code(training['data'])}: "
         f"{training['tokens']:,} tokens. Answering took {training['answer_seconds'] / 3600:.2f} hours and training "

@@ -7,6 +7,7 @@ and every query starts from their sum.
 from __future__ import annotations
 
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,16 +18,18 @@ from ..weights import Weights
 from .base import Head, Step
 from .tables import BorrowedOutput, Output, make_output
 
-History = tuple[Tensor, Tensor]
-"""A teacher's view of earlier positions, the nearest first: states [rows, history, layers, size], and which exist."""
+
+def rotation_at(positions: Tensor, head_dim: int, base: float) -> tuple[Tensor, Tensor]:
+    """The cosines and signed sines [positions, 1, head_dim]."""
+    rates = base ** (-torch.arange(0, head_dim, 2, dtype=torch.float32, device=positions.device) / head_dim)
+    angles = positions[:, None, None] * rates
+    return angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
 
 
 @lru_cache(maxsize=16)
 def _rotation(positions: tuple[int, ...], head_dim: int, base: float, device: torch.device) -> tuple[Tensor, Tensor]:
     with torch.inference_mode(False):  # a later training run may use what a call has cached
-        rates = base ** (-torch.arange(0, head_dim, 2, dtype=torch.float32, device=device) / head_dim)
-        angles = torch.tensor(positions, device=device)[:, None, None] * rates
-        return angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
+        return rotation_at(torch.tensor(positions, device=device), head_dim, base)
 
 
 class Attention(nn.Module):
@@ -132,32 +135,28 @@ class DLiteHead(Head):
     def output(self) -> Output | BorrowedOutput:
         return self.sequential_head.output_proj
 
-    def first(self, states: Tensor, tokens: Tensor, weights: Weights, extra: History | None = None) -> Step:
+    def first(self, states: Tensor, tokens: Tensor, weights: Weights, extra: Any = None) -> Step:
         config, states = self.config, self.prepare_states(states)
         token, context, block = self._inputs(states, tokens, weights)
-        depths = self.layer_depth_embedding.weight[config.target_layer_ids]
-        context, mask = context + depths, None
-        if extra is not None:  # of each earlier position, a teacher sees the last of the layers
-            earlier = self.prepare_states(extra[0].flatten(0, 1))[:, -1].unflatten(0, extra[1].shape)
-            context = torch.cat(
-                [(self.context_projs[-1](earlier) if config.borrow else earlier) + depths[-1], context], 1
-            )
-            mask = pad(extra[1], (0, len(depths) + config.block_size), value=True)[:, None, None]
-        context = self.context_norm(context)
-        rotation = self.rotation(context.shape[1] - len(depths), states.device)
+        context = self.context_norm(context + self.layer_depth_embedding.weight[config.target_layer_ids])
+        masks = self.norm(self.run_layers(context, block, extra))
+        return self._step(pad(masks.flatten(1), (config.sequential_rank, 0)), states, token)
+
+    def run_layers(self, context: Tensor, block: Tensor, extra: Any) -> Tensor:
+        """The outputs [rows, depth, width] of the block's masks."""
+        rotation = self.rotation(block.device)
         for layer in self.layers:  # the last has no use for the anchor's output
-            block = layer(context, block, config.block_size - (layer is self.layers[-1]), rotation, mask)
-        return self._step(pad(self.norm(block).flatten(1), (config.sequential_rank, 0)), states, token)
+            block = layer(context, block, self.config.block_size - (layer is self.layers[-1]), rotation, None)
+        return block
 
     def next(self, memory: Tensor, states: Tensor, tokens: Tensor, weights: Weights) -> Step:
         return self._step(memory, states, self.prepare_tokens(tokens, weights) if self.config.borrow else tokens)
 
-    def rotation(self, history_length: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The cosines and signed sines of a teacher's history, the context and the block."""
+    def rotation(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The cosines and signed sines of the context and the block."""
         config = self.config
         block = range(config.first_position, config.first_position + config.block_size)
-        positions = (*range(-1, -1 - history_length, -1), *(0 for _ in self.target_layers), *block)
-        return _rotation(positions, config.head_dim, config.rope_base, device)
+        return _rotation((*(0 for _ in self.target_layers), *block), config.head_dim, config.rope_base, device)
 
     def _inputs(self, states: Tensor, tokens: Tensor, weights: Weights) -> tuple[Tensor, Tensor, Tensor]:
         """The anchor as the sequential head takes it, the context, and the block."""

@@ -1,4 +1,4 @@
-"""The drafters that hold a trained head."""
+"""The drafters for the heads that this package trains."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from ... import hub
 from ...configs import DLiteConfig, HeadConfig, OwlConfig
-from ..base import LOCK, Needs, Source
-from ..stored import Arrays, StoredDrafter
+from ..base import Needs, Source
+from ..converters import assign_tensors
+from ..stored import Arrays
 from ..target import Target
 from ..weights import Weights
 from .base import Head
@@ -21,34 +22,28 @@ from .card import write_card
 from .dlite import DLiteHead
 from .native import make_runner
 from .owl import OwlHead
-from .runner import Runner
-from .source import HeadSource
+from .runner import Runner, RunnerSource
+from .source import NeuralDrafter, refuse
 
 H = TypeVar("H", bound="HeadDrafter")
 
 _LARGEST_SLOT = 1e3
 
 
-class HeadDrafter(StoredDrafter):
+class HeadDrafter(NeuralDrafter):
     """`head` is the torch module, and `head.config` its config; `config` is the target's, as for every drafter."""
 
     head_class: ClassVar[Any]
     config_class: ClassVar[type[HeadConfig]]
-    _runner: Runner | None = None
 
     def __init__(self, head: Head) -> None:
         if not isinstance(head, self.head_class):
             raise ValueError(f"get a {type(self).__name__} from from_pretrained or train, not a {type(head).__name__}")
         self.head = head
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_runner"}
-
     def bind(self, target: Target) -> None:
         if misfit := _misfit(self.head.config, target):
-            trained_for = self.head.config.base_model_name_or_path or "another model"
-            raise ValueError(f"this head was trained for {trained_for} and does not fit {target.name}: {misfit}")
-        self._runner = None
+            refuse(self.head.config.base_model_name_or_path, target, misfit)
         super().bind(target)
 
     @property
@@ -63,13 +58,10 @@ class HeadDrafter(StoredDrafter):
         return 0.0
 
     def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
-        return [HeadSource(self.drafter_type, self.head, self._runner_for, prompt, self._slot_gain)]
+        return [RunnerSource(self, self.head, prompt, self._slot_gain)]
 
-    def _runner_for(self, weights: Weights) -> Runner:
-        with LOCK:
-            if self._runner is None or self._runner.key != Runner.key_of(weights):
-                self._runner = make_runner(self.head, weights)
-            return self._runner
+    def make_proposer(self, weights: Weights) -> Runner:
+        return make_runner(self.head, weights)
 
     def state(self) -> tuple[dict[str, Any], Arrays]:
         modules = self.head.named_modules()
@@ -82,26 +74,21 @@ class HeadDrafter(StoredDrafter):
 
     @classmethod
     def from_state(cls: type[H], config: dict[str, Any], arrays: Arrays) -> H:
-        return cls.from_tensors(cls.config_class(**config), {name: torch.from_numpy(x) for name, x in arrays.items()})
+        settings = cls.config_class(**{"followers": False, **config})  # format 1 had none
+        return cls.from_tensors(settings, {name: torch.from_numpy(x) for name, x in arrays.items()})
 
     @classmethod
     def from_tensors(cls: type[H], config: HeadConfig, tensors: Mapping[str, Tensor]) -> H:
         with torch.device("meta"):  # so that a damaged config cannot ask for memory
             head = cls.head_class(config)
-        expected = head.state_dict()
-        for name in sorted({*expected, *tensors}):
-            wanted, stored = expected.get(name), tensors.get(name)
-            if wanted is None or stored is None:
-                raise ValueError(f"the tensor {name} is {'missing' if stored is None else 'unexpected'}")
-            if stored.shape != wanted.shape or stored.is_floating_point() != wanted.is_floating_point():
-                raise ValueError(f"the tensor {name} is {[*stored.shape]} {stored.dtype}, not {[*wanted.shape]}")
+        assign_tensors(head, tensors)
+        for name, stored in tensors.items():
             # A slot's keys and values share a pass with real tokens, and no mask stops a NaN.
             if name == "spec.embedding" and not stored.abs().max() < _LARGEST_SLOT:
                 raise ValueError(f"the tensor {name} is not finite, or large enough to overflow")
             if name.endswith(".common") and not 0 <= stored.min() <= stored.max() < config.vocab_size:
                 raise ValueError(f"the tensor {name} holds tokens outside the vocabulary")
-        head.load_state_dict(tensors, assign=True)
-        return cls(head.eval().requires_grad_(False))
+        return cls(head)
 
     def save_pretrained(self, folder: hub.StrPath) -> None:
         """Save the head alone, with a model card. The target is never saved."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,8 +15,10 @@ from ...kernels.operands import operand, optional_operand
 from ...kernels.reference import Top
 from ..weights import Weights
 from .base import Head, Step
+from .candidates import BRANCHES, Candidates, runs
 from .dlite import DLiteHead
-from .runner import BRANCHES, Candidates, Runner
+from .followers import MATCH_LENGTHS
+from .runner import Runner
 
 
 def make_runner(head: Head, weights: Weights) -> Runner:
@@ -27,19 +30,19 @@ def make_runner(head: Head, weights: Weights) -> Runner:
     return Runner(head, weights)
 
 
-def _operands(parts: Any) -> Any:
+def _operands(parts: Any, weights: Weights) -> Any:
     """Tensors and linear layers as the kernels take them, within any dictionaries and lists. Tensors become 2-D."""
     if isinstance(parts, dict):
-        return {name: _operands(part) for name, part in parts.items()}
+        return {name: _operands(part, weights) for name, part in parts.items()}
     if isinstance(parts, list):
-        return [_operands(part) for part in parts]
+        return [_operands(part, weights) for part in parts]
     if isinstance(parts, nn.Linear):
-        return _matrix(parts.weight, parts.bias)
+        return _matrix(parts.weight, parts.bias, weights)
     return operand(torch.atleast_2d(parts).flatten(0, -2).contiguous()) if isinstance(parts, Tensor) else parts
 
 
-def _matrix(weight: Tensor, bias: Tensor | None = None) -> Any:
-    matrix = Matrix.dense(weight, bias)
+def _matrix(weight: Tensor, bias: Tensor | None, weights: Weights) -> Any:
+    matrix = weights.rounded(weight, bias) or Matrix.dense(weight, bias)
     return None if matrix is None else matrix.operand()
 
 
@@ -52,6 +55,7 @@ def _shared_parts(head: Any) -> dict[str, Any]:
         "output": head.output.out,
         "output_norm": head.output.norm.weight,
         "state_shares": head.output.state_shares,
+        "n_bonuses": head.output.n_bonuses,
     }
 
 
@@ -66,7 +70,7 @@ def _owl_parts(head: Any) -> dict[str, Any]:
 
 def _dlite_parts(head: Any) -> dict[str, Any]:
     config, sequential = head.config, head.sequential_head
-    cos, sin = head.rotation(0, head.mask_embedding.device)
+    cos, sin = head.rotation(head.mask_embedding.device)
     return {
         "anchor": head.anchor_proj,
         "contexts": list(head.context_projs),
@@ -99,26 +103,28 @@ class NativeRunner(Runner):
         assert isinstance(weights.backend, NativeBackend)
         config, self._module, is_dlite = head.config, weights.backend.module, isinstance(head, DLiteHead)
         # The native head points into these, so they are held. They are clones, which nothing outside can move.
-        self._parts = _operands(_shared_parts(self.head) | (_dlite_parts if is_dlite else _owl_parts)(self.head))
+        parts = _shared_parts(self.head) | (_dlite_parts if is_dlite else _owl_parts)(self.head)
+        self._parts = _operands(parts, weights)
         self._handle = (self._module.make_dlite if is_dlite else self._module.make_owl)(**self._parts)
-        self._memory_size = config.sequential_rank + head.depth * config.width if is_dlite else 2 * config.width
         output: Any = self.head.output
+        self._memory_size = config.sequential_rank + head.depth * config.width if is_dlite else 2 * config.width
+        self._query_size = config.target_hidden_size + output.n_bonuses
         self._scoring = {
-            "common": _matrix(self.table),
-            **_operands({"forgiven": output.forgiven, "crowding": output.crowding}),
+            "common": _matrix(self.table, None, weights),
+            **_operands({"forgiven": output.forgiven, "crowding": output.crowding}, weights),
         }
 
-    def first(self, states: Tensor, tokens: Tensor, weights: Weights, slot: Tensor | None) -> Step:
-        states, slot = states.float().contiguous(), None if slot is None else slot.float().contiguous()
+    def first(self, states: Tensor, tokens: Tensor, weights: Weights, slots: Tensor | None) -> Step:
+        states, slots = states.float().contiguous(), None if slots is None else slots.float().contiguous()
         return self._step(
-            tokens, weights, torch.empty_like(states), raw_states=operand(states), raw_slot=optional_operand(slot)
+            tokens, weights, torch.empty_like(states), raw_states=operand(states), raw_slots=optional_operand(slots)
         )
 
     def next(self, memory: Tensor, states: Tensor, tokens: Tensor, weights: Weights) -> Step:
         return self._step(tokens, weights, states, memory=operand(memory))
 
     def _step(self, tokens: Tensor, weights: Weights, states: Tensor, **inputs: Any) -> Step:
-        query, memory = (states.new_empty(len(tokens), size) for size in (states.shape[2] + 1, self._memory_size))
+        query, memory = (states.new_empty(len(tokens), size) for size in (self._query_size, self._memory_size))
         self._module.head_step(
             head=self._handle,
             embeddings=operand(weights.embed(tokens)),
@@ -130,12 +136,11 @@ class NativeRunner(Runner):
         )
         return Step(query, memory, states)
 
-    def top(self, query: Tensor, candidates: Candidates) -> Top:
+    def score(self, queries: Tensor, candidates: Sequence[Candidates], followers: list[list[int]] | None) -> Top:
         return self._module.head_top(
-            query=operand(query),
-            rare=_matrix(candidates.table),
-            bias=operand(candidates.bias[None]),
-            seen=optional_operand(None if candidates.seen is None else candidates.seen[None]),
+            query=operand(queries),
+            runs=[(run.stop - run.start, *own.operands) for own, run in runs(candidates)],
+            followers=followers,
             k=min(BRANCHES, len(self.table)),
             n_threads=torch.get_num_threads(),
             **self._scoring,
@@ -146,11 +151,12 @@ class NativeRunner(Runner):
         """Compare two steps on random states with those of the same head in torch."""
         shape = 1, len(self.head.target_layers), self.head.config.target_hidden_size
         states = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
-        tokens, candidates, results = torch.tensor([1], device="cpu"), Candidates(self), []
+        tokens, candidates, results = torch.tensor([1], device="cpu"), [Candidates(self.vocabulary)], []
+        followers = [[0] * len(MATCH_LENGTHS)] if self.head.config.has_followers else None
         for kind in (Runner, NativeRunner):
             first = kind.first(self, states, tokens, weights, None)
             second = kind.next(self, first.memory, first.states, tokens, weights)
-            probabilities = states.new_tensor(kind.top(self, second.query, candidates)[1])
+            probabilities = states.new_tensor(kind.score(self, second.query, candidates, followers)[1])
             results.append((first.query, second.query, probabilities))
-        # The native step rounds to bf16 in other places, and has a quicker GELU.
+        # The native step has rounded weights, and a quicker GELU.
         return all(torch.dist(ours, expected) <= 0.2 * expected.norm() for expected, ours in zip(*results, strict=True))

@@ -27,7 +27,7 @@ class ShiftedNorm(nn.RMSNorm):
 
 
 class Spec(nn.Module):
-    """All that the [SPEC] token adds. It is trained after the rest, which therefore works without it."""
+    """All that the [SPEC] token adds. The rest of the head also works without it."""
 
     def __init__(self, config: OwlConfig) -> None:
         super().__init__()
@@ -78,7 +78,8 @@ class OwlHead(Head):
         step = self._cell(gates + self.spec.up(self.spec.down(spec_state)), None, states, tokens, weights)
         if not self.config.borrow:
             return step
-        return step._replace(query=self.spec.kept * step.query + pad(self.spec.share * spec_state, (0, 1)))
+        guess = pad(self.spec.share * spec_state, (0, step.query.shape[1] - spec_state.shape[1]))
+        return step._replace(query=self.spec.kept * step.query + guess)
 
     def next(self, memory: Tensor, states: Tensor, tokens: Tensor, weights: Weights) -> Step:
         state, cell = memory.chunk(2, -1)

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ...configs import DLiteConfig, OwlConfig
-from ..converters import Config, ReadWeights, register
+from ..converters import Config, ReadWeights, family_of_architectures, register, text_family
 from .drafters import DLiteDrafter, HeadDrafter, OwlDrafter
 
 GATES = ("forget", "input", "output", "cell")
@@ -33,7 +30,7 @@ def _arctic(config: Config, read_weights: ReadWeights) -> HeadDrafter:
         spec_rank=0,
         width=int(width),
         base_model_name_or_path=config.get("base_model_name_or_path") or "",
-        target_model_type=_family_of_architectures(config.get("base_model_archs") or []),
+        target_model_type=family_of_architectures(config.get("base_model_archs") or []),
         target_hidden_size=config["input_hidden_dim"],
         **{name: config[name] for name in ("vocab_size", "n_predict", "scale_input", "tie_lstm_embs")},
     )
@@ -71,7 +68,7 @@ def _dlite(config: Config, read_weights: ReadWeights) -> HeadDrafter:
     head_config = DLiteConfig(
         borrow=False,
         width=config["hidden_size"],
-        target_model_type=_text_family(transformers.CONFIG_MAPPING[model_type]) if is_known else None,
+        target_model_type=text_family(transformers.CONFIG_MAPPING[model_type]) if is_known else None,
         target_hidden_size=config["hidden_size"],
         base_model_name_or_path=f"a model of {config['num_target_layers']} layers of width {config['hidden_size']}",
         num_key_value_heads=config.get("num_key_value_heads") or config["num_attention_heads"],
@@ -112,17 +109,3 @@ def _rotary_scale(rope: Config, config: Config, head: DLiteConfig) -> float:
     if not head.block_size * (rates - plain_rates).abs().max() <= _ROTARY_TOLERANCE:
         raise ValueError(f"its rope_type is {rope_type} and changes the angles within a block, which is not supported")
     return scale
-
-
-def _family_of_architectures(architectures: Any) -> str | None:
-    """The model type of the named classes, if those that transformers knows are all of one family."""
-    if not isinstance(architectures, list):
-        raise ValueError(f"base_model_archs must be a list of class names, not {architectures!r}")
-    known = [name for name in architectures if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()]
-    families = {_text_family(getattr(transformers, name).config_class) for name in known}
-    return families.pop() if len(families) == 1 else None
-
-
-def _text_family(config_class: Any) -> str | None:
-    """The model type of a config's text model, or None for a wrapper that takes any text model."""
-    return getattr(config_class.sub_configs.get("text_config", config_class), "model_type", None)

@@ -1,8 +1,7 @@
-"""A head made ready to draft on one device, and the tokens that it chooses among."""
+"""OWL and DLite made ready to draft on one device."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from functools import partial
 
@@ -11,109 +10,131 @@ from torch import Tensor, nn
 
 from ...kernels.layout import upload
 from ...kernels.reference import Top, TorchBackend
+from ..base import States
+from ..neural import Node, Path
 from ..weights import Weights
+from . import followers
 from .base import Head, Step
+from .candidates import Candidates, Vocabulary, as_tokens, likeliest, runs
+from .source import HeadProposer, HeadSource, NeuralDrafter, converted
 from .tables import BorrowedOutput
 
-BRANCHES = 10
 
-_EMPTY = -1e4  # the bias of a place that holds no token
+class RunnerSource(HeadSource):
+    prepared: Tensor
+    """The target's states at the root, as the head has prepared them."""
+
+    def __init__(self, drafter: NeuralDrafter, head: Head, prompt: Sequence[int], slot_gain: float) -> None:
+        super().__init__(drafter, prompt, head.depth, head.config.vocab_size)
+        self._slot, self.slot_gain = head.slot, slot_gain
+        self._text = followers.as_text(prompt[-followers.WINDOW :])
+
+    def read(self, states: States) -> None:
+        super().read(states)
+        if states.slot is not None and states.slot[0] is not self._slot:
+            self.slot_gain = 0.0  # another head's embedding fills the slots
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        super().extend(tokens)
+        self._text = (self._text + followers.as_text(tokens))[-followers.WINDOW :]
+
+    @property
+    def slot_state(self) -> Tensor | None:
+        """The final hidden state of the head's own [SPEC] token, if the root had one after it."""
+        slot = self.states.slot
+        return slot[1][max(slot[1])] if slot is not None and slot[0] is self._slot else None
+
+    def followers(self, path: Path) -> list[int]:
+        """The followers of the text that ends with this path. They become candidates if they are not."""
+        text = self._text + followers.as_text(path)
+        found = followers.followers(text, len(text))
+        self.candidates.add(
+            [token for token in found if token >= 0 and token not in self.candidates.recent], self.states.weights
+        )
+        return found
 
 
 def _multiply(backend: TorchBackend, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     return backend.linear(x.to(weight.dtype), weight, bias).float()
 
 
-class Runner:
+class Runner(HeadProposer):
     """A copy of a head whose matrices are narrow and run on the call's kernels. All else is fp32."""
 
     @torch.no_grad()
     def __init__(self, head: Head, weights: Weights) -> None:
-        self.key, self.device, self.dtype = self.key_of(weights), weights.device, weights.dtype
-        converted: dict[int, object] = {id(head.config): head.config}
-        for module in head.modules():
-            dtype = self.dtype if isinstance(module, nn.Linear | nn.Embedding) else torch.float32
-            for parameter in module.parameters(recurse=False):
-                converted[id(parameter)] = nn.Parameter(parameter.to(self.device, dtype, copy=True).contiguous(), False)
-            for buffer in module.buffers(recurse=False):
-                converted[id(buffer)] = buffer.to(
-                    self.device, torch.float32 if buffer.is_floating_point() else None, copy=True
-                )
-        self.head = copy.deepcopy(head, converted).eval()
-        self.multiply = partial(_multiply, weights.backend)
+        super().__init__(weights)
+        dtype, config = weights.dtype, head.config
+
+        def convert(module: nn.Module, parameter: Tensor) -> Tensor:
+            return parameter.to(dtype if isinstance(module, nn.Linear | nn.Embedding) else torch.float32, copy=True)
+
+        self.head, self._multiply = converted(head, convert, self.device), partial(_multiply, weights.backend)
         for module in self.head.modules():
             if isinstance(module, nn.Linear):
-                vars(module)["forward"] = partial(self.multiply, module.weight, module.bias)
-        output = self.head.output
-        self.tokens: Sequence[int]
+                vars(module)["forward"] = partial(self._multiply, module.weight, module.bias)
+        output, common = self.head.output, list(range(config.vocab_size))
         if isinstance(output, BorrowedOutput):
-            table, self.bias = output.rows(output.common.long(), weights)
-            self.table, self.tokens = table.to(self.dtype).contiguous(), output.common.tolist()
-            self.places = {token: place for place, token in enumerate(self.tokens)}
+            table, bias = output.rows(output.common.long(), weights)
+            self.table, common = table.to(dtype).contiguous(), output.common.tolist()
         else:
-            self.table, self.tokens, self.places = output.weight, range(len(output.weight)), {}
-            self.bias = torch.zeros(len(self.table), dtype=torch.float32, device=self.device)
+            self.table, bias = output.weight, torch.zeros(len(common), dtype=torch.float32, device=self.device)
+        n_recent = config.recent_tokens if config.borrow else 0
+        self.vocabulary = Vocabulary(common, bias, n_recent, config.vocab_size, self.table.shape[1], dtype, output.rows)
 
-    @staticmethod
-    def key_of(weights: Weights) -> tuple[object, ...]:
-        return weights.device, weights.dtype, weights.backend.name
+    @torch.no_grad()
+    def top(self, nodes: Sequence[Node]) -> Top:
+        weights, candidates = nodes[0].source.states.weights, [source.candidates for source, _ in nodes]
+        queries = self._later_queries(nodes, weights) if nodes[0].path else self._root_queries(nodes, weights)
+        places = None
+        if self.head.config.has_followers:
+            found = [source.followers(path) for source, path in nodes]
+            places = [[own.recent.get(token, -1) for token in row] for own, row in zip(candidates, found, strict=True)]
+        return as_tokens(self.score(queries, candidates, places), candidates)
 
-    def first(self, states: Tensor, tokens: Tensor, weights: Weights, slot: Tensor | None) -> Step:
-        return self.head.first(states, tokens, weights, slot)
+    def _root_queries(self, roots: Sequence[Node], weights: Weights) -> Tensor:
+        sources = [source for source, _ in roots]
+        if len({source.slot_state is None for source in sources}) > 1:  # the first step differs with a slot
+            return torch.cat([self._root_queries([root], weights) for root in roots])
+        last = max(sources[0].states.layers)
+        layers = [last if layer < 0 else layer for layer in self.head.target_layers]
+        states = torch.stack([source.states.layers[layer].to(self.device) for source in sources for layer in layers])
+        slots = None
+        if sources[0].slot_state is not None:
+            slots = torch.stack([source.slot_state.to(self.device) for source in sources])[:, None]
+        tokens = upload([source.newest for source in sources], self.device)
+        step = self.first(states.view(len(sources), len(layers), -1), tokens, weights, slots)
+        for source, memory, prepared in zip(sources, step.memory.unbind(), step.states.unbind(), strict=True):
+            source.memories[()], source.prepared = memory, prepared
+        return step.query
+
+    def _later_queries(self, nodes: Sequence[Node], weights: Weights) -> Tensor:
+        memories = torch.stack([source.memories[path[:-1]] for source, path in nodes])
+        states = torch.stack([source.prepared for source, _ in nodes])
+        step = self.next(memories, states, upload([path[-1] for _, path in nodes], self.device), weights)
+        for (source, path), memory in zip(nodes, step.memory.unbind(), strict=True):
+            source.memories[path] = memory
+        return step.query
+
+    def first(self, states: Tensor, tokens: Tensor, weights: Weights, slots: Tensor | None) -> Step:
+        return self.head.first(states, tokens, weights, slots)
 
     def next(self, memory: Tensor, states: Tensor, tokens: Tensor, weights: Weights) -> Step:
         return self.head.next(memory, states, tokens, weights)
 
-    def top(self, query: Tensor, candidates: Candidates) -> Top:
-        """The places of each query's likeliest candidates, and their probabilities. The host waits for the device."""
-        vector = query[:, : self.table.shape[1]]
-        products, seen = self.multiply(self.table, None, vector), candidates.seen
-        if seen is not None:
-            products = torch.cat([products, self.multiply(candidates.table, None, vector)], -1)
-            seen = upload(seen, self.device, seen.dtype)
-        logits = self.head.output.finish(products, query, candidates.bias, seen)
-        probabilities, places = logits.softmax(-1).topk(min(BRANCHES, len(self.table)))
-        return places.tolist(), probabilities.tolist()
-
-
-class Candidates:
-    """One row's candidates: the runner's tokens, and a fixed number of places for rarer ones that have occurred."""
-
-    def __init__(self, runner: Runner) -> None:
-        config, self._common = runner.head.config, len(runner.tokens)
-        self._runner, self._capacity = runner, config.recent_tokens if config.borrow else 0
-        self._recent: dict[int, int] = {}  # token -> its place among the candidates, the oldest first
-        self._rare = [0] * self._capacity
-        self._free = list(range(self._common, self._common + self._capacity))
-        self.table = runner.table.new_zeros(self._capacity, runner.table.shape[1])
-        self.bias = torch.cat([runner.bias, runner.bias.new_full((self._capacity,), _EMPTY)])
-        self.seen = torch.zeros_like(self.bias, device="cpu") if self._capacity else None
-
-    def add(self, tokens: Sequence[int], weights: Weights) -> None:
-        if self.seen is None:
-            return
-        runner, seen = self._runner, self.seen.numpy()
-        known = runner.head.config.vocab_size
-        rare: dict[int, int | None] = {}  # the places that change, and the tokens that then hold them
-        for token in tokens:
-            place = self._recent.pop(token, None)
-            if place is None and 0 <= token < known:
-                if len(self._recent) == self._capacity:
-                    seen[left := self._recent.pop(next(iter(self._recent)))] = 0
-                    if left >= self._common:
-                        self._free.append(left)
-                        rare[left] = None
-                if (place := runner.places.get(token)) is None:
-                    place = self._free.pop()
-                    rare[place] = self._rare[place - self._common] = token
-            if place is not None:
-                self._recent[token], seen[place] = place, 1
-        if emptied := [place for place, token in rare.items() if token is None]:
-            self.bias[emptied] = _EMPTY
-        if filled := {place: token for place, token in rare.items() if token is not None}:
-            places, new = upload([[*filled], [*filled.values()]], runner.device)
-            rows, self.bias[places] = runner.head.output.rows(new, weights)
-            self.table[places - self._common] = rows.to(runner.dtype)
-
-    def tokens_at(self, places: Sequence[int]) -> list[int]:
-        return [self._runner.tokens[at] if at < self._common else self._rare[at - self._common] for at in places]
+    def score(self, queries: Tensor, candidates: Sequence[Candidates], followers: list[list[int]] | None) -> Top:
+        """The places of each query's likeliest candidates, and their probabilities. `followers` are places too."""
+        vectors = queries[:, : self.table.shape[1]]
+        products = self._multiply(self.table, None, vectors)
+        if not self.vocabulary.n_recent:
+            return likeliest(products + self.vocabulary.bias)
+        rare = torch.cat([self._multiply(own.table, None, vectors[run]) for own, run in runs(candidates)])
+        seen = torch.stack([own.seen for own in candidates if own.seen is not None])
+        logits = self.head.output.finish(
+            torch.cat([products, rare], 1),
+            queries,
+            torch.stack([own.bias for own in candidates]),
+            upload(seen, self.device, seen.dtype),
+            None if followers is None else upload(followers, self.device),
+        )
+        return likeliest(logits)

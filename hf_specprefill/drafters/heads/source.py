@@ -1,106 +1,105 @@
-"""Growing a head's guesses along the tree that the planner asks about."""
+"""What all heads share: a proposer that is made on first use, and a row's candidates and steps so far."""
 
 from __future__ import annotations
 
-import heapq
-import math
-from bisect import bisect
+import copy
 from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ...kernels.layout import upload
-from ..base import Context, Guess, Source, States
+from ...engine.view import View
+from ..neural import NeuralSource, Path, Proposer
+from ..stored import Arrays, StoredDrafter
+from ..target import Target
 from ..weights import Weights
-from .base import Head, Step
-from .runner import Candidates, Runner
+from .candidates import Candidates, Vocabulary
 
-# The mixture is linear in the root of what it is given, so it is given (1 + log(p) / LOG_RANGE)², and works on log(p).
-LOG_RANGE = 8.0
-DOUBTS = (0.04, 0.12, 0.25, 0.45)  # bounds on the probability of all other tokens, which tell kinds of guess apart
+M = TypeVar("M", bound=nn.Module)
 
-_UNLIKELY = 0.04  # a node less likely than this is expanded only if the planner asks for it
-_TAIL = 8  # tokens of the prompt that are searched for each recent token
+_TAIL = 8192  # tokens at the end of a prompt in which recent tokens are looked for
 
 
-class HeadSource(Source):
-    def __init__(
-        self, name: str, head: Head, runner: Callable[[Weights], Runner], prompt: Sequence[int], slot_gain: float
-    ) -> None:
-        self.name, self._head, self._make_runner, self.slot_gain = name, head, runner, slot_gain
-        self._depth, self._vocab_size = head.depth, head.config.vocab_size
-        self._unseen = list(prompt[-_TAIL * head.config.recent_tokens - 1 :])
-        self._states: States | None = None
-        self._candidates: Candidates | None = None
-        self._nodes: dict[Context, tuple[Tensor, Guess]] = {}  # by drafted path
-        self._frontier: list[tuple[float, Context]] = []
+class HeadProposer(Proposer):
+    vocabulary: Vocabulary
 
-    def read(self, states: States) -> None:
-        self._states = states
-        if states.slot is not None and states.slot[0] is not self._head.slot:
-            self.slot_gain = 0.0  # another head's embedding fills the slots
+    def __init__(self, weights: Weights) -> None:
+        self.device = weights.device
+        self.width = 4 if self.device.type == "cpu" else 16
+
+
+class HeadSource(NeuralSource):
+    proposer: HeadProposer
+    candidates: Candidates
+
+    def __init__(self, drafter: NeuralDrafter, prompt: Sequence[int], depth: int, vocab_size: int) -> None:
+        super().__init__(drafter.drafter_type, drafter.proposer_for, depth, vocab_size)
+        self._unseen = list(prompt[-_TAIL:])
+        self.memories: dict[Path, Tensor] = {}
+        """What the step at each node of the current tree has left for the steps at its children."""
 
     def extend(self, tokens: Sequence[int]) -> None:
+        super().extend(tokens)
         self._unseen += tokens
-        self._nodes, self._frontier = {}, []
+        self.memories = {}
 
     @torch.no_grad()
     def prepare(self, most: int) -> None:
-        states, self._states = self._states, None
-        if states is None or not self._is_known(newest := self._unseen[-1]):
-            return
-        self._weights = states.weights
-        if self._candidates is None:
-            self._runner = self._make_runner(self._weights)
-            self._candidates = Candidates(self._runner)
-        self._candidates.add(self._unseen, self._weights)
-        self._unseen = []
-        device, last = self._runner.device, max(states.layers)
-        layers = [last if layer < 0 else layer for layer in self._head.target_layers]
-        tapped = torch.stack([states.layers[layer].to(device) for layer in layers])[None]
-        slot = None
-        if states.slot is not None and states.slot[0] is self._head.slot:
-            slot = states.slot[1][last].to(device)[None, None]
-        step = self._runner.first(tapped, upload([newest], device), self._weights, slot)
-        self._prepared = step.states
-        self._record([(-1.0, ())], step)
+        super().prepare(most)
+        if self.is_ready:
+            if "candidates" not in vars(self):
+                self.candidates = Candidates(self.proposer.vocabulary)
+            self.candidates.add(self._unseen, self.states.weights)
+            self._unseen = []
 
-    def guess(self, context: Context, depth: int) -> Sequence[Guess]:
-        path = context[len(context) - depth :]
-        if path not in self._nodes:
-            if depth >= self._depth or path[:-1] not in self._nodes or not self._is_known(path[-1]):
-                return []
-            self._expand(path)
-        return [self._nodes[path][1]]
 
-    def _is_known(self, token: int) -> bool:
-        return token < self._vocab_size  # a fine-tune may have added tokens
+class NeuralDrafter(StoredDrafter):
+    """A drafter with a head. It keeps one proposer, for the device, dtype and kernels of the latest call."""
 
-    @torch.no_grad()
-    def _expand(self, path: Context) -> None:
-        """Step to `path`, and to the likeliest other nodes with it: a few rows cost a step no more than one."""
-        chosen = {path: next((reach for reach, other in self._frontier if other == path), -2 * _UNLIKELY)}
-        while self._frontier and len(chosen) < (3 if self._runner.device.type == "cpu" else 16):
-            reach, other = heapq.heappop(self._frontier)
-            if other not in self._nodes:
-                chosen[other] = reach
-        memory = torch.stack([self._nodes[other[:-1]][0] for other in chosen])
-        tokens = upload([other[-1] for other in chosen], self._runner.device)
-        step = self._runner.next(memory, self._prepared, tokens, self._weights)
-        self._record([(reach, other) for other, reach in chosen.items()], step)
+    _ready: tuple[tuple[Any, ...], Any] | None = None
 
-    def _record(self, nodes: Sequence[tuple[float, Context]], step: Step) -> None:
-        """`nodes` holds each one's negated probability and its path."""
-        assert self._candidates is not None
-        best = self._runner.top(step.query, self._candidates)
-        for (reach, path), memory, places, probabilities in zip(nodes, step.memory, *best, strict=True):
-            likely = [p for p in probabilities if p > math.exp(-LOG_RANGE)]
-            tokens = self._candidates.tokens_at(places[: len(likely)])
-            kind = 10 * min(len(path), 3) + bisect(DOUBTS, 1 - sum(likely))
-            scaled = [(1 + math.log(p) / LOG_RANGE) ** 2 for p in likely]
-            self._nodes[path] = memory, (kind, tokens, scaled)
-            if len(path) + 1 < self._depth:
-                for token, p in zip(tokens, likely, strict=True):
-                    if -reach * p > _UNLIKELY:
-                        heapq.heappush(self._frontier, (reach * p, (*path, token)))
+    def make_proposer(self, weights: Weights) -> HeadProposer:
+        """The proposer must not keep `weights`, which would keep the model alive."""
+        raise NotImplementedError
+
+    def proposer_for(self, weights: Weights) -> Any:
+        key, ready = (weights.device, weights.model.dtype, weights.backend.name), self._ready
+        if ready is None or ready[0] != key:
+            with torch.no_grad():
+                ready = self._ready = key, self.make_proposer(weights)
+        return ready[1]
+
+    def bind(self, target: Target) -> None:
+        self._ready = None
+        super().bind(target)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_ready"}
+
+    def state(self) -> tuple[dict[str, Any], Arrays]:
+        raise ValueError(f"a {type(self).__name__} cannot be saved: load it from its own checkpoint again")
+
+
+def converted(module: M, convert: Callable[[nn.Module, Tensor], Tensor], device: torch.device) -> M:
+    """A copy of a module on a device, in eval mode, whose parameters have gone through `convert`."""
+    memo: dict[int, object] = {}
+    for inner in module.modules():
+        if "config" in vars(inner):
+            memo[id(inner.config)] = inner.config
+        for parameter in inner.parameters(recurse=False):
+            memo[id(parameter)] = nn.Parameter(convert(inner, parameter.detach().to(device)).contiguous(), False)
+        for buffer in inner.buffers(recurse=False):
+            memo[id(buffer)] = buffer.to(device, copy=True)
+    return copy.deepcopy(module, memo).eval()
+
+
+def give_kernels(view: View, weights: Weights, *, but: nn.Module | None = None) -> None:
+    """Run the linear layers of a head's view on the call's kernels, apart from the one that shares `but`'s weight."""
+    for module in view.copies:
+        if type(module) is nn.Linear and module.weight is not getattr(but, "weight", None):
+            view.replace_forward(module, weights.linear(module.weight, module.bias))
+
+
+def refuse(head: str, target: Target, reason: str) -> NoReturn:
+    raise ValueError(f"this head was trained for {head or 'another model'} and does not fit {target.name}: {reason}")

@@ -8,6 +8,7 @@ from torch.nn.functional import rms_norm, silu
 
 from ...configs import HeadConfig
 from ..weights import Weights
+from .followers import MATCH_LENGTHS
 
 _DIRECTIONS = 32
 _WHITENING = 0.35  # 0.5 would level the strongest directions fully
@@ -57,7 +58,9 @@ class Output(nn.Linear):
     def rows(self, tokens: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
         return self.weight[tokens], self.weight.new_zeros(len(tokens))
 
-    def finish(self, products: Tensor, query: Tensor, bias: Tensor, seen: Tensor | None) -> Tensor:
+    def finish(
+        self, products: Tensor, query: Tensor, bias: Tensor, seen: Tensor | None, followers: Tensor | None
+    ) -> Tensor:
         return products + bias
 
 
@@ -73,7 +76,8 @@ class BorrowedOutput(nn.Module):
     def __init__(self, width: int, config: HeadConfig, n_layers: int) -> None:
         super().__init__()
         hidden = config.target_hidden_size
-        self._output_dims = [hidden, n_layers, 1, 1]
+        self.n_bonuses = 1 + len(MATCH_LENGTHS) * config.has_followers
+        self._output_dims = [hidden, n_layers, 1, self.n_bonuses]
         self.up, self.down = nn.Linear(width, 2 * width, bias=False), nn.Linear(width, width, bias=False)
         self.norm = nn.RMSNorm(width, eps=1e-6)
         self.out = nn.Linear(width, sum(self._output_dims))
@@ -87,7 +91,7 @@ class BorrowedOutput(nn.Module):
         self.register_buffer("common", torch.arange(min(config.draft_vocab_size, config.vocab_size), dtype=torch.int32))
 
     def query(self, latent: Tensor, states: Tensor, embedded: Tensor) -> Tensor:
-        """[rows, hidden size + 1]: a vector to multiply with `rows`, then the bonus of tokens that have occurred."""
+        """A vector to multiply with `rows`, then the bonus of tokens that have occurred, and that of each follower."""
         gate, value = self.up(rms_norm(latent, latent.shape[-1:], eps=1e-6)).chunk(2, -1)
         latent = self.norm(latent + self.down(silu(gate) * value))
         vector, state_share, token_share, bonus = self.out(latent).split(self._output_dims, -1)
@@ -99,12 +103,21 @@ class BorrowedOutput(nn.Module):
         rows = self.standardise(weights.output_rows(tokens)[:, None])[:, 0]
         return rows * rows.shape[1] ** -0.5, self.token_bias[tokens]
 
-    def finish(self, products: Tensor, query: Tensor, bias: Tensor, seen: Tensor | None) -> Tensor:
-        """Logits from the products of queries and rows. `seen` is 1 for the tokens that have occurred, else 0."""
+    def finish(
+        self, products: Tensor, query: Tensor, bias: Tensor, seen: Tensor | None, followers: Tensor | None
+    ) -> Tensor:
+        """Logits from the products [queries, tokens] of queries and rows.
+
+        `seen` is 1 for the tokens that have occurred, else 0. `followers` holds their columns, or -1 for none.
+        """
         if seen is None:
             return products + bias
-        bonus = query[..., -1:] + 2 - self.crowding * seen.sum(-1, keepdim=True).log1p()
-        return torch.addcmul(products + bias, seen, bonus - self.forgiven * bias)
+        bonuses = query[:, -self.n_bonuses :]
+        bonus = bonuses[:, :1] + 2 - self.crowding * seen.sum(-1, keepdim=True).log1p()
+        logits = torch.addcmul(products + bias, seen, bonus - self.forgiven * bias)
+        if followers is None:
+            return logits
+        return logits.scatter_add_(1, followers.clamp(min=0), ((bonuses[:, 1:] + 0.5) * (followers >= 0)).to(logits))
 
 
 def make_output(width: int, config: HeadConfig, n_layers: int) -> Output | BorrowedOutput:

@@ -33,7 +33,8 @@ inline Shared read_shared(Value parts, Index n_states, Index width) {
     shared.tokens = read_standardiser(parts["standardise_tokens"], 1, hidden_size);
     shared.up = read_projection(parts["output_up"], 2 * width, width);
     shared.down = read_projection(parts["output_down"], width, width);
-    shared.out = read_projection(parts["output"], hidden_size + n_states + 2, width);
+    shared.n_bonuses = parts["n_bonuses"].integer(1, 64);
+    shared.out = read_projection(parts["output"], hidden_size + n_states + 1 + shared.n_bonuses, width);
     shared.norm = read_parameter(parts["output_norm"], 1, width);
     shared.state_shares = read_parameter(parts["state_shares"], n_states, hidden_size);
     return shared;
@@ -128,16 +129,16 @@ PyObject* py_head_step(Value arguments) {
         step.embeddings = embeddings.as<float>({ANY, hidden_size});
         step.count = embeddings.shape[0];
         if (arguments["memory"].is_none()) {
-            require(step.count == 1, "the first step", "takes one row");
-            step.raw_states = Tensor(arguments["raw_states"]).as<float>({1, n_states, hidden_size});
+            step.raw_states = Tensor(arguments["raw_states"]).as<float>({step.count, n_states, hidden_size});
             if (has_spec)
-                step.raw_slot = (float*)optional_tensor(arguments["raw_slot"], Format::F32, {1, 1, hidden_size});
+                step.raw_slots =
+                    (float*)optional_tensor(arguments["raw_slots"], Format::F32, {step.count, 1, hidden_size});
         } else {
             step.memory = Tensor(arguments["memory"]).as<float>({step.count, network.memory_size()});
         }
-        step.states = Tensor(arguments["states"]).as<float>({1, n_states, hidden_size});
+        step.states = Tensor(arguments["states"]).as<float>({step.count, n_states, hidden_size});
         step.new_memory = Tensor(arguments["new_memory"]).as<float>({step.count, network.memory_size()});
-        step.query = Tensor(arguments["query"]).as<float>({step.count, hidden_size + 1});
+        step.query = Tensor(arguments["query"]).as<float>({step.count, network.shared.query_size()});
         WithoutGil unlocked;
         run_step(network, step);
     };
@@ -145,23 +146,42 @@ PyObject* py_head_step(Value arguments) {
     return none();
 }
 
-// The arguments are `query`, `k` and the fields of `Candidates`.
+// `parts` holds the fields of `Run` in their order.
+inline Run read_run(Value parts, const Projection& common) {
+    Run run{};
+    run.count = parts.at(0).integer(1, INT32_MAX);
+    if (!parts.at(3).is_none()) {
+        run.rare = read_projection(parts.at(1), ANY, common.columns);
+        run.seen = read_parameter(parts.at(3), 1, common.rows + run.rare.rows);
+    }
+    run.bias = read_parameter(parts.at(2), 1, common.rows + run.rare.rows);
+    return run;
+}
+
+// The arguments are `query`, `k` and the fields of `Scoring`. `followers` has a list for each query, or is None.
 PyObject* py_head_top(Value arguments) {
     const Parameter query = read_parameter(arguments["query"], ANY, ANY);
-    Candidates candidates{};
-    candidates.common = read_projection(arguments["common"], ANY, query.columns - 1);
-    if (!arguments["seen"].is_none()) {
-        candidates.rare = read_projection(arguments["rare"], ANY, query.columns - 1);
-        candidates.seen = read_parameter(arguments["seen"], 1, candidates.common.rows + candidates.rare.rows);
+    Scoring scoring{};
+    scoring.common = read_projection(arguments["common"], ANY, ANY);
+    scoring.forgiven = read_parameter(arguments["forgiven"], 1, 1);
+    scoring.crowding = read_parameter(arguments["crowding"], 1, 1);
+    const Index n_followers = query.columns - scoring.common.columns - 1;
+    require(n_followers >= 0, "query", "has the wrong shape");
+    Index n_queries = 0;
+    for (Index i = 0; i < arguments["runs"].size(); i++) {
+        const Run& run = scoring.runs.emplace_back(read_run(arguments["runs"].at(i), scoring.common));
+        require(n_queries + run.count <= query.rows, "runs", "have more queries than there are");
+        for (Index end = n_queries + run.count; n_queries < end; n_queries++)
+            for (Index j = 0; j < n_followers; j++)
+                scoring.followers.push_back(
+                    arguments["followers"].at(n_queries).at(j).integer(-1, run.bias.columns - 1));
     }
-    candidates.bias = read_parameter(arguments["bias"], 1, candidates.common.rows + candidates.rare.rows);
-    candidates.forgiven = read_parameter(arguments["forgiven"], 1, 1);
-    candidates.crowding = read_parameter(arguments["crowding"], 1, 1);
-    TopTable best(query.rows, arguments["k"].integer(1, candidates.bias.columns));
+    require(n_queries == query.rows, "runs", "leave out some queries");
+    TopTable best(query.rows, arguments["k"].integer(1, scoring.common.rows));
     const int n_threads = read_threads(arguments);
     {
         WithoutGil unlocked;
-        best_candidates(candidates, Rows(query.data, query.rows, query.columns), n_threads, best.k,
+        best_candidates(scoring, Rows(query.data, query.rows, query.columns), n_threads, best.k,
                         best.probabilities.data(), best.indices.data());
     }
     return best.to_python();

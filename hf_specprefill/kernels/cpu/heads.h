@@ -26,13 +26,16 @@ struct Shared {
     Standardiser states, tokens;
     Projection up, down, out;
     Parameter norm, state_shares;
+    Index n_bonuses;
+
+    Index query_size() const { return state_shares.columns + n_bonuses; }
 };
 
-// One step's inputs and results. The first step has one row, and fills in `states` where later ones read them.
+// One step's inputs and results. The first step fills in `states`, where later ones read them.
 struct Step {
     int n_threads;
     Index count;
-    const float *embeddings, *raw_states, *raw_slot, *memory;
+    const float *embeddings, *raw_states, *raw_slots, *memory;
     float *states, *new_memory, *query;
 };
 
@@ -41,21 +44,21 @@ inline Rows make_query(const Shared& h, const Step& s, Rows latent, const Rows& 
     const Rows both = h.up(normalised(latent), s.n_threads);
     latent = latent + h.down(mapped(both.columns(0, width), silu) * both.columns(width, width), s.n_threads);
     const Rows out = h.out(normalised(latent, h.norm), s.n_threads);
-    Rows query(s.count, hidden + 1);
+    Rows query(s.count, h.query_size());
     for (Index r = 0; r < s.count; r++) {
         const float* shares = out[r] + hidden;
         add_scaled(query[r], out[r], hidden, 2);
         for (Index l = 0; l < layers; l++)
             for (Index i = 0; i < hidden; i++)
-                query[r][i] += (shares[l] + 4 * h.state_shares[l][i]) * s.states[l * hidden + i];
+                query[r][i] += (shares[l] + 4 * h.state_shares[l][i]) * s.states[(r * layers + l) * hidden + i];
         add_scaled(query[r], token[r], hidden, shares[layers]);
-        query[r][hidden] = shares[layers + 1];
+        std::copy_n(shares + layers + 1, h.n_bonuses, query[r] + hidden);
     }
     return query;
 }
 
-inline Rows prepare_states(const Shared& h, const float* raw) {
-    return h.states(normalised(Rows(raw, h.states.mean.rows, h.states.mean.columns)));
+inline Rows prepare_states(const Shared& h, const float* raw, Index count) {
+    return h.states(normalised(Rows(raw, count * h.states.mean.rows, h.states.mean.columns)));
 }
 
 struct Owl {
@@ -71,11 +74,11 @@ inline void run_step(const Owl& h, const Step& s) {
     const Rows token = h.shared.tokens(Rows(s.embeddings, s.count, hidden)), embedded = h.embedding(token, s.n_threads);
     Rows gates(0, 0), slot(0, 0), cell(s.count, width);
     if (s.raw_states) {
-        const Rows states = prepare_states(h.shared, s.raw_states);
+        const Rows states = prepare_states(h.shared, s.raw_states, s.count);
         states.copy_to(s.states);
         gates = h.first(states, s.n_threads);
-        if (s.raw_slot) {
-            slot = prepare_states(h.shared, s.raw_slot);
+        if (s.raw_slots) {
+            slot = prepare_states(h.shared, s.raw_slots, s.count);
             gates = gates + h.spec_up(h.spec_down(slot, s.n_threads), s.n_threads);
         }
     } else {
@@ -94,9 +97,11 @@ inline void run_step(const Owl& h, const Step& s) {
     cell = mapped(gate(0), sigmoid) * cell + mapped(gate(1), sigmoid) * activated(gate(3), h.cell_norm, h.cell_shift);
     const Rows state = mapped(gate(2), sigmoid) * activated(cell, h.state_norm, h.state_shift);
     beside(state, cell).copy_to(s.new_memory);
-    make_query(h.shared, s, state, token).copy_to(s.query);
-    for (Index i = 0; slot.count && i <= hidden; i++)
-        s.query[i] = h.spec_kept[0][0] * s.query[i] + (i < hidden ? h.spec_share[0][i] * slot[0][i] : 0);
+    Rows query = make_query(h.shared, s, state, token);
+    for (Index r = 0; r < slot.count; r++)
+        for (Index i = 0; i < query.size; i++)
+            query[r][i] = h.spec_kept[0][0] * query[r][i] + (i < hidden ? h.spec_share[0][i] * slot[r][i] : 0);
+    query.copy_to(s.query);
 }
 
 struct DLiteLayer {
@@ -115,69 +120,81 @@ struct DLite {
     Index memory_size() const { return latent.rows + masks.rows * masks.columns; }
 };
 
-// What the last `count` of `inputs` gather from all of them.
-inline Rows block_attention(const DLite& h, const DLiteLayer& layer, const Rows& inputs, Index count, int n_threads) {
-    const Index size = layer.query_norm.columns;
+// Each of `n_blocks` has the same number of rows in `inputs`. This is what its last `count` gather from all of them.
+inline Rows block_attention(const DLite& h, const DLiteLayer& layer, const Rows& inputs, Index n_blocks, Index count,
+                            int n_threads) {
+    const Index size = layer.query_norm.columns, length = inputs.count / n_blocks;
     auto rotated = [&](const Rows& heads, const Parameter& norm) {
         const Rows x = normalised(heads, norm, h.epsilon);
         Rows y(x.count, x.size);
-        for (Index r = 0, position = inputs.count - x.count; r < x.count; r++, position++)
+        for (Index r = 0, each = x.count / n_blocks; r < x.count; r++) {
+            const Index position = length - each + r % each;
             for (Index first = 0; first < x.size; first += size)
                 for (Index i = 0, other = size / 2; i < size; i++, other = other + 1 < size ? other + 1 : 0)
                     y[r][first + i] = x[r][first + i] * h.cos[position][i] + x[r][first + other] * h.sin[position][i];
+        }
         return y;
     };
-    const Rows queries = rotated(layer.query(inputs.last(count), n_threads), layer.query_norm);
+    const Rows queries = rotated(layer.query(inputs.last_of_each(n_blocks, count), n_threads), layer.query_norm);
     const Rows keys = rotated(layer.key(inputs, n_threads), layer.key_norm), values = layer.value(inputs, n_threads);
-    Rows mixed(count, queries.size);
-    std::vector<float> scores(inputs.count);
-    for (Index r = 0; r < count; r++)
-        for (Index head = 0; head < queries.size / size; head++) {
+    Rows mixed(queries.count, queries.size);
+    std::vector<float> scores(length);
+    for (Index r = 0; r < queries.count; r++)
+        for (Index head = 0, first = r / count * length; head < queries.size / size; head++) {
             const Index query_offset = head * size, key_offset = head / (queries.size / keys.size) * size;
-            for (Index j = 0; j < inputs.count; j++)
-                scores[j] = dot(queries[r] + query_offset, keys[j] + key_offset, size) / std::sqrt(size);
+            for (Index j = 0; j < length; j++)
+                scores[j] = dot(queries[r] + query_offset, keys[first + j] + key_offset, size) / std::sqrt(size);
             float peak = *std::max_element(scores.begin(), scores.end()), total = 0;
             for (float& score : scores) {
                 score = std::exp(score - peak);
                 total += score;
             }
-            for (Index j = 0; j < inputs.count; j++)
-                add_scaled(mixed[r] + query_offset, values[j] + key_offset, size, scores[j] / total);
+            for (Index j = 0; j < length; j++)
+                add_scaled(mixed[r] + query_offset, values[first + j] + key_offset, size, scores[j] / total);
         }
     return layer.output(mixed, n_threads);
 }
 
-// The outputs of the block's masks, side by side in one row.
-inline Rows dlite_block(const DLite& h, const Rows& states, const Rows& token, int n_threads) {
-    const Index width = h.masks.columns, layers = h.layers.size();
+// For each token, the outputs of its block's masks side by side. `states` has a row for each token and tapped layer.
+inline Rows dlite_blocks(const DLite& h, const Rows& states, const Rows& token, int n_threads) {
+    const Index n_blocks = token.count, n_states = h.depths.rows, width = h.masks.columns, layers = h.layers.size();
     const float epsilon = h.epsilon;
-    Rows start = h.anchor(token, n_threads), context(h.depths[0], states.count, width);
-    for (Index l = 0; l < states.count; l++) {
-        const Rows projected = h.contexts[l](Rows(states[l], 1, states.size), n_threads);
-        add_scaled(context[l], projected[0], width);
-        add_scaled(start[0], projected[0], width, 1 / std::sqrt(states.count));
+    Rows start = h.anchor(token, n_threads), context(states.count, width);
+    for (Index l = 0; l < n_states; l++) {
+        const Rows projected =
+            h.contexts[l](states.reshaped(n_blocks).columns(l * states.size, states.size), n_threads);
+        for (Index b = 0; b < n_blocks; b++) {
+            add_scaled(context[b * n_states + l], h.depths[l], width);
+            add_scaled(context[b * n_states + l], projected[b], width);
+            add_scaled(start[b], projected[b], width, 1 / std::sqrt(n_states));
+        }
     }
-    context = normalised(context, h.context_norm, epsilon);
-    Rows block = above(Rows(1, width), Rows(h.masks[0], h.masks.rows, width));
-    for (Index r = 0; r < block.count; r++) add_scaled(block[r], start[0], width);
+    context = normalised(context, h.context_norm, epsilon).reshaped(n_blocks);
+    const Index block_size = 1 + h.masks.rows;
+    Rows block(n_blocks * block_size, width);
+    for (Index r = 0; r < block.count; r++) {
+        add_scaled(block[r], start[r / block_size], width);
+        if (r % block_size) add_scaled(block[r], h.masks[r % block_size - 1], width);
+    }
     for (Index l = 0; l < layers; l++) {
         const DLiteLayer& layer = h.layers[l];
-        const Index count = block.count - (l == layers - 1);
-        const Rows inputs = above(context, normalised(block, layer.input_norm, epsilon));
-        block = block.last(count) + block_attention(h, layer, inputs, count, n_threads);
+        const Index count = block_size - (l == layers - 1);
+        const Rows inputs = beside(context, normalised(block, layer.input_norm, epsilon).reshaped(n_blocks))
+                                .reshaped(n_blocks * (n_states + block_size));
+        block = block.last_of_each(n_blocks, count) + block_attention(h, layer, inputs, n_blocks, count, n_threads);
         const Rows x = normalised(block, layer.mlp_norm, epsilon);
         block = block + layer.down(mapped(layer.gate(x, n_threads), silu) * layer.up(x, n_threads), n_threads);
     }
-    return Rows(normalised(block, h.norm, epsilon)[0], 1, block.count * width);
+    return normalised(block, h.norm, epsilon).reshaped(n_blocks);
 }
 
 inline void run_step(const DLite& h, const Step& s) {
     const Index width = h.masks.columns, rank = h.latent.rows, size = h.memory_size();
     Rows token = h.shared.tokens(Rows(s.embeddings, s.count, h.anchor.columns)), memory(0, 0);
     if (s.raw_states) {
-        const Rows states = prepare_states(h.shared, s.raw_states);
+        const Rows states = prepare_states(h.shared, s.raw_states, s.count);
         states.copy_to(s.states);
-        memory = beside(Rows(1, rank), dlite_block(h, states, token, s.n_threads));
+        memory = beside(Rows(s.count, rank), dlite_blocks(h, states, token, s.n_threads));
     } else {
         memory = Rows(s.memory, s.count, size);
     }
@@ -195,36 +212,54 @@ inline void run_step(const DLite& h, const Step& s) {
     make_query(h.shared, s, h.latent(beside(state, hidden), s.n_threads), token).copy_to(s.query);
 }
 
-// The tokens that a head chooses among: its common ones, then a row's rare ones. `seen` may be absent.
-struct Candidates {
-    Projection common, rare;
-    Parameter bias, seen, forgiven, crowding;
+// `count` consecutive queries, and the candidates of their sequence beyond the common ones. `seen` may be absent.
+struct Run {
+    Index count;
+    Projection rare;
+    Parameter bias, seen;
 };
 
+struct Scoring {
+    Projection common;
+    Parameter forgiven, crowding;
+    std::vector<Run> runs;
+    std::vector<Index> followers;  // for each query and each bonus after its first, a place or -1
+};
+
+// Write the places of a row's `k` largest logits, and their probabilities among all of them.
+inline void likeliest(const float* row, Index size, Index k, float* probabilities, int64_t* places) {
+    top(row, size, k, probabilities, places);
+    const float peak = row[places[0]];
+    Vec total = {};
+    Index i = 0;
+    for (; i + LANES <= size; i += LANES) total += exponential(load(row + i) - peak);
+    float all = sum(total);
+    for (; i < size; i++) all += std::exp(row[i] - peak);
+    for (Index j = 0; j < k; j++) probabilities[j] = probabilities[j] > 0 ? std::exp(row[places[j]] - peak) / all : 0;
+}
+
 // For each query, the places of the `k` likeliest candidates and their probabilities.
-inline void best_candidates(const Candidates& c, const Rows& query, int n_threads, Index k, float* probabilities,
+inline void best_candidates(const Scoring& s, const Rows& query, int n_threads, Index k, float* probabilities,
                             int64_t* places) {
-    const Rows vector = query.columns(0, query.size - 1);
-    Rows logits =
-        c.seen.data ? beside(c.common(vector, n_threads), c.rare(vector, n_threads)) : c.common(vector, n_threads);
-    const Index size = logits.size;
-    const float *bias = c.bias[0], *seen = c.seen[0];
-    const float crowding = seen ? c.crowding[0][0] * std::log1p(dot(seen, seen, size)) : 0, forgiven = c.forgiven[0][0];
-    for (Index r = 0; r < query.count; r++, probabilities += k, places += k) {
-        const float bonus = query[r][query.size - 1] + 2 - crowding;
-        float* row = logits[r];
-        add_scaled(row, bias, size);
-        if (seen)
-            for (Index i = 0; i < size; i++) row[i] += seen[i] * (bonus - forgiven * bias[i]);
-        top(row, size, k, probabilities, places);
-        const float peak = row[places[0]];
-        Vec total = {};
-        Index i = 0;
-        for (; i + LANES <= size; i += LANES) total += exponential(load(row + i) - peak);
-        float all = sum(total);
-        for (; i < size; i++) all += std::exp(row[i] - peak);
-        for (Index j = 0; j < k; j++)
-            probabilities[j] = probabilities[j] > 0 ? std::exp(row[places[j]] - peak) / all : 0;
+    const Index hidden = s.common.columns, n_followers = s.followers.size() / query.count;
+    const Rows vectors = query.columns(0, hidden), common = s.common(vectors, n_threads);
+    Index r = 0;
+    for (const Run& run : s.runs) {
+        Rows logits(common[r], run.count, common.size);
+        const float *bias = run.bias[0], *seen = run.seen[0], forgiven = s.forgiven[0][0];
+        if (seen) logits = beside(logits, run.rare(Rows(vectors[r], run.count, hidden), n_threads));
+        const Index size = logits.size;
+        const float crowding = seen ? s.crowding[0][0] * std::log1p(dot(seen, seen, size)) : 0;
+        for (float* row = logits[0]; row < logits[run.count]; row += size, r++) {
+            const float *bonuses = query[r] + hidden, bonus = bonuses[0] + 2 - crowding;
+            add_scaled(row, bias, size);
+            if (seen)
+                for (Index i = 0; i < size; i++) row[i] += seen[i] * (bonus - forgiven * bias[i]);
+            for (Index j = 0; j < n_followers; j++)
+                if (const Index place = s.followers[r * n_followers + j]; place >= 0)
+                    row[place] += bonuses[1 + j] + 0.5f;
+            likeliest(row, size, k, probabilities + r * k, places + r * k);
+        }
     }
 }
 

@@ -30,7 +30,11 @@ struct Rows {
         for (Index r = 0; r < count; r++) std::copy_n((*this)[r] + first, width, part[r]);
         return part;
     }
-    Rows last(Index rows) const { return Rows((*this)[count - rows], rows, size); }
+    Rows reshaped(Index rows) const { return Rows(values.data(), rows, count * size / rows); }
+    // The last few rows of each of `n_groups` equal groups.
+    Rows last_of_each(Index n_groups, Index rows) const {
+        return reshaped(n_groups).columns((count / n_groups - rows) * size, rows * size).reshaped(n_groups * rows);
+    }
     void copy_to(float* to) const { std::copy(values.begin(), values.end(), to); }
 };
 
@@ -38,12 +42,6 @@ inline Rows beside(const Rows& left, const Rows& right) {
     Rows both(left.count, left.size + right.size);
     for (Index r = 0; r < left.count; r++) std::copy_n(right[r], right.size, std::copy_n(left[r], left.size, both[r]));
     return both;
-}
-
-inline Rows above(Rows upper, const Rows& lower) {
-    upper.values.insert(upper.values.end(), lower.values.begin(), lower.values.end());
-    upper.count += lower.count;
-    return upper;
 }
 
 inline float dot(const float* a, const float* b, Index size) {
@@ -83,7 +81,7 @@ inline Rows normalised(Rows x, const Parameter& weight = {}, float epsilon = 1e-
     return x;
 }
 
-// A linear layer in bf16. `data` is null for one that is absent.
+// A linear layer that takes its inputs in bf16. `data` is null for one that is absent.
 struct Projection : Matrix {
     Rows operator()(const Rows& x, int n_threads) const {
         const Index size = x.values.size();
