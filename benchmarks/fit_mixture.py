@@ -87,7 +87,7 @@ def replay(rows: list[Any], drafter: sp.Drafter, target: Target) -> Iterator[Exa
                 end = len(row["prompt"]) + step
                 context = tuple(text[max(0, end - CONTEXT) : end])
                 yield (
-                    [(source.prior or source.name, source.guess(context, step - done)) for source in sources],
+                    [(source.mixture_prior or source.name, source.guess(context, step - done)) for source in sources],
                     text[end],
                 )
             for source in sources:

@@ -23,6 +23,7 @@ from hf_specprefill.decoding import drafting
 from hf_specprefill.drafters import Target
 from hf_specprefill.drafters.base import LOCK
 from hf_specprefill.drafters.heads.cached import CachedProposer
+from hf_specprefill.integration.install import attachment_of
 
 HEADS = sorted(path.name for path in GOLDEN.glob("eagle3_*"))
 
@@ -90,6 +91,11 @@ def test_specforges_format_borrows_the_embedding_and_numbers_outputs(tmp_path, i
         ({"speculators_model_type": "dflash"}, {}, "only eagle3 is supported, not dflash"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, {}, "use_aux_hidden_state"),
         ({"intermediate_size": 25}, {}, r"down_proj.weight is \[32, 24\]"),
+        ({"num_attention_heads": 0}, {}, "num_attention_heads must be"),
+        ({"num_key_value_heads": 3}, {}, "must divide"),
+        ({"head_dim": 10**8}, {}, "head_dim must be"),
+        ({"rms_norm_eps": "small"}, {}, "rms_norm_eps"),
+        ({"hidden_act": "nope"}, {}, "hidden_act 'nope' is unknown"),
         ({}, {"mask_hidden": torch.zeros(3)}, "mask_hidden is unexpected"),
         ({}, {"d2t": torch.full((40,), 60)}, "outside the vocabulary"),
     ],
@@ -152,6 +158,16 @@ def test_the_heads_state_is_reused_with_the_prefix(monkeypatch, kept):
             assert model.generate(text, **options).equal(stock(model, input_ids=text, max_new_tokens=10))
         assert sp.last_stats(model).reused_tokens >= min(kept, 39) - 1
         assert_proposals_follow_from_stock_states(seen, drafter, model)
+
+
+def test_a_text_beyond_the_limit_keeps_as_much_as_fits_with_the_head():
+    # A token has 16 floats of keys and as many of values in each of 8 + 1 layers, and a code in both states.
+    model, text, limit = target(), prompt(100), 60 * (9 * 32 * 4 + 16)
+    sp.enable(model, plain_head(), prefix_cache=limit)
+    for _ in range(2):
+        model.generate(text, max_new_tokens=2)
+    assert sp.last_stats(model).reused_tokens == 59
+    assert attachment_of(model).prefixes.nbytes <= limit
 
 
 def test_a_head_that_has_rested_catches_up(monkeypatch):

@@ -1,5 +1,7 @@
 """Gemma 4's assistants, against transformers' own generator."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -133,3 +135,19 @@ def test_another_target_is_refused_by_name(make, reason):
         sp.enable(make(), sp.Gemma4Drafter(assistant_for(shrunk_model("gemma4_text"))))
     with pytest.raises(ValueError, match="takes a Gemma 4 assistant"):
         sp.Gemma4Drafter(make())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"centroid_intermediate_top_k": 21}, "centroid_intermediate_top_k must be"),
+        ({"backbone_hidden_size": 10**9}, "post_projection.weight is"),
+        ({"num_centroids": "many"}, "num_centroids"),
+    ],
+)
+def test_a_damaged_config_is_refused(change, message, tmp_path):
+    clusters = {"use_ordered_embeddings": True, "num_centroids": 20, "centroid_intermediate_top_k": 3}
+    assistant_for(shrunk_model("gemma4_text"), **clusters).save_pretrained(tmp_path)
+    (path := tmp_path / "config.json").write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ValueError, match=f"cannot be loaded.*{message}"):
+        sp.Gemma4Drafter.from_pretrained(tmp_path)

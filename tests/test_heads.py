@@ -201,10 +201,10 @@ def test_followers_are_those_of_the_latest_matches(text, expected):
 @pytest.mark.parametrize("make", [owl, dlite])
 def test_a_row_gets_the_same_drafts_in_a_batch_and_through_a_wrapper(model, make):
     class Wrapper(sp.Source):
-        """Written for the first release, which had no batched proposals."""
+        """It passes on only the methods of the first release, which had no batched proposals."""
 
         def __init__(self, inner):
-            self.name, self.prior = inner.name, "head"
+            self.name, self.mixture_prior = inner.name, "head"
             self.read, self.extend, self.prepare, self.guess = inner.read, inner.extend, inner.prepare, inner.guess
 
     def roots(rows, wrap):

@@ -14,9 +14,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import hf_specprefill as sp
 from hf_specprefill.compat.versions import HAS_RECURRENT_SEAMS
+from hf_specprefill.drafters import Needs
 from hf_specprefill.drafters.heads.candidates import Candidates
 from hf_specprefill.drafters.heads.trimmed import TrimmedOutput
 from hf_specprefill.drafters.weights import Weights
+from hf_specprefill.integration.install import attachment_of
 
 pytestmark = pytest.mark.skipif(not HAS_RECURRENT_SEAMS, reason="needs transformers 5.27")
 
@@ -41,8 +43,8 @@ def outside_head(model):
     with torch.no_grad():
         for parameter, value in zip(model.parameters(), own, strict=True):
             parameter.copy_(value)
-        for parameter in head.layers.parameters():
-            parameter.add_(torch.randn_like(parameter), alpha=0.15)
+        for parameter in head.layers.parameters():  # transformers leaves the experts uninitialised
+            parameter.copy_(0.15 * torch.randn_like(parameter) + (parameter if parameter.ndim == 1 else 0))
     if is_qwen:
         del text.num_mtp_layers, text.mtp_layer_types
     return head
@@ -246,3 +248,60 @@ def test_a_trimmed_output_scores_the_first_and_recent_tokens_unless_the_text_is_
     logits = model.lm_head(hidden).detach().masked_fill(torch.tensor([t not in scored for t in range(300)]), -torch.inf)
     for *guess, expected in zip(*output.top(hidden, [candidates] * 2, weights), logits, strict=True):
         assert_guess(guess, expected)
+
+
+def drafted_by_head(model, **options):
+    """Require stock's tokens, and count the head's drafts."""
+    call = {**tiny_inputs(7), "max_new_tokens": 6}
+    assert model.generate(**call, **options, tree_size=12).equal(stock(model, **call))
+    assert sp.last_stats(model).fallback is None
+    return sp.last_stats(model).by_drafter.get("mtp", sp.DraftCounts()).drafted
+
+
+def test_the_automatic_head_follows_a_model_that_changes(qwen):
+    assert drafted_by_head(sp.enable(qwen))
+    qwen.resize_token_embeddings(340, mean_resizing=False)
+    qwen.lm_head.weight.data[300:] = 3 * qwen.lm_head.weight.data[:40]
+    assert drafted_by_head(qwen)
+    assert drafted_by_head(qwen.double())
+
+
+def test_the_automatic_head_gives_up_where_it_cannot_run(qwen, tmp_path):
+    (drafter := sp.load_drafter(qwen)).save_pretrained(tmp_path / "drafter")
+    qwen.save_pretrained(tmp_path / "tuned")
+    tuned = AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    assert not drafted_by_head(sp.enable(tuned, tmp_path / "drafter"))
+    assert drafted_by_head(sp.enable(tuned, drafter))  # the head that is already loaded fits a fine-tune
+    assert not drafted_by_head(sp.enable(tiny_model(), drafter))
+    assert drafted_by_head(sp.enable(qwen, drafter))
+    assert not drafted_by_head(qwen, assistant_model=sp.load_drafter(qwen, own_head=False))
+
+
+def test_the_head_is_found_under_adapters_on_the_tables(qwen):
+    from peft import LoraConfig, get_peft_model
+
+    adapted = get_peft_model(qwen, LoraConfig(target_modules=["lm_head", "embed_tokens"], init_lora_weights=False))
+    sp.enable(adapted.eval())
+    assert drafted_by_head(qwen)
+
+
+def test_drafters_that_are_loaded_for_each_call_share_the_heads_state(qwen):
+    text = tiny_inputs(40)["input_ids"]
+    sp.enable(qwen, None)
+    for _ in range(3):
+        text = qwen.generate(text, max_new_tokens=4, assistant_model=sp.load_drafter(qwen))
+    (entry,) = attachment_of(qwen).prefixes._entries
+    (head,) = entry.kept.heads.values()
+    assert sp.last_stats(qwen).reused_tokens > 0
+    assert head.length == entry.kept.length - 1
+
+
+def test_a_wrapper_that_asks_only_for_layers_gets_no_drafts_from_the_head(qwen):
+    class Wrapper(sp.Drafter):
+        needs = Needs(frozenset({3}))
+
+        def start(self, prompt, target):
+            return inner.start(prompt, target)
+
+    inner = sp.load_drafter(qwen)
+    assert not drafted_by_head(sp.enable(qwen, Wrapper()))

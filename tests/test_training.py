@@ -176,16 +176,18 @@ def test_accumulated_parts_train_what_a_whole_batch_does(model, kind, recipe, tm
     assert_same_weights(whole, parts, 1e-3)
 
 
-def test_soft_labels_are_the_targets_whole_distribution(model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("divisor", [1, 8])
+def test_soft_labels_are_the_targets_whole_distribution(divisor, tmp_path, monkeypatch):
+    model = tiny_model("granite", logits_scaling=divisor)
     labelled, soft = [], losses.against_soft_labels
 
     def watch(stage, guesses, batch, columns):
-        labelled.append(batch.top_tokens[batch.valid][:, 0])
+        labelled.append((batch.top_tokens[batch.valid], batch.top_probabilities[batch.valid]))
         return against_target(stage, guesses, batch, columns)
 
     def check(guesses, columns, final_states, weights):
         logits = model.lm_head(final_states.float())
-        assert (logits.argmax(-1) == labelled[-1]).float().mean() > 0.95
+        torch.testing.assert_close(logits.gather(1, labelled[-1][0]).softmax(-1), labelled[-1][1], atol=0.02, rtol=0)
         exact, flat = (soft((scale * logits).log_softmax(-1), columns, final_states, weights) for scale in (1, 0.8))
         assert (exact < flat).all()
         labelled.append(None)
@@ -196,7 +198,7 @@ def test_soft_labels_are_the_targets_whole_distribution(model, tmp_path, monkeyp
     monkeypatch.setattr(losses, "against_soft_labels", check)
     train(model, "dlite", tmp_path / "head", soft_weight=1, sampled_tokens=0, max_steps=1, depth_share=0.5)
     assert labelled[-1] is None
-    assert 64 < len(labelled[0]) <= 64 + 32 + 16
+    assert 64 < len(labelled[0][0]) <= 64 + 32 + 16
 
 
 def test_a_head_with_followers_learns_to_copy(model, tokenizer, tmp_path, monkeypatch):

@@ -67,15 +67,15 @@ class Drafting:
     ) -> None:
         self._mixture, self.vocab_size, self._stats = mixture, vocab_size, stats
         self._ledgers: dict[str, Ledger] = {}
-        self._neural: list[tuple[Ledger, NeuralSource]] = []
+        self.neural: list[tuple[Ledger, NeuralSource]] = []
         for source in sources:
             name = source.name if source.name not in self._ledgers else f"{source.name}#{len(self._ledgers)}"
             ledger = self._ledgers[name] = Ledger(name, source)
             with LOCK:
-                mixture.introduce(name, getattr(source, "prior", None) or source.name)
+                mixture.introduce(name, getattr(source, "mixture_prior", None) or source.name)
             if isinstance(source, NeuralSource):
                 source.is_batched = True
-                self._neural.append((ledger, source))
+                self.neural.append((ledger, source))
         self.positions_left = sys.maxsize
         """How many positions the model has after that of the newest token."""
         self._tail: Context = tuple(prompt[-CONTEXT:])
@@ -111,7 +111,7 @@ class Drafting:
         """The neural sources that have yet to guess after `path`, if `gain` tokens are worth their time."""
         return [
             (ledger, source)
-            for ledger, source in self._neural
+            for ledger, source in self.neural
             if len(path) < self._max_depth
             and not ledger.resting
             and gain > ledger.proposal_price

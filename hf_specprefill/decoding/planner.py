@@ -53,7 +53,7 @@ def plan(
     best, best_sizes = _MARGIN * expected / costs[size], list(sizes)
     frontier = _Frontier(rows, chain, worth)
     while size < limit:
-        floor = min((best * costs[min(size + more, limit)] - expected) / more for more in _HORIZONS)
+        floor = min([(best * costs[min(size + more, limit)] - expected) / more for more in _HORIZONS])
         if (chance := frontier.best_chance(floor)) <= max(floor, 0):
             break
         sizes[frontier.take()] += 1
@@ -94,7 +94,8 @@ class _Frontier:
             (-weight, index, 0, 0, weight, None) for index, weight in enumerate(self._worth)
         ]
         heapq.heapify(self._heap)
-        propose((row, (), math.inf) for row in rows)
+        if roots := [(row, (), math.inf) for row in rows if row.neural]:
+            propose(roots)
 
     def _offer(self, row: int, parent: int, rank: int, reach: float, children: list[tuple[float, int]]) -> None:
         while rank < len(children) and not 0 <= children[rank][1] < self._rows[row].vocab_size:
@@ -115,7 +116,7 @@ class _Frontier:
             elif children is not None:
                 return -negative_chance
             else:
-                if awaiting := row.awaiting(row.path_to(node), reach * _CONFIDENT - floor):
+                if row.neural and (awaiting := row.awaiting(row.path_to(node), reach * _CONFIDENT - floor)):
                     self._propose(floor, max(source.proposer.width for _, source in awaiting))
                 heapq.heappop(self._heap)
                 self._offer(index, node, 0, reach, row.expand(node))

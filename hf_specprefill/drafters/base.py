@@ -73,7 +73,7 @@ class Source:
     """One drafter's state for one row of one call."""
 
     name: str = "custom"
-    prior: str | None = None  # the built-in source whose starting weights it gets in the mixture, if not its namesake
+    mixture_prior: str | None = None  # the built-in source whose starting weights it gets, if not its namesake
     top_k: int = 0  # how many of the target's top tokens `observe` needs; 0 if it is not to be called
     exclusive: bool = False  # whether it never guesses in the same pass as another source
     slot_gain: float = 0.0  # tokens that a slot's state would add to the pass after this one; inf asks for all slots

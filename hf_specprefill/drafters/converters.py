@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -48,8 +49,8 @@ def load(source: hub.StrPath, **hub_options: Any) -> Drafter | None:
         return convert(config, lambda: _read_weights(source, hub_options))
     except KeyError as error:
         raise ValueError(f"{source} cannot be loaded: {error} is missing") from None
-    except (ValueError, TypeError, AttributeError, RuntimeError) as error:
-        raise ValueError(f"{source} cannot be loaded: {error}") from None
+    except (ValueError, TypeError, AttributeError, RuntimeError, ArithmeticError, StrictDataclassError) as error:
+        raise ValueError(f"{source} cannot be loaded: {' '.join(str(error).split())}") from None
 
 
 def assign_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
@@ -60,7 +61,9 @@ def assign_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         if wanted is None or stored is None:
             raise ValueError(f"the tensor {name} is {'missing' if stored is None else 'unexpected'}")
         if stored.shape != wanted.shape or stored.is_floating_point() != wanted.is_floating_point():
-            raise ValueError(f"the tensor {name} is {[*stored.shape]} {stored.dtype}, not {[*wanted.shape]}")
+            raise ValueError(
+                f"the tensor {name} is {[*stored.shape]} {stored.dtype}, not {[*wanted.shape]} {wanted.dtype}"
+            )
     module.load_state_dict(tensors, assign=True)
     module.eval().requires_grad_(False)
 

@@ -54,10 +54,10 @@ class Proposer:
 class NeuralSource(Source):
     """One row of a neural drafter, which drafts up to `depth` tokens and can read those below `vocab_size`.
 
-    `proposer_for` is called without the lock. It gives every row the same proposer.
+    `proposer_for` is called without the lock. It gives every row the same proposer, or None if the network cannot run.
     """
 
-    prior = "head"
+    mixture_prior = "head"
     is_batched = False
     """Set by the planner. A source that something else is asking calls its proposer for each node."""
     proposer: Proposer
@@ -65,7 +65,7 @@ class NeuralSource(Source):
     """What the latest pass has shown it of the target."""
     newest: int
 
-    def __init__(self, name: str, proposer_for: Callable[[Weights], Proposer], depth: int, vocab_size: int) -> None:
+    def __init__(self, name: str, proposer_for: Callable[[Weights], Any], depth: int, vocab_size: int) -> None:
         self.name, self._proposer_for, self._depth, self._vocab_size = name, proposer_for, depth, vocab_size
         self.guesses: dict[Path, Guess] = {}
         self._has_states = self.is_ready = False
@@ -82,8 +82,11 @@ class NeuralSource(Source):
 
     def prepare(self, most: int) -> None:
         self.is_ready, self._has_states = self._has_states, False
-        if self.is_ready and "proposer" not in vars(self):
-            self.proposer = self._proposer_for(self.states.weights)
+        if self.is_ready and not hasattr(self, "proposer"):
+            if (proposer := self._proposer_for(self.states.weights)) is None:
+                self.is_ready = False
+            else:
+                self.proposer = proposer
 
     def can_propose(self, path: Path) -> bool:
         """Whether it has yet to guess after this path, and could do so now."""

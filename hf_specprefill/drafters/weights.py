@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..kernels.blocks import BLOCK_FORMATS
 from ..kernels.cpu.backend import NativeBackend
 from ..kernels.matrix import BlockLayer, Matrix
+from ..kernels.operands import is_readable
 from ..kernels.reference import TorchBackend
 from ..kernels.rounding import round_matrix
 
@@ -32,6 +33,10 @@ class Weights:
         if self.device.type != "cpu":
             return self._model_dtype
         return torch.bfloat16 if isinstance(self.backend, NativeBackend) else torch.float32
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return self.model.config.get_text_config().vocab_size
 
     @torch.no_grad()
     def embed(self, tokens: Tensor) -> Tensor:
@@ -54,7 +59,7 @@ class Weights:
     def rounded(self, weight: Tensor, bias: Tensor | None = None) -> Matrix | None:
         """A head's matrix in 8 bits, which a CPU reads in half the time, or None if the kernels cannot take it so."""
         block_format = BLOCK_FORMATS["q8_0"]
-        if not isinstance(self.backend, NativeBackend) or not weight.is_cpu or weight.shape[1] % 32:
+        if not isinstance(self.backend, NativeBackend) or not is_readable(weight) or weight.shape[1] % 32:
             return None
         panels = round_matrix(weight.nan_to_num(0, 0, 0), block_format, self.backend)
         return Matrix(panels, block_format.code, weight.shape[0], weight.shape[1], bias)

@@ -147,10 +147,7 @@ class PrefixCache:
     def _keep(self, entry: _Entry, state: SequenceState, limit: int) -> None:
         """Keep as much of a state as fits the limit, in place of the entries that hold nothing more."""
         state.put_to_rest(state.length)
-        token_bytes = (
-            state.nbytes - state.recurrent_bytes - state.codes.nbytes
-        ) // state.capacity + state.codes.itemsize
-        if (length := min(state.length, (limit - state.recurrent_bytes) // token_bytes)) <= 0:
+        if (length := min(state.length, (limit - state.recurrent_bytes) // state.token_bytes)) <= 0:
             return
         if length < state.length or state.capacity > 2 * length or state.nbytes > limit:
             state = state.fork(length)  # which has no unused room

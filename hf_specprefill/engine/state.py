@@ -16,6 +16,7 @@ from ..kernels.reference import TorchBackend
 from .recurrent import RecurrentState
 
 _GROWTH = 256  # tokens by which a state grows at least
+_MAX_HEADS = 2  # a head that is no longer used would otherwise be copied along for ever
 
 SHARING_LOCK = threading.RLock()
 """Held to copy from a state that another thread may be using, and to take committed tokens away from such a state."""
@@ -122,14 +123,20 @@ class SequenceState:
         return self._codes.nbytes + attention + self.recurrent_bytes + sum(head.nbytes for head in self.heads.values())
 
     @property
+    def token_bytes(self) -> int:
+        """What each token adds to `nbytes` in a state without unused room."""
+        attention = sum(tensor[:, :1].nbytes for layer in self.layers.values() for tensor in layer.tensors)
+        return self._codes.itemsize + attention + sum(head.token_bytes for head in self.heads.values())
+
+    @property
     def recurrent_bytes(self) -> int:
         """The part of `nbytes` that does not grow with the text."""
         return self.recurrent.nbytes if self.recurrent else 0
 
     def head(self, owner: Hashable) -> HeadState:
-        """The state of a draft head, which starts empty."""
+        """The state of a draft head, which starts empty. It takes the place of the oldest, if there are several."""
         if owner not in self.heads:
-            self.heads[owner] = HeadState()
+            self.heads = dict([*self.heads.items(), (owner, HeadState())][-_MAX_HEADS:])
         return self.heads[owner]
 
     def reserve(self, length: int) -> None:
@@ -213,7 +220,7 @@ class SequenceState:
         self._codes = branch._codes[:stop]
 
     def _copy_heads(self, other: SequenceState, start: int, stop: int) -> None:
-        for owner, head in list(other.heads.items()):
+        for owner, head in other.heads.items():
             self.head(owner).extend(head, start, stop)
 
 
@@ -237,6 +244,8 @@ class HeadState(SequenceState):
         first, last = codes.searchsorted([start << 32, stop << 32]).tolist()
         if first == last:
             return
+        if not self.layers:
+            self._capacity = last - first  # a copy that is kept must not have unused room
         self.reserve(self.length + last - first)
         for index, layer in other.layers.items():
             self.buffers(index, layer.form)

@@ -83,6 +83,7 @@ def load_drafter(
     *,
     memory: int | None = None,
     tokenizer: Any = None,
+    own_head: bool = True,
     **hub_options: Any,
 ) -> HybridDrafter:
     """A drafter to pass to this model as `assistant_model`. Calls without it stay as they were.
@@ -91,9 +92,10 @@ def load_drafter(
     a drafter, or one saved in a folder or Hub repository (`revision`, `subfolder`, `token`, `local_files_only`). If
     that is a head, it replaces the model's own. A saved `HybridDrafter` is restored as it was. `memory` bounds what is
     kept of earlier requests, in tokens; 0 keeps nothing, and its calls reuse no prefix.
-    `tokenizer` defaults to the one stored with the model.
+    `own_head=False` leaves the model's own head out. `tokenizer` defaults to the one stored with the model.
     """
     inner = unwrap(model)
+    check_flag("own_head", own_head)
     if memory is not None:
         check_count("memory", memory)
     if unknown := set(hub_options) - (hub.OPTIONS if isinstance(source, str | os.PathLike) else set()):
@@ -105,10 +107,10 @@ def load_drafter(
             raise ValueError(f"{source} holds a whole drafter with its own memory settings: leave out memory=")
         drafter = added
     elif added is None:
-        drafter = HybridDrafter(*default_drafters(target, memory), *own_heads(inner))
+        drafter = HybridDrafter(*default_drafters(target, memory), *(own_heads(inner) if own_head else ()))
     elif isinstance(added, Drafter):
         added.bind(target)  # a misfit is refused before the default's table is built
-        heads = [] if added.needs.layers else own_heads(inner)
+        heads = own_heads(inner) if own_head and not added.needs.layers else []
         drafter = HybridDrafter(*default_drafters(target, memory), *heads, added)
     else:
         raise ValueError(f"source must be a drafter, a folder or a repository, not {type(source).__name__}")

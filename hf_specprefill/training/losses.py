@@ -79,10 +79,17 @@ def against_target(
     return loss
 
 
+def logit_scale(batch: Batch, final_states: Tensor, weights: Weights) -> float:
+    """The factor that the target applies to its output layer's products, as its stored probabilities show it."""
+    products = (weights.output_rows(batch.top_tokens[:, 0, :2]) * final_states[:, None]).sum(-1).diff()
+    ratios = batch.top_probabilities[:, 0, :2].log().diff()
+    return float((ratios / products).where(ratios.isfinite(), torch.nan).nanmedian().nan_to_num(1.0))
+
+
 def against_soft_labels(guesses: Tensor, columns: Columns, final_states: Tensor, weights: Weights) -> Tensor:
     """For each guess, the cross-entropy between the two whole distributions, both flattened as in distillation.
 
-    The target's is made again from its `final_states`. It says more than the labels, which helps with little data.
+    The target's is made again from its scaled `final_states`. It says more than the labels, so less data will do.
     """
     with torch.no_grad():
         logits = final_states.float() @ weights.output_rows(columns.tokens).T

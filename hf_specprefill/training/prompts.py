@@ -65,7 +65,7 @@ def _chat(row: Any, place: str) -> Chat | None:
         record = lower_keys(row)
         if prompt := record.get("messages") or record.get("prompt"):
             row = prompt
-        elif record.get("conversations") is not None:
+        elif (turns := record.get("conversations")) is not None and (isinstance(turns, list) or not record.get("text")):
             if not (row := _sharegpt_messages(record, place)):
                 return None
         elif "instruction" in record and (record["instruction"] or not record.get("text")):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -45,6 +45,18 @@ class Materials:
         """Those that a teacher fuses. A work folder that was begun without one has to do with the nearest stored."""
         stored, wanted = self.examples.layers, history_layers(self.n_layers)
         return [min(stored, key=lambda layer: abs(layer - one)) for one in wanted]
+
+    def scaled_final_states(self, places: Tensor) -> Tensor:
+        """The states whose products with the target's output layer are its logits after these answer tokens."""
+        return self._logit_scale * self._final_states(places).to(self.device)
+
+    def _final_states(self, places: Tensor) -> Tensor:
+        return self.examples.states(places + 1, [self.n_layers - 1])[:, 0].float()
+
+    @cached_property
+    def _logit_scale(self) -> float:
+        places = self.examples.training[:256]
+        return losses.logit_scale(self.examples.batch(places, 1, 0), self._final_states(places), self.weights)
 
     def batch(self, head: Head, places: Tensor, share: float = 1) -> Batch:
         # A text's last 2n tokens hold about n distinct ones, or fewer.
@@ -109,10 +121,15 @@ class Stage(nn.Module):
         materials, share = self.materials, self.materials.recipe.depth_share
         whole = materials.batch(self.head, materials.places(step), share)
         columns = losses.Columns.choose(whole, materials.frequencies, materials.recipe, materials.device)
-        start, stop = (len(whole.places) * number // n_parts for number in (part, part + 1))
-        batch = whole.share(slice(start, max(stop, start + 1)), materials.device)  # every process needs some gradient
+        count = len(whole.places)
+        # The examples of an answer stay together, unless that would give the first part all those that go deep.
+        rows = (
+            range(part, count, n_parts) if share < 1 else range(count * part // n_parts, count * (part + 1) // n_parts)
+        )
+        # A process without examples must still give every parameter a gradient.
+        batch = whole.share(slice(rows.start, rows.stop, rows.step) if rows else slice(1), materials.device)
         loss = losses.total(self.losses(batch, columns, progress), batch, self.depth_decay / share)
-        return loss * (start < stop) * n_parts / len(whole.places)
+        return loss * bool(rows) * n_parts / count
 
     def guesses(self, head: Head, batch: Batch, columns: losses.Columns, extra: Any = None) -> Tensor:
         queries = self.materials.queries(head, batch, extra)
@@ -126,9 +143,8 @@ class Stage(nn.Module):
         if not recipe.soft_weight:
             return loss
         examples, depths = batch.valid.nonzero().T
-        final = materials.examples.states(batch.places[examples] + depths + 1, [materials.n_layers - 1])[:, 0]
-        soft = losses.against_soft_labels(guesses, columns, final.to(materials.device), materials.weights)
-        return loss + recipe.soft_weight * soft
+        final_states = materials.scaled_final_states(batch.places[examples] + depths)
+        return loss + recipe.soft_weight * losses.against_soft_labels(guesses, columns, final_states, materials.weights)
 
     def losses(self, batch: Batch, columns: losses.Columns, progress: float) -> Tensor:
         return self.against_target(self.guesses(self.head, batch, columns), batch, columns)

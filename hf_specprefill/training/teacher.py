@@ -62,6 +62,7 @@ class Teacher(DLiteHead):
 
 def _add_history(teacher: Teacher, tensors: dict[str, Tensor], prefix: str, *_: Any) -> None:
     """A checkpoint of format 1 has a teacher without these parts. It goes on with a history that starts out empty."""
-    for name, tensor in teacher.state_dict().items():
-        if name.startswith("history_"):
-            tensors.setdefault(prefix + name, torch.zeros_like(tensor) if name.startswith("history_fuse") else tensor)
+    if not any(name.startswith(f"{prefix}history_") for name in tensors):
+        own = {name: tensor for name, tensor in teacher.state_dict().items() if name.startswith("history_")}
+        own["history_fuse.weight"] = torch.zeros_like(own["history_fuse.weight"])
+        tensors.update({prefix + name: tensor for name, tensor in own.items()})

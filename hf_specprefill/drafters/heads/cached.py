@@ -7,8 +7,9 @@ prefix. A drafted token's entry is made from the head's own output at its parent
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,7 +23,7 @@ from ...engine.state import HeadState, SequenceState
 from ...errors import Unsupported
 from ...kernels.layout import Layout, upload
 from ...kernels.reference import Top
-from ...models.layers import Layer
+from ...models.layers import Layer, text_config
 from ...tree import DraftTree
 from ..base import Needs, Source, States
 from ..neural import Node, Path
@@ -59,6 +60,8 @@ class CachedDrafter(NeuralDrafter):
     depth: int
     draft_vocab_size: int | None
     target_layers: Sequence[int]
+    identity: Hashable
+    """Drafters for one model that agree in this can use each other's keys and values."""
 
     def head_for(self, weights: Weights) -> CachedHead:
         raise NotImplementedError
@@ -74,9 +77,10 @@ class CachedDrafter(NeuralDrafter):
         return Needs(frozenset(self.target_layers), readers=(self._read_prompt,))
 
     def _read_prompt(self, stretch: Stretch, weights: Weights) -> None:
-        self.proposer_for(weights).read([stretch], weights)
+        if proposer := self.proposer_for(weights):
+            proposer.read([stretch], weights)
 
-    def make_proposer(self, weights: Weights) -> CachedProposer:
+    def make_proposer(self, weights: Weights) -> CachedProposer | None:
         return CachedProposer(self.head_for(weights), self, weights)
 
     def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
@@ -93,17 +97,14 @@ class CachedSource(HeadSource):
         """What the target has committed since the head last ran, which is much after a rest."""
 
     def read(self, states: States) -> None:
-        if states.stretch is not None:
+        if states.stretch is not None and states.stretch.layers:
             super().read(states)
             self.unread.append(states.stretch)
 
     def close(self) -> None:
-        """The next turn of the conversation will need every entry."""
-        if self.unread:
-            weights = self.states.weights
-            proposer = self._proposer_for(weights)
-            assert isinstance(proposer, CachedProposer)
-            proposer.read(self.unread, weights)
+        """The next turn of the conversation will want every entry, but an error or an interrupt must not wait."""
+        if self.unread and sys.exc_info()[0] is None and (proposer := self._proposer_for(self.states.weights)):
+            proposer.read(self.unread, self.states.weights)
         self.unread = []
 
 
@@ -120,19 +121,20 @@ class CachedProposer(HeadProposer):
     def __init__(self, head: CachedHead, drafter: CachedDrafter, weights: Weights) -> None:
         super().__init__(weights)
         self._dtype, self._backend = weights.model.dtype, weights.backend
-        self._layers, self._vocab_size, self._owner = drafter.target_layers, drafter.vocab_size, object()
+        self._layers, self._vocab_size = drafter.target_layers, drafter.vocab_size
+        self._owner = drafter.identity, self._dtype, self.device
         head = converted(head, lambda _, parameter: parameter.to(self._dtype), self.device)
         view = Seams(weights.model, head.attention, self._backend).view(head)
         give_kernels(view, weights, but=getattr(head, "lm_head", None))
         self._head, self.output = view.root, head.output(weights, drafter.draft_vocab_size)
         self.vocabulary = self.output.vocabulary
+        self._try_out(weights)
 
-    @torch.no_grad()
-    def try_out(self, weights: Weights) -> None:
-        """Run one entry, so that a head which cannot run fails when it is loaded and not in the middle of a call."""
-        features, entries = torch.ones(1, weights.output.in_features), _Entries(Pass())
+    def _try_out(self, weights: Weights) -> None:
+        """Run one entry, so that a head which cannot run fails now and not in the middle of an answer."""
+        features, entries = torch.ones(1, text_config(weights.model.config).hidden_size), _Entries(Pass())
         state = self._add(entries, Stretch(SequenceState(), 0, dict.fromkeys(self._layers, features), [0], [1]))
-        self._run(entries, weights)
+        self.output.logits(self._run(entries, weights)[1], weights)
         if len(state.layers) != len(self._head.attention):
             raise Unsupported("its attention bypasses transformers' attention interface")
 

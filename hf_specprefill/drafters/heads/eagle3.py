@@ -136,7 +136,7 @@ class Eagle3Drafter(CachedDrafter):
     def __init__(self, head: Eagle3Head, *, depth: int = 7, draft_vocab_size: int | None = DRAFT_VOCAB_SIZE) -> None:
         if not isinstance(head, Eagle3Head):
             raise ValueError(f"get an Eagle3Drafter from from_pretrained, not from a {type(head).__name__}")
-        self.head, self.depth = head, check_count("depth", depth, 1, 64)
+        self.head, self.identity, self.depth = head, object(), check_count("depth", depth, 1, 64)
         self.draft_vocab_size = draft_vocab_size and check_count("draft_vocab_size", draft_vocab_size, 1)
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig
+from transformers.activations import ACT2FN
 
 from ...checks import check_count, check_flag, check_number
 from ..converters import Config, ReadWeights, assign_tensors, family_of_architectures, register
@@ -80,9 +81,14 @@ def _layer_config(layer: Config) -> Any:
         rope = stated["rope_parameters"] = rope.get("sliding_attention") or rope["full_attention"]
     if rope.get("partial_rotary_factor", 1) != 1:
         raise ValueError("it turns only a part of each attention head, which is not supported")
-    heads = stated["num_attention_heads"]
-    defaults = {"head_dim": stated["hidden_size"] // heads, "num_key_value_heads": heads}
-    return AutoConfig.for_model(layer["model_type"], **{**defaults, **stated})
+    if stated.get("hidden_act", "silu") not in ACT2FN:
+        raise ValueError(f"its hidden_act {stated['hidden_act']!r} is unknown")
+    heads = check_count("num_attention_heads", stated["num_attention_heads"], 1, 1024)
+    head_dim = stated.get("head_dim", check_count("hidden_size", stated["hidden_size"], 1) // heads)
+    stated["head_dim"] = check_count("head_dim", head_dim, 2, 1024)
+    if heads % check_count("num_key_value_heads", stated.setdefault("num_key_value_heads", heads), 1) or head_dim % 2:
+        raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
+    return AutoConfig.for_model(layer["model_type"], **stated)
 
 
 def _windows(layer: Config, is_speculators: bool) -> list[int | None]:

@@ -19,7 +19,7 @@ from ...kernels.layout import Layout, Segment, upload
 from ...kernels.reference import AttentionRule, Top, TorchBackend
 from ...models.layers import describe_layers, text_config
 from ..base import Needs, Source
-from ..converters import Config, ReadWeights, register
+from ..converters import Config, ReadWeights, assign_tensors, register
 from ..neural import Node
 from ..target import Target
 from ..weights import Weights
@@ -41,6 +41,11 @@ class Gemma4Drafter(NeuralDrafter):
     def __init__(self, assistant: Any, *, depth: int = 6, draft_vocab_size: int | None = DRAFT_VOCAB_SIZE) -> None:
         if getattr(getattr(assistant, "config", None), "model_type", None) not in _TYPES:
             raise ValueError(f"Gemma4Drafter takes a Gemma 4 assistant, not a {type(assistant).__name__}")
+        if (clusters := assistant.masked_embedding) is not None:
+            check_count("centroid_intermediate_top_k", clusters.centroid_intermediate_top_k, 1, clusters.num_centroids)
+            ordering = clusters.token_ordering
+            if len(ordering) % clusters.num_centroids or not 0 <= ordering.min() <= ordering.max() < len(ordering):
+                raise ValueError("the assistant's token_ordering does not divide its vocabulary into clusters")
         self.assistant, self.depth = assistant, check_count("depth", depth, 1, 64)
         self.draft_vocab_size = draft_vocab_size and check_count("draft_vocab_size", draft_vocab_size, 1)
 
@@ -164,10 +169,11 @@ def _attend(
 def _assistant(config: Config, read_weights: ReadWeights) -> Gemma4Drafter:
     settings = transformers.AutoConfig.for_model(**config)
     cls = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
+    tensors = read_weights()
+    if settings.tie_word_embeddings:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    with torch.device("meta"):  # so that a damaged config cannot ask for memory
+        skeleton = cls(settings)
+    assign_tensors(skeleton, {name: tensors[name] for name in skeleton.state_dict()})
     with torch.random.fork_rng(devices=[]):
-        assistant, report = cls.from_pretrained(
-            None, config=settings, state_dict=read_weights(), output_loading_info=True
-        )
-    if report["missing_keys"]:
-        raise ValueError(f"the tensor {min(report['missing_keys'])} is missing")
-    return Gemma4Drafter(assistant)
+        return Gemma4Drafter(cls.from_pretrained(None, config=settings, state_dict=tensors))

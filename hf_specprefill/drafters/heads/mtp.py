@@ -9,11 +9,12 @@ from __future__ import annotations
 import copy
 import logging
 import warnings
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import modeling_layers
 
 from ...checks import check_count
@@ -21,13 +22,15 @@ from ...compat.loading import checkpoint_folder
 from ...compat.wrappers import unwrap
 from ...engine.view import shallow_copy
 from ...errors import Unsupported
+from ...kernels.dispatch import choose_backend
 from ...models.families import check_parts
 from ...models.layers import describe_layers, text_config
 from ...textfiles import read_json
+from ..base import Needs, Source
 from ..stored import Arrays
 from ..target import Target
 from ..weights import Weights
-from .cached import CachedDrafter, CachedHead
+from .cached import CachedDrafter, CachedHead, CachedProposer
 from .source import refuse
 from .trimmed import DRAFT_VOCAB_SIZE
 
@@ -62,7 +65,10 @@ class MtpDrafter(CachedDrafter):
     It scores the first `draft_vocab_size` tokens and the text's recent ones, or with None the whole vocabulary.
     """
 
-    drafter_type = "mtp"
+    drafter_type = identity = "mtp"
+    is_automatic = False
+    """Whether `enable` added it. It then follows the drafter to another model, and gives up where it cannot run."""
+    _is_off = False
 
     def __init__(self, model: Any, *, depth: int = 5, draft_vocab_size: int | None = DRAFT_VOCAB_SIZE) -> None:
         self.depth = check_count("depth", depth, 1, 64)
@@ -73,48 +79,76 @@ class MtpDrafter(CachedDrafter):
             model = unwrap(model)
             self.head = _read_head(model)
             self.bind(Target.of(model))
-            try:
-                self.make_proposer(weights := Weights(model)).try_out(weights)
-            except Exception as error:  # the layer is the model's own code, which may raise anything
-                raise ValueError(
-                    f"the multi-token head of {model.config.name_or_path} cannot run: {error!r}"
-                ) from error
+            self.proposer_for(Weights(model, choose_backend(model)))
 
     def bind(self, target: Target) -> None:
         text = text_config(target.config)
         shape = text.model_type, text.hidden_size, text.num_hidden_layers
-        if not _count_of_modules(text):
-            refuse(self._made_for[0] if self._made_for else "", target, "its config names no multi-token head")
+        if self.is_automatic and (self._made_for is None or self._made_for[1] != shape):
+            self.head = self._made_for = None  # it will look for this model's own
         name, expected = self._made_for = self._made_for or (target.name, shape)
         if shape != expected:
             refuse(name, target, f"their families, hidden sizes and numbers of layers are {expected} and {shape}")
-        self.target_layers = [text.num_hidden_layers - 1]
+        self.target_layers, self._is_off = (
+            [text.num_hidden_layers - 1],
+            self.is_automatic and not _count_of_modules(text),
+        )
         super().bind(target)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs() if self._is_off else super().needs
+
+    def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
+        return [] if self._is_off else super().start(prompt, target)
 
     def head_for(self, weights: Weights) -> CachedHead:
         self.head = self.head or _read_head(weights.model)
         return self.head
 
+    def make_proposer(self, weights: Weights) -> CachedProposer | None:
+        try:
+            return super().make_proposer(weights)
+        except Exception as error:  # the layer is the model's own code, which may raise anything
+            if not isinstance(error, ValueError):
+                error = ValueError(f"the multi-token head of {weights.model.config.name_or_path} cannot run: {error!r}")
+            if not self.is_automatic:
+                raise error
+            _report(error)
+            self._is_off = True
+            return None
+
     def state(self) -> tuple[dict[str, Any], Arrays]:
         """Only the settings are saved. The weights are read from the target's checkpoint again."""
-        return {"depth": self.depth, "draft_vocab_size": self.draft_vocab_size}, {}
+        return {"depth": self.depth, "draft_vocab_size": self.draft_vocab_size, "is_automatic": self.is_automatic}, {}
 
     @classmethod
     def from_state(cls, config: dict[str, Any], arrays: Arrays) -> MtpDrafter:
-        return cls(None, depth=config["depth"], draft_vocab_size=config["draft_vocab_size"])
+        drafter = cls(None, depth=config["depth"], draft_vocab_size=config["draft_vocab_size"])
+        drafter.is_automatic = config["is_automatic"]
+        return drafter
 
 
 def own_heads(model: Any) -> list[MtpDrafter]:
     """The drafter for the head in a model's checkpoint, if it has one that can be used."""
-    if _count_of_modules(text_config(model.config)):
-        try:
-            check_parts(model)
-            return [MtpDrafter(model)]
-        except (NoHead, Unsupported) as reason:
-            logger.info("No multi-token head is used: %s", reason)
-        except ValueError as error:
-            warnings.warn(f"hf_specprefill drafts without the model's own head: {error}", stacklevel=2)
-    return []
+    # A model that has been offloaded has no memory to spare.
+    if not _count_of_modules(text_config(model.config)) or any(weight.is_meta for weight in model.parameters()):
+        return []
+    try:
+        check_parts(model)
+        drafter = MtpDrafter(model)
+    except Exception as error:  # nobody asked for this head, so nothing about it may stop a program
+        _report(error)
+        return []
+    drafter.is_automatic = True
+    return [drafter]
+
+
+def _report(error: Exception) -> None:
+    if isinstance(error, NoHead | Unsupported):
+        logger.info("No multi-token head is used: %s", error)
+    else:
+        warnings.warn(f"hf_specprefill drafts without the model's own head: {error}", stacklevel=2)
 
 
 def _count_of_modules(text: Any) -> int:
@@ -140,6 +174,9 @@ def _read_head(model: Any) -> MtpHead:
     stand_in = shallow_copy(model, config=config, _weight_conversions=None)
     try:
         with torch.random.fork_rng(devices=[]):
+            # The two tables are borrowed for each call, and with an adapter they would have other names.
+            embedding = nn.Embedding(1, 1)
+            vars(stand_in).update(lm_head=nn.Linear(1, 1, bias=False), get_input_embeddings=lambda: embedding)
             return MtpHead(modeling_layers.MtpModel.from_pretrained(stand_in, device_map={"": "cpu"}))
     except Exception as error:  # transformers raises many kinds
         if "weights are missing" in str(error):

@@ -48,7 +48,7 @@ class HeadSource(NeuralSource):
     def prepare(self, most: int) -> None:
         super().prepare(most)
         if self.is_ready:
-            if "candidates" not in vars(self):
+            if not hasattr(self, "candidates"):
                 self.candidates = Candidates(self.proposer.vocabulary)
             self.candidates.add(self._unseen, self.states.weights)
             self._unseen = []
@@ -59,12 +59,12 @@ class NeuralDrafter(StoredDrafter):
 
     _ready: tuple[tuple[Any, ...], Any] | None = None
 
-    def make_proposer(self, weights: Weights) -> HeadProposer:
+    def make_proposer(self, weights: Weights) -> HeadProposer | None:
         """The proposer must not keep `weights`, which would keep the model alive."""
         raise NotImplementedError
 
     def proposer_for(self, weights: Weights) -> Any:
-        key, ready = (weights.device, weights.model.dtype, weights.backend.name), self._ready
+        key, ready = (weights.device, weights.model.dtype, weights.backend.name, weights.vocab_size), self._ready
         if ready is None or ready[0] != key:
             with torch.no_grad():
                 ready = self._ready = key, self.make_proposer(weights)

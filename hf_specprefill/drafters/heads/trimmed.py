@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.reference import Top
+from ...models.layers import text_config
 from ..weights import Weights
 from .candidates import Candidates, Vocabulary, as_tokens, likeliest, runs
 
@@ -27,7 +28,7 @@ class TrimmedOutput:
     def __init__(
         self, weights: Weights, count: int | None, table: Tensor | None = None, tokens: Sequence[int] | None = None
     ) -> None:
-        size = weights.output.out_features if table is None else len(table)
+        size = weights.vocab_size if table is None else len(table)
         is_trimmed = count is not None and tokens is None and size > 2 * count
         common = tokens or range(count if count and is_trimmed else size)
         self.vocabulary = Vocabulary(
@@ -35,7 +36,7 @@ class TrimmedOutput:
             bias=torch.zeros(len(common), dtype=torch.float32, device=weights.device),
             n_recent=_RECENT if is_trimmed else 0,
             size=size,
-            row_size=weights.output.in_features if table is None else table.shape[1],
+            row_size=text_config(weights.model.config).hidden_size if table is None else table.shape[1],
             dtype=weights.dtype,
             rows=partial(_rows, table),
         )
