@@ -109,10 +109,12 @@ def test_publishing_and_loading_by_name(model, hub_server, run, tmp_path):
     assert sp.DLiteDrafter.from_pretrained("team/head", local_files_only=True).head.config.width == 32
 
 
-@pytest.mark.parametrize("kind", ["owl", "dlite"])
-def test_the_released_heads_open_and_their_cards_are_current(kind, tmp_path):
-    folder = ROOT / f"model_cards/{kind}-smollm2-360m-instruct"
-    assert sum(path.stat().st_size for path in folder.iterdir()) < 15_000_000
+@pytest.mark.parametrize(
+    ("kind", "size", "megabytes"), [("owl", "360m", 15), ("dlite", "360m", 15), ("dlite", "1.7b", 17)]
+)
+def test_the_released_heads_open_and_their_cards_are_current(kind, size, megabytes, tmp_path):
+    folder = ROOT / f"model_cards/{kind}-smollm2-{size}-instruct"
+    assert sum(path.stat().st_size for path in folder.iterdir()) < megabytes * 1e6
     drafter = StoredDrafter.from_pretrained(folder)
     assert drafter.drafter_type == kind
     drafter.save_pretrained(tmp_path)

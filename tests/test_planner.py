@@ -128,3 +128,12 @@ def test_a_source_is_rested_unless_it_pays_for_its_time(seconds, tokens, rested)
             ledger.own_tokens += tokens
         ledger.settle(1.0, 2)
     assert 12 < asked < 40 if rested else asked == 200
+
+
+def test_a_cheap_source_is_not_rested_for_a_few_unlucky_steps():
+    ledger = Ledger("head", Fixed())
+    while not ledger.resting:
+        asked = ledger.steps + 1
+        ledger.own_seconds += 0.05
+        ledger.settle(1.0, 2)
+    assert asked == 12

@@ -17,6 +17,7 @@ from ..tree import DraftTree
 from .stats import Stats
 
 _NEGLIGIBLE = 0.03  # of a step's time; a source that takes less is always asked
+_BAD_LUCK = 0.35  # of a step's time; a cheap source may lose so much in a few steps without being useless
 _TRIAL, _FIRST_REST, _LONGEST_REST = 6, 24, 256  # steps
 
 
@@ -55,7 +56,8 @@ class Ledger:
         self.all_tokens += tokens
         if self.steps % _TRIAL:
             return
-        if self.own_seconds > max(_NEGLIGIBLE, self.own_tokens / self.all_tokens) * self.all_seconds:
+        lost = self.own_seconds - self.own_tokens / self.all_tokens * self.all_seconds
+        if self.own_seconds > _NEGLIGIBLE * self.all_seconds and lost > _BAD_LUCK * seconds:
             self.resting, self.next_rest, self.steps = self.next_rest, min(2 * self.next_rest, _LONGEST_REST), 0
         for name in ("own_seconds", "own_tokens", "all_seconds", "all_tokens"):
             setattr(self, name, getattr(self, name) / 2)
