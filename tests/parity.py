@@ -1,6 +1,8 @@
 """Stock `generate` as the oracle, and drafters whose quality a test chooses."""
 
+import gc
 import random
+import weakref
 
 import torch
 
@@ -102,6 +104,17 @@ def assert_falls_back(model, reason, **options):
     stats = sp.last_stats(model)
     assert reason in stats.fallback
     assert stats.drafted == 0
+
+
+def assert_freed_at_once(holder):
+    """Require that the only model in this list is freed with it, without the help of the cycle collector."""
+    weight = weakref.ref(holder[0].lm_head.weight)
+    gc.disable()
+    try:
+        holder.clear()
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 class Recorder:

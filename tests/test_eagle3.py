@@ -1,16 +1,14 @@
 """EAGLE-3 heads: their formats, their arithmetic against speculators', and their state in our loop."""
 
 import copy
-import gc
 import itertools
 import json
 import pickle
-import weakref
 
 import pytest
 import torch
 from outside_heads import GOLDEN, acceptance, answers, assert_guess, chain_logits, fit, golden, watch
-from parity import Scripted, ours, stock
+from parity import Scripted, assert_freed_at_once, ours, stock
 from safetensors.torch import load_file, save_file
 from tiny import tiny_model
 from torch import nn
@@ -243,13 +241,9 @@ def test_a_used_head_keeps_no_model_alive_and_can_be_copied_but_not_saved(tmp_pa
         assert sp.last_stats(clone).drafted > 0
     with pytest.raises(ValueError, match="cannot be saved"):
         drafter.save_pretrained(tmp_path)
-    weight = weakref.ref(model.lm_head.weight)
-    gc.disable()
-    try:
-        del model
-        assert weight() is None
-    finally:
-        gc.enable()
+    holder = [model]
+    del model
+    assert_freed_at_once(holder)
 
 
 class Outside(nn.Module):

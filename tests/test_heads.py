@@ -1,14 +1,12 @@
 """Drafting with trained heads: the states they get, [SPEC] slots, the native steps, HOWL, and which targets fit."""
 
 import copy
-import gc
 import pickle
-import weakref
 from collections.abc import Sized
 
 import pytest
 import torch
-from parity import Scripted, ours, stock
+from parity import Scripted, assert_freed_at_once, ours, stock
 from tiny import TEXT, VOCAB, tiny_inputs, tiny_model, tiny_tokenizer
 from trained import dlite, head_config, owl, train, trained_head
 
@@ -311,13 +309,9 @@ def test_a_used_head_keeps_no_model_alive_and_can_be_copied():
     for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert clone.generate(**options).equal(expected)
         assert sp.last_stats(clone).slots > 0
-    weight = weakref.ref(model.lm_head.weight)
-    gc.disable()
-    try:
-        del model
-        assert weight() is None
-    finally:
-        gc.enable()
+    holder = [model]
+    del model
+    assert_freed_at_once(holder)
 
 
 @pytest.mark.parametrize(
