@@ -1,4 +1,4 @@
-"""Where a tree gets slots, such as OWL's [SPEC] token, and what comes of them. No other part of the loop knows of them.
+"""Where a tree gets slots, such as OWL's [SPEC] token, and what comes of them.
 
 A slot is a leaf that takes a node's room in the pass. It is of use only if the accepted path ends at its parent: its
 hidden states then improve the drafts of the next pass by the `slot_gain` of a source.

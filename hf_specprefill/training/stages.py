@@ -102,7 +102,7 @@ class Stage(nn.Module):
     cost = 1.0
     """The time of a step, relative to the others, by which a budget is shared out."""
     schedule = (0.0, 1.0)
-    """The stretch of the learning rate's schedule that it covers."""
+    """The part of the learning rate's schedule that it covers."""
 
     def __init__(self, materials: Materials, head: Head, epochs: float) -> None:
         super().__init__()

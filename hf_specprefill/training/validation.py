@@ -69,9 +69,7 @@ def beside_default(drafter: HeadDrafter, materials: Materials, target: Target) -
     }
 
 
-def tokens_per_pass(
-    drafters: Sequence[Drafter], rows: Sequence[Replayed], target: Target, size: int = TREE_SIZE
-) -> float:
+def tokens_per_pass(drafters: Sequence[Drafter], rows: Sequence[Replayed], target: Target) -> float:
     """A replay cannot show the drafters what the target would have said after a rejected draft."""
     (drafter := HybridDrafter(*drafters)).bind(target)
     passes = 0
@@ -83,7 +81,7 @@ def tokens_per_pass(
             passes += 1
             seen = _top_along(path, top, done - len(path), drafting.top_k)
             drafting.conclude(path, answer[done - 1], seen, None, states[done - 1])
-            plan_fixed([drafting], [len(answer) - done - 1], size)
+            plan_fixed([drafting], [len(answer) - done - 1], TREE_SIZE)
             path = [0]
             while (child := drafting.tree.child(path[-1], answer[done + len(path) - 1])) is not None:
                 path.append(child)

@@ -99,7 +99,7 @@ class Candidates:
 
 
 def runs(candidates: Sequence[Candidates]) -> Iterator[tuple[Candidates, slice]]:
-    """The stretches of a batch of nodes that have the same candidates."""
+    """The runs of consecutive nodes in a batch that have the same candidates."""
     start = 0
     for shared, run in groupby(candidates):
         yield shared, slice(start, start := start + len(list(run)))

@@ -23,7 +23,7 @@ from .dlite import DLiteHead
 from .native import make_runner
 from .owl import OwlHead
 from .runner import Runner, RunnerSource
-from .source import NeuralDrafter, refuse
+from .source import NeuralDrafter, refuse, require_equal
 
 H = TypeVar("H", bound="HeadDrafter")
 
@@ -42,8 +42,7 @@ class HeadDrafter(NeuralDrafter):
         self.head = head
 
     def bind(self, target: Target) -> None:
-        if misfit := _misfit(self.head.config, target):
-            refuse(self.head.config.base_model_name_or_path, target, misfit)
+        _check_fit(self.head.config, target)
         super().bind(target)
 
     @property
@@ -130,21 +129,18 @@ class DLiteDrafter(HeadDrafter):
     drafter_type, head_class, config_class = "dlite", DLiteHead, DLiteConfig
 
 
-def _misfit(config: HeadConfig, target: Target) -> str | None:
-    """Why a head cannot serve a target. A fine-tune passes, also one that has added tokens."""
-    text = target.config.get_text_config()
+def _check_fit(config: HeadConfig, target: Target) -> None:
+    """Refuse a target that a head cannot serve. A fine-tune passes, also one that has added tokens."""
+    text, trained_for = target.config.get_text_config(), config.base_model_name_or_path
     pairs = {
         "the families": (config.target_model_type, text.model_type),
         "the hidden sizes": (config.target_hidden_size, getattr(text, "hidden_size", -1)),
         "the numbers of layers": (config.num_target_layers, getattr(text, "num_hidden_layers", -1)),
         "the vocabulary sizes": (config.vocab_size, min(config.vocab_size, target.vocab_size)),
     }
-    for name, (ours, theirs) in pairs.items():
-        if ours and ours != theirs:
-            return f"{name} are {ours} and {theirs}"
+    require_equal(trained_for, target, {name: pair for name, pair in pairs.items() if pair[0]})  # those that it states
     if config.tokenizer_fingerprint and target.fingerprint not in (None, config.tokenizer_fingerprint):
-        return "their tokenizers differ"
+        refuse(trained_for, target, "their tokenizers differ")
     known, stored = np.array(config.target_sketch or []), np.array(target.sketch or [])
     if known.shape == stored.shape and known @ stored < 0.5 * np.linalg.norm(known) * np.linalg.norm(stored):
-        return "they have the same shape, but unrelated weights"
-    return None
+        refuse(trained_for, target, "they have the same shape, but unrelated weights")

@@ -18,7 +18,7 @@ from ...models.layers import Layer, text_config
 from ..target import Target
 from ..weights import Weights
 from .cached import CachedDrafter, CachedHead
-from .source import refuse
+from .source import refuse, require_equal
 from .trimmed import DRAFT_VOCAB_SIZE, TrimmedOutput
 
 _ADDED_TOKENS = 256  # with more, the target is taken to have another tokenizer
@@ -161,9 +161,7 @@ class Eagle3Drafter(CachedDrafter):
             "the sizes of the embeddings": (embedding_size, text.hidden_size),
             "the vocabulary sizes": (self.vocab_size, self.vocab_size if is_fine_tune else text.vocab_size),
         }
-        for name, (ours, theirs) in pairs.items():
-            if ours != theirs:
-                refuse(settings.target_name, target, f"{name} are {ours} and {theirs}")
+        require_equal(settings.target_name, target, pairs)
         if not all(0 <= layer < count - 1 for layer in layers):
             refuse(settings.target_name, target, f"it reads the layers {ids}, which are not inside the model's {count}")
         self.target_layers = layers

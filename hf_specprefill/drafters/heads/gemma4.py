@@ -24,7 +24,7 @@ from ..neural import Node
 from ..target import Target
 from ..weights import Weights
 from .candidates import likeliest
-from .source import HeadProposer, HeadSource, NeuralDrafter, converted, give_kernels, refuse
+from .source import HeadProposer, HeadSource, NeuralDrafter, converted, give_kernels, require_equal
 from .trimmed import DRAFT_VOCAB_SIZE, TrimmedOutput
 
 _TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
@@ -52,17 +52,14 @@ class Gemma4Drafter(NeuralDrafter):
     def bind(self, target: Target) -> None:
         own, text = text_config(self.assistant.config), text_config(target.config)
         name = f"a {own.model_type} model of width {self.assistant.config.backbone_hidden_size}"
-        if own.model_type != text.model_type:
-            refuse(name, target, f"the families are {own.model_type} and {text.model_type}")
+        require_equal(name, target, {"the families": (own.model_type, text.model_type)})
         shapes = _key_shapes(own)
         pairs = {
             "the hidden sizes": (self.assistant.config.backbone_hidden_size, text.hidden_size),
             "the vocabulary sizes": (own.vocab_size, min(own.vocab_size, text.vocab_size)),
             "the shapes of the keys": (shapes, {kind: _key_shapes(text).get(kind) for kind in shapes}),
         }
-        for what, (ours, theirs) in pairs.items():
-            if ours != theirs:
-                refuse(name, target, f"{what} are {ours} and {theirs}")
+        require_equal(name, target, pairs)
         super().bind(target)
 
     @property

@@ -89,10 +89,8 @@ class MtpDrafter(CachedDrafter):
         name, expected = self._made_for = self._made_for or (target.name, shape)
         if shape != expected:
             refuse(name, target, f"their families, hidden sizes and numbers of layers are {expected} and {shape}")
-        self.target_layers, self._is_off = (
-            [text.num_hidden_layers - 1],
-            self.is_automatic and not _count_of_modules(text),
-        )
+        self.target_layers = [text.num_hidden_layers - 1]
+        self._is_off = self.is_automatic and not _count_of_modules(text)
         super().bind(target)
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -99,6 +99,13 @@ def give_kernels(view: View, weights: Weights, *, but: nn.Module | None = None) 
     for module in view.copies:
         if type(module) is nn.Linear and module.weight is not getattr(but, "weight", None):
             view.replace_forward(module, weights.linear(module.weight, module.bias))
+
+
+def require_equal(head: str, target: Target, pairs: Mapping[str, tuple[Any, Any]]) -> None:
+    """Refuse a target at the first of these pairs of the head's value and its own that differ."""
+    for name, (ours, theirs) in pairs.items():
+        if ours != theirs:
+            refuse(head, target, f"{name} are {ours} and {theirs}")
 
 
 def refuse(head: str, target: Target, reason: str) -> NoReturn:
