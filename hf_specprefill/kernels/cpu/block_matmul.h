@@ -10,7 +10,7 @@ namespace {
 
 // The panels that a thread reads side by side, which keeps more requests for memory in flight. A panel's block of
 // 256 columns is already several thousand bytes long, and with those, two streams are the fastest on Zen 3.
-constexpr int STREAMS = STREAMS_TO_L1 ? 4 : 2, STREAMS_OF_LONG_BLOCKS = 2;
+constexpr int STREAMS = STREAMS_TO_L1 ? 4 : 3, STREAMS_OF_LONG_BLOCKS = 2;
 
 // The most tokens whose totals fit in the registers beside their operands.
 #if defined(SP_AVX512) || defined(SP_LANES)
@@ -147,6 +147,7 @@ __attribute__((noinline)) void multiply_panels(const char* const* panels, int n_
     using Kind = typename Blocks::Kind;
     constexpr int GROUPS = Blocks::COLUMNS / (4 * Kind::VECTORS), PER_INPUT = 8 / Kind::VECTORS;
     constexpr Index BLOCK_BYTES = PANEL_ROWS * Blocks::BYTES, GROUP_BYTES = BLOCK_BYTES / GROUPS;
+    constexpr Index AHEAD = BLOCK_BYTES + (STREAMS_TO_L1 || Blocks::COLUMNS > 32 ? LEAD : 2 * LEAD);
     if (TOKENS) n_tokens = TOKENS;
     std::fill_n(sums, n_panels * PANEL_ROWS * n_tokens, 0.0f);
     for (Index b = 0; b < columns / Blocks::COLUMNS; b++, x += Blocks::COLUMNS / 32 * n_tokens)
@@ -155,8 +156,8 @@ __attribute__((noinline)) void multiply_panels(const char* const* panels, int n_
             GroupScales scales[GROUPS];
             UNROLL for (int r = 0; r < ROW_VECTORS; r++) Blocks::decode_scales({block, r * LANES}, r, scales);
             auto multiply_group = [&](int group) __attribute__((always_inline)) {
-                UNROLL for (Index line = 0; line < GROUP_BYTES; line += 64) __builtin_prefetch(
-                    block + group * GROUP_BYTES + BLOCK_BYTES + LEAD + line, 0, STREAMS_TO_L1 ? 3 : 2);
+                UNROLL for (Index line = 0; line < GROUP_BYTES; line += 64)
+                    __builtin_prefetch(block + group * GROUP_BYTES + AHEAD + line, 0, STREAMS_TO_L1 ? 3 : 2);
                 auto codes = [&](int r, int v) { return Blocks::codes({block, r * LANES}, group, v); };
                 const InputBlock* inputs = x + group / PER_INPUT * n_tokens;
                 float* totals = sums + p * n_tokens * PANEL_ROWS;

@@ -15,9 +15,11 @@
 //
 // With AVX2 a tile has three tokens, so four would make two tiles whose eight totals cannot keep the processor busy.
 // Streamed rows then use a turned tile, of four tokens and three rows.
+//
+// Where the CPU multiplies pairs of bf16 values (pairs.h), neither the rows nor the tokens are widened.
 #pragma once
 
-#include "simd.h"
+#include "pairs.h"
 
 namespace {
 
@@ -68,10 +70,22 @@ INLINE void accumulate_three(Vec (&total)[4], const Vec (&w)[3], const float* to
 #endif
 }
 
-template <class T, int TOKENS>
+// The floats that one step of one token takes in a tile.
+constexpr Index step_floats(bool in_pairs) { return in_pairs ? LANES : STEP; }
+
+template <bool PAIRS, class T, int TOKENS>
 INLINE void dot_step(const T* w0, const T* w1, const T* w2, const T* w3, Index k, const float* x,
                      Vec (&total)[TOKENS][4]) {
     const T* const rows[4] = {w0, w1, w2, w3};
+    if constexpr (PAIRS) {
+        Bits w[4];
+        UNROLL for (int r = 0; r < 4; r++) w[r] = read<Bits>(rows[r] + k);
+        UNROLL for (int t = 0; t < TOKENS; t++) {
+            const Bits token = read<Bits>(x + t * LANES);
+            UNROLL for (int r = 0; r < 4; r++) accumulate_pairs(total[t][r], w[r], token);
+        }
+        return;
+    }
     UNROLL for (int half = 0; half < 2; half++) {
         if constexpr (TOKENS == TURNED_TILE) {
             Vec w[3];
@@ -90,26 +104,27 @@ INLINE void dot_step(const T* w0, const T* w1, const T* w2, const T* w3, Index k
 
 // out[token][row] = the products over `count` values from `start` on, added to `out` unless `start` is 0.
 // Up to three values past the last row are overwritten.
-template <class T, int TOKENS, int N_STREAMS, bool NEAR>
+template <class T, bool PAIRS, int TOKENS, int N_STREAMS, bool NEAR>
 __attribute__((noinline)) void dot_tile(const RowGroups<T>& rows, const float* x, Index start, Index count, float* out,
                                         Index out_stride, Prefetcher& prefetcher) {
+    constexpr Index STRIDE = TOKENS * step_floats(PAIRS);
     const char* next = prefetcher.next;
     const Index apart = prefetcher.apart, pace = prefetcher.pace, whole = count / STEP * STEP;
     for (Index row = 0, at = start; row < rows.count; row += 4, at += rows.advance) {
         auto row_at = [&](int r) { return rows.first[row + r < rows.count ? r : 0] + at; };
         const T *w0 = row_at(0), *w1 = row_at(1), *w2 = row_at(2), *w3 = row_at(3);
-        const float* tokens = x + start * TOKENS;
+        const float* tokens = x + start / STEP * STRIDE;
         Vec total[TOKENS][4];
         UNROLL for (int t = 0; t < TOKENS; t++) UNROLL for (int r = 0; r < 4; r++) total[t][r] = Vec{};
         if (__builtin_expect(whole < count, 0)) {
             T padded[4][STEP];
             pad_ends(padded, {w0 + whole, w1 + whole, w2 + whole, w3 + whole}, count - whole);
             publish(padded);
-            dot_step(padded[0], padded[1], padded[2], padded[3], 0, tokens + whole * TOKENS, total);
+            dot_step<PAIRS>(padded[0], padded[1], padded[2], padded[3], 0, tokens + whole / STEP * STRIDE, total);
         }
-        for (Index k = 0; k < whole; k += STEP, tokens += TOKENS * STEP, next += pace) {
+        for (Index k = 0; k < whole; k += STEP, tokens += STRIDE, next += pace) {
             UNROLL for (int s = 0; s < N_STREAMS; s++) __builtin_prefetch(next + s * apart, 0, NEAR ? 3 : 2);
-            dot_step(w0, w1, w2, w3, k, tokens, total);
+            dot_step<PAIRS>(w0, w1, w2, w3, k, tokens, total);
         }
         UNROLL for (int t = 0; t < TOKENS; t++) {
             float* to = out + t * out_stride + row;
@@ -120,7 +135,15 @@ __attribute__((noinline)) void dot_tile(const RowGroups<T>& rows, const float* x
     prefetcher.next = next;
 }
 
-// Tokens widened into `count` tiles of nearly equal size, since a lone token would waste most of a tile.
+template <class T>
+constexpr bool MAY_BE_IN_PAIRS = MAY_HAVE_PAIRS && std::is_same_v<T, BF16>;
+
+template <class T>
+bool is_in_pairs() {
+    return MAY_BE_IN_PAIRS<T> && has_fast_pairs();
+}
+
+// Tokens copied into `count` tiles of nearly equal size, since a lone token would waste most of a tile.
 struct Tiles {
     Index tokens, width, count, min_tile_size;
     float* values;  // each tile as [step][token][STEP]
@@ -134,9 +157,16 @@ struct Tiles {
           min_tile_size(tokens / count),
           values(memory) {
         each([&](Index first, Index tile_size) {
-            for (Index t = 0; t < tile_size; t++)
-                widen(values + first * width + t * STEP, tile_size * STEP, source(first + t), size);
+            for (Index t = 0; t < tile_size; t++) put(values + first * width, tile_size, t, source(first + t), size);
         });
+    }
+
+    template <class T>
+    static void put(float* tile, Index tile_size, Index t, const T* token, Index size) {
+        if constexpr (MAY_BE_IN_PAIRS<T>) {
+            if (has_fast_pairs()) return copy_pairs(tile + t * LANES, tile_size * LANES, token, size);
+        }
+        widen(tile + t * STEP, tile_size * STEP, token, size);
     }
 
     bool are_turned() const { return min_tile_size == TURNED_TILE; }
@@ -153,16 +183,24 @@ struct Tiles {
     template <class T>
     void multiply(const RowGroups<T>& rows, Index start, Index size, float* out, Index out_stride,
                   Prefetcher& prefetcher) const {
+        is_in_pairs<T>() ? multiply_as<MAY_BE_IN_PAIRS<T>>(rows, start, size, out, out_stride, prefetcher)
+                         : multiply_as<false>(rows, start, size, out, out_stride, prefetcher);
+    }
+
+    template <bool PAIRS, class T>
+    void multiply_as(const RowGroups<T>& rows, Index start, Index size, float* out, Index out_stride,
+                     Prefetcher& prefetcher) const {
         each([&](Index first, Index tile_size) {
             if constexpr (TURNED_TILE > 0) {
                 if (are_turned())
-                    return dot_tile<T, TURNED_TILE, 3, STREAMS_TO_L1>(rows, values + first * width, start, size,
-                                                                      out + first * out_stride, out_stride, prefetcher);
+                    return dot_tile<T, false, TURNED_TILE, 3, STREAMS_TO_L1>(
+                        rows, values + first * width, start, size, out + first * out_stride, out_stride, prefetcher);
             }
             with_constant<TILE>(tile_size, [&](auto constant) {
                 constexpr int TOKENS = decltype(constant)::value;
-                const auto far = prefetcher.apart ? dot_tile<T, TOKENS, 4, false> : dot_tile<T, TOKENS, 1, false>;
-                (prefetcher.near ? dot_tile<T, TOKENS, 4, true> : far)(
+                const auto far =
+                    prefetcher.apart ? dot_tile<T, PAIRS, TOKENS, 4, false> : dot_tile<T, PAIRS, TOKENS, 1, false>;
+                (prefetcher.near ? dot_tile<T, PAIRS, TOKENS, 4, true> : far)(
                     rows, values + first * width, start, size, out + first * out_stride, out_stride, prefetcher);
             });
         });

@@ -25,8 +25,9 @@ constexpr Index matmul_scratch(Index columns) {
 }
 
 // The length of the equal spans into which a row of `columns` values is cut.
-inline Index span_length(Index columns) {
-    const Index spans = (columns + SPAN - 1) / SPAN;
+template <class T>
+Index span_length(Index columns) {
+    const Index longest = is_in_pairs<T>() ? 2 * SPAN : SPAN, spans = (columns + longest - 1) / longest;
     return round_up((columns + spans - 1) / spans, 32);
 }
 
@@ -41,7 +42,7 @@ INLINE Vec every_fourth(const float* from, std::index_sequence<LANE...>) {
 template <class T, class Finish>
 void stream_rows(const Matrix& matrix, const Tiles& tiles, Index begin, Index end, Finish&& finish) {
     constexpr Index RUN = 16, BYTES = sizeof(T);
-    const Index columns = matrix.columns, span = span_length(columns), streams = tiles.are_turned() ? 3 : 4;
+    const Index columns = matrix.columns, span = span_length<T>(columns), streams = tiles.are_turned() ? 3 : 4;
     const Index length = (end - begin + streams - 1) / streams;
     auto start = [&](int stream) { return std::min(begin + stream * length, end - length); };  // the last may overlap
     // The first tile reads a whole span in its share of the time, so the prefetches lead by the rest of it.
@@ -85,7 +86,7 @@ void finish_panel(const Matrix& matrix, const float (*sums)[PANEL], Index n_toke
 // is applied to every token, while the next panel is prefetched.
 template <class T, class Finish>
 void panel_rows(const Matrix& matrix, const Tiles& tiles, Index begin, Index end, Finish&& finish) {
-    const Index columns = matrix.columns, span = span_length(columns);
+    const Index columns = matrix.columns, span = span_length<T>(columns);
     float sums[BLOCK][PANEL];
     std::fill_n(sums[0], tiles.tokens * PANEL, 0.0f);
     for (Index first = begin; first < end; first += PANEL) {
@@ -146,7 +147,8 @@ struct TokensForCodes {
 
     template <class Finish>
     void multiply(Index begin, Index end, Finish&& finish) const {
-        const Index columns = matrix.columns, span = span_length(columns), row_bytes = columns / Codes::PER_BYTE;
+        const Index columns = matrix.columns, span = span_length<Weight>(columns),
+                    row_bytes = columns / Codes::PER_BYTE;
         const Index at_once = tiles.tokens <= FEW ? 4 : PANEL;  // four rows stay in the L1 cache
         float sums[BLOCK][PANEL];
         std::fill_n(sums[0], tiles.tokens * PANEL, 0.0f);
