@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         NgramDrafter,
         OwlDrafter,
         RecyclingDrafter,
+        SelfDrafter,
         Source,
         SuffixDrafter,
     )
@@ -58,6 +59,7 @@ __all__ = [
     "PromptCompressor",
     "Recipe",
     "RecyclingDrafter",
+    "SelfDrafter",
     "Source",
     "Span",
     "Stats",

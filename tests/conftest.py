@@ -34,7 +34,14 @@ def steady_clock(monkeypatch):
     """The planner sees simulated pass times, so that what gets drafted does not depend on the machine's load."""
     record = CostCurve.record
     monkeypatch.setattr(CostCurve, "record", lambda self, tokens, seconds: record(self, tokens, 1 + 0.05 * tokens))
-    monkeypatch.setattr("hf_specprefill.decoding.drafting._NEGLIGIBLE", float("inf"))
+    monkeypatch.setattr(CostCurve, "share_of", lambda self, other: 0.1)
+    monkeypatch.setattr("hf_specprefill.decoding.ledger._NEGLIGIBLE", float("inf"))
+
+
+@pytest.fixture(autouse=True)
+def idle_machine(monkeypatch):
+    """The kernels get the threads that a test asks for, whatever else is running."""
+    monkeypatch.setattr("hf_specprefill.kernels.cpu.threads._Load.limit", lambda self, wanted: wanted)
 
 
 @pytest.fixture

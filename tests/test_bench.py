@@ -24,6 +24,7 @@ LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 @pytest.fixture(autouse=True)
 def small_buffer(monkeypatch):
     monkeypatch.setattr(machine, "_READ_BYTES", 1 << 20)
+    monkeypatch.setattr(machine, "_MATRIX_SIZE", 64)
 
 
 @pytest.fixture
@@ -194,6 +195,8 @@ def test_sweep(run, model_folder):
     assert all(list(row["tokens_per_second"]) == ["stock", "stock-fp32", "ours"] for row in report["prefills"])
     short, _, long, _ = (row["least_seconds"] * row["bandwidth"] for row in report["passes"])
     assert long - short == pytest.approx(80 * 2 * 2 * 2 * 12 * 4)  # tokens, layers, keys and values, heads, size, bytes
+    weights = 2 * (2 * 48 * 48 + 2 * 24 * 48 + 3 * 72 * 48) + 300 * 48
+    assert report["passes"][1]["flops"]["ours"] * report["passes"][1]["seconds"]["ours"] == pytest.approx(10 * weights)
     assert not missing_keys(report, released_report("sweep"))
     assert "5 after 100" in sweep.render(report)
 
@@ -276,6 +279,31 @@ def test_llama_cpp_is_timed_where_it_is_installed(llama_cpp, run, model_folder, 
     figures = json.loads(run("bench", model_folder, *prompts, *more).out)["summary"]["prompts"]
     assert max(figures[name]["against_llama_cpp"] for name in peer.LOOKUPS) == 1
     assert "| llama.cpp | llama.cpp-flash |" in run("bench", model_folder, "--sweep", 20).out
+
+
+@pytest.fixture
+def roundable_folder(tmp_path, tokenizer):
+    tiny_model(hidden_size=64, intermediate_size=96, head_dim=16).save_pretrained(folder := tmp_path / "model")
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def test_self_drafting_is_compared_with_the_kernels_and_our_q4_0_with_nothing(run, roundable_folder, prompts):
+    setups = ["--setups", "kernels,default+self,ours-q4_0", "--share-prefill"]
+    _, drafted, rounded = json.loads(run("bench", roundable_folder, *prompts, *setups).out)["runs"][:3]
+    assert (drafted["compared_with"], drafted["differences"]) == ("kernels", [])
+    assert drafted["passes"] < 15
+    assert (rounded["compared_with"], rounded["fallback"]) == (None, None)
+    assert rounded["tokens"] != drafted["tokens"]
+
+
+def test_llama_cpp_in_q4_0_is_a_rival_of_its_own(llama_cpp, run, roundable_folder, prompts):
+    setups = ["--setups", "llama.cpp,llama.cpp-q4_0,llama.cpp-q4_0-lookup2"]
+    report = json.loads(run("bench", roundable_folder, *prompts, *setups).out)
+    figures, (whole, rounded, _) = report["summary"]["prompts"], report["runs"][:3]
+    assert figures["llama.cpp"]["against_llama_cpp"] == 1
+    assert max(own["against_llama_cpp_q4_0"] for name, own in figures.items() if name in peer.Q4_LOOKUPS) == 1
+    assert rounded["tokens"] != whole["tokens"]
 
 
 def test_llama_cpp_s_absence_names_the_extra(run, model_folder, prompts, monkeypatch):

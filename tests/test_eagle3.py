@@ -184,7 +184,7 @@ def test_a_head_that_has_rested_catches_up(monkeypatch):
 
 def test_a_useless_head_is_rested(monkeypatch):
     monkeypatch.setattr(drafting, "perf_counter", itertools.count().__next__)  # every proposal takes a second
-    monkeypatch.setattr(drafting, "_NEGLIGIBLE", 0.03)
+    monkeypatch.setattr("hf_specprefill.decoding.ledger._NEGLIGIBLE", 0.03)
     model, seen = target(), watch(monkeypatch)
     sp.enable(model, plain_head()).generate(prompt(9), max_new_tokens=100)
     assert 0 < sum(not path for _, path in seen) < 25

@@ -3,14 +3,17 @@
 import random
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import hf_specprefill as sp
-from hf_specprefill.decoding.drafting import Drafting, Ledger
+from hf_specprefill.decoding.drafting import Drafting
+from hf_specprefill.decoding.ledger import Ledger
 from hf_specprefill.decoding.planner import plan, plan_fixed, urgencies
 from hf_specprefill.drafters.costs import MAX_NODES, CostCurve
 from hf_specprefill.drafters.mixture import Mixture
+from hf_specprefill.drafters.standing import Standing
 
 
 @pytest.fixture
@@ -127,7 +130,7 @@ def test_a_source_is_rested_unless_it_pays_for_its_time(seconds, tokens, rested)
             ledger.own_seconds += seconds
             ledger.own_tokens += tokens
         ledger.settle(1.0, 2)
-    assert 12 < asked < 40 if rested else asked == 200
+    assert 3 <= asked < 40 if rested else asked == 200
 
 
 def test_a_cheap_source_is_not_rested_for_a_few_unlucky_steps():
@@ -137,3 +140,49 @@ def test_a_cheap_source_is_not_rested_for_a_few_unlucky_steps():
         ledger.own_seconds += 0.05
         ledger.settle(1.0, 2)
     assert asked == 12
+
+
+def time_in_calls(standing, n_calls, reading, seconds, tokens):
+    """The time of calls of 100 steps with a source, against that without it. It needs `reading` to start."""
+    total = 0
+    for _ in range(n_calls):
+        ledger = Ledger("model", Fixed(), standing)
+        for _ in range(100):
+            if not ledger.resting:
+                ledger.own_seconds, ledger.own_tokens = seconds if ledger.steps else reading, tokens
+            total += 1 + ledger.own_seconds
+            ledger.settle(1 + ledger.own_seconds, 1 + ledger.own_tokens)
+    return total / (100 * n_calls)
+
+
+@pytest.mark.parametrize(("reading", "seconds"), [(0.1, 0.1), (2, 0.5), (30, 2)])
+def test_a_useless_source_is_not_tried_afresh_in_every_call(reading, seconds):
+    assert 1 < time_in_calls(Standing(), 200, reading, seconds, 0) < 1.02
+
+
+def test_a_source_that_has_paid_its_way_is_asked_again_in_the_next_call():
+    time_in_calls(standing := Standing(), 3, 5, 0.5, 1)
+    time_in_calls(standing, 1, 5, 0.5, 0)
+    assert time_in_calls(standing, 1, 0.5, 0.5, 1) == pytest.approx(1.5)
+
+
+def test_one_stall_does_not_rest_a_cheap_source():
+    ledger = Ledger("suffix", Fixed())
+    for step in range(30):
+        assert not ledger.resting
+        ledger.own_seconds = 20 if step == 3 else 0.01
+        ledger.settle(1 + ledger.own_seconds, 1)
+
+
+def test_a_rest_ends_with_a_reset_and_does_not_apply_to_a_fixed_size(model):
+    options = {"input_ids": torch.tensor([[1, 2, 3]]), "max_new_tokens": 9, "assistant_model": sp.ModelDrafter(model)}
+    options["assistant_model"].standings["model"] = Standing(resting=1000)
+    sp.enable(model, None)
+
+    def drafts(**more):
+        model.generate(**options, **more)
+        return sp.last_stats(model).drafted > 0
+
+    assert (drafts(), drafts(tree_size=4)) == (False, True)
+    options["assistant_model"].reset()
+    assert drafts()

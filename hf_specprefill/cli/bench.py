@@ -32,8 +32,9 @@ def command(
         str | None,
         typer.Option(
             help="Any of stock, stock-fp32, lookup, assistant, llama.cpp, llama.cpp-lookup, llama.cpp-lookup2, "
-            "kernels, ours, compressed and wrong, and sums such as default+dlite of default, suffix, recycling, ngram, "
-            "dlite, owl, owl-spec, owl-nospec and howl. By default, those up to compressed that can run."
+            "kernels, ours, compressed and wrong; the lossy ours-q4_0, llama.cpp-q4_0, llama.cpp-q4_0-lookup and "
+            "llama.cpp-q4_0-lookup2; and sums such as default+self of default, suffix, recycling, ngram, self, dlite, "
+            "owl, owl-spec, owl-nospec and howl. By default, those up to compressed that can run."
         ),
     ] = None,
     assistant: Annotated[str | None, typer.Option(help="The small model of the set-up assistant.")] = None,

@@ -9,7 +9,9 @@ import typer
 
 from .colours import coloured
 from .inputs import Scorer, list_files, read_documents
-from .models import Device, DrafterSource, Dtype, Model, Quantize, load_model
+from .models import Device, DrafterSource, Dtype, Model, Quantize, SelfDraft, load_model
+
+_SELF_DRAFT_TOKENS = 300  # a shorter answer hardly makes up for the time in which the copy is made
 
 
 def command(
@@ -34,6 +36,7 @@ def command(
     dtype: Dtype = "auto",
     device: Device = None,
     quantize: Quantize = None,
+    self_draft: SelfDraft = None,
 ) -> None:
     """Stream a model's answer, then print its speed to standard error.
 
@@ -57,7 +60,10 @@ def command(
     Options(keep=keep, budget=budget)
     documents = read_documents(list_files(files or []), allow_empty=False)
     loaded, tokenizer = load_model(model, dtype, device, quantize=quantize)
-    enable(loaded, load_drafter(loaded, drafter, tokenizer=tokenizer))
+    if self_draft is None and max_new_tokens < _SELF_DRAFT_TOKENS:
+        self_draft = False
+    drafters = load_drafter(loaded, drafter, tokenizer=tokenizer)
+    enable(loaded, drafters, self_draft="auto" if self_draft is None else self_draft)
     chat = _chat(documents, prompt)
     prompt_ids = token_ids(chat, tokenizer) if documents and keep != 1 else []
     if prompt_ids and (limit := _limit(len(prompt_ids), max_positions(loaded), max_new_tokens, keep, budget)):

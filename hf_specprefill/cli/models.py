@@ -15,6 +15,10 @@ Model = Annotated[
 Dtype = Annotated[str, typer.Option(help="auto (as stored), bfloat16, float16 or float32.")]
 Device = Annotated[str | None, typer.Option(help="A torch device. [default: the accelerator if there is one]")]
 Quantize = Annotated[str | None, typer.Option(help="Round the weights to q4_0 or q8_0, on the CPU. This is lossy.")]
+SelfDraft = Annotated[
+    bool | None,
+    typer.Option(help="Let a 4-bit copy of the model draft. [default: where it pays and the memory is free]"),
+]
 DrafterSource = Annotated[str | None, typer.Option("--drafter", help="A saved drafter to use: a folder or Hub name.")]
 
 

@@ -6,73 +6,41 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from time import perf_counter
+from typing import TypeVar
 
 from ..drafters.base import CONTEXT, LOCK, Context, Source, States, Verified
-from ..drafters.mixture import Evidence, Mixture
+from ..drafters.mixture import Evidence, Mixture, Ranked
 from ..drafters.neural import NeuralSource, Node, Path, Proposer
+from ..drafters.standing import Standing
 from ..kernels.reference import Top
 from ..tree import DraftTree
+from .ledger import Ledger
 from .stats import Stats
 
-_NEGLIGIBLE = 0.03  # of a step's time; a source that takes less is always asked
-_BAD_LUCK = 0.35  # of a step's time; a cheap source may lose so much in a few steps without being useless
-_TRIAL, _FIRST_REST, _LONGEST_REST = 6, 24, 256  # steps
+S = TypeVar("S", bound=Source)
 
-
-@dataclass
-class Ledger:
-    """Whether a source pays for its time. One that does not is rested, each time for longer."""
-
-    name: str
-    source: Source
-    resting: int = 0
-    next_rest: int = _FIRST_REST
-    steps: int = 0
-    own_seconds: float = 0.0
-    own_tokens: float = 0.0
-    all_seconds: float = 0.0
-    all_tokens: float = 0.0
-    proposal_seconds: float = 0.0
-    """What the latest proposal below a root cost the row. It fades, so that one stall does not end all proposals."""
-
-    @property
-    def proposal_price(self) -> float:
-        """The tokens that the row would gain in the time of one more proposal."""
-        return self.proposal_seconds * self.all_tokens / self.all_seconds if self.all_seconds else 0.0
-
-    def settle(self, seconds: float, tokens: int) -> None:
-        """Close a step that took `seconds` and gave the row `tokens`."""
-        if self.resting:
-            self.resting -= 1
-            return
-        self.steps += 1
-        self.proposal_seconds *= 0.9
-        if self.steps == 1:  # the first step pays for reading the text so far, which cannot be saved any more
-            self.own_seconds = self.own_tokens = self.all_seconds = self.all_tokens = 0.0
-            return
-        self.all_seconds += seconds
-        self.all_tokens += tokens
-        if self.steps % _TRIAL:
-            return
-        lost = self.own_seconds - self.own_tokens / self.all_tokens * self.all_seconds
-        if self.own_seconds > _NEGLIGIBLE * self.all_seconds and lost > _BAD_LUCK * seconds:
-            self.resting, self.next_rest, self.steps = self.next_rest, min(2 * self.next_rest, _LONGEST_REST), 0
-        for name in ("own_seconds", "own_tokens", "all_seconds", "all_tokens"):
-            setattr(self, name, getattr(self, name) / 2)
+_COPY_CREDIT = 0.5  # tokens; a draft that the 4-bit copy accepts saves one of its passes, and not one of the target's
 
 
 class Drafting:
     def __init__(
-        self, sources: Sequence[Source], mixture: Mixture, prompt: Sequence[int], vocab_size: int, stats: Stats
+        self,
+        sources: Sequence[Source],
+        mixture: Mixture,
+        prompt: Sequence[int],
+        vocab_size: int,
+        stats: Stats,
+        standings: dict[str, Standing] | None = None,
     ) -> None:
+        """`standings` are those that the sources have from other rows and calls, by name."""
+        standings = {} if standings is None else standings
         self._mixture, self.vocab_size, self._stats = mixture, vocab_size, stats
         self._ledgers: dict[str, Ledger] = {}
         self.neural: list[tuple[Ledger, NeuralSource]] = []
         for source in sources:
             name = source.name if source.name not in self._ledgers else f"{source.name}#{len(self._ledgers)}"
-            ledger = self._ledgers[name] = Ledger(name, source)
+            ledger = self._ledgers[name] = Ledger(name, source, standings.setdefault(name, Standing()))
             with LOCK:
                 mixture.introduce(name, getattr(source, "mixture_prior", None) or source.name)
             if isinstance(source, NeuralSource):
@@ -87,18 +55,34 @@ class Drafting:
 
     def begin(self, max_depth: int) -> None:
         """Start a tree that may be `max_depth` drafts deep."""
-        self.tree = DraftTree([*self._tail[-1:]])
-        self.chances = [1.0]
-        """The probability that each node is accepted."""
-        self._max_depth = max_depth
-        self._contexts = [self._tail]
-        self._expansions: dict[int, tuple[Evidence, list[tuple[float, int]]]] = {}
-        self._credits = [""]
+        self.max_depth = max_depth
+        self._overruled: dict[Path, tuple[Ranked, str]] = {}
+        self.restart(())
         self._asked = [ledger for ledger in self._ledgers.values() if max_depth > 0 and not ledger.resting]
         for ledger in self._asked:
             start = perf_counter()
             ledger.source.prepare(max_depth)
             ledger.own_seconds += perf_counter() - start
+
+    def restart(self, path: Path) -> None:
+        """Empty the tree, and put its root at the end of a drafted path. The target's tree has the empty path."""
+        self._contexts = [(*self._tail, *path)]
+        self.tree = DraftTree([*self._contexts[0][-1:]])
+        self.chances = [1.0]
+        """The probability that each node is accepted."""
+        self._expansions: dict[int, tuple[Evidence, Ranked]] = {}
+        self._credits = [""]
+
+    def overrule(self, path: Path, ranked: Ranked, name: str) -> None:
+        """Until the next pass, let one source's ranking of the tokens after `path` replace the mixture's."""
+        self._overruled[path] = ranked, name
+
+    def is_overruled(self, node: int) -> bool:
+        return bool(self._overruled) and self.path_to(node) in self._overruled
+
+    def asked(self, kind: type[S]) -> tuple[Ledger, S] | None:
+        """The first source of a class that takes part in this tree."""
+        return next(((one, one.source) for one in self._asked if isinstance(one.source, kind)), None)
 
     @property
     def sources(self) -> list[Source]:
@@ -114,17 +98,18 @@ class Drafting:
         return [
             (ledger, source)
             for ledger, source in self.neural
-            if len(path) < self._max_depth
+            if len(path) < self.max_depth
+            and path not in self._overruled
             and not ledger.resting
             and gain > ledger.proposal_price
             and source.can_propose(path)
         ]
 
-    def expand(self, node: int) -> list[tuple[float, int]]:
+    def expand(self, node: int) -> Ranked:
         """(probability, token) of the possible children of a node, most likely first."""
         context = self._contexts[node]
         depth = len(context) - len(self._tail)
-        if depth >= self._max_depth:
+        if depth >= self.max_depth:
             return []
         with LOCK:
             evidence, start = [], perf_counter()
@@ -136,21 +121,37 @@ class Drafting:
                 start = end
             ranked = self._mixture.rank(evidence)
         self._expansions[node] = evidence, ranked
-        return ranked
+        return self._overruled[self.path_to(node)][0] if self.is_overruled(node) else ranked
 
     def add(self, parent: int, token: int, chance: float) -> int:
         self.chances.append(chance)
         self._contexts.append((*self._contexts[parent], token))
         return self.tree.add(parent, token)
 
-    def commit(self, size: int) -> None:
-        """Send the first `size` nodes to the target."""
+    def cut(self, size: int) -> None:
+        """Keep the first `size` nodes."""
         self.tree.truncate(size)
         del self._contexts[size:], self.chances[size:]
+
+    def commit(self, size: int) -> None:
+        """Send the first `size` nodes to the target."""
+        self.cut(size)
         with LOCK:
-            for parent, token in zip(self.tree.parents[1:], self.tree.tokens[1:], strict=True):
-                self._credits.append(self._mixture.credit(self._expansions[parent][0], token))
+            for node in range(1, len(self.tree)):
+                parent = self.tree.parents[node]
+                is_overruled = self.is_overruled(parent)
+                self._credits.append(self._overruled[self.path_to(parent)][1] if is_overruled else self._credit(node))
                 self._stats.count(self._credits[-1], drafted=1)
+
+    def _credit(self, node: int) -> str:
+        """The source whose guess did most for a node."""
+        return self._mixture.credit(self._expansions[self.tree.parents[node]][0], self.tree.tokens[node])
+
+    def credit_for_copy(self, path: Sequence[int]) -> None:
+        """The 4-bit copy has checked this tree and followed `path`."""
+        with LOCK:
+            for node in path[1:]:
+                self._ledgers[self._credit(node)].own_tokens += _COPY_CREDIT
 
     def conclude(
         self,

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from . import slots
 from .drafting import Drafting
 from .planner import plan, plan_fixed, urgencies
 from .row import Row
+from .self_drafts import SelfDrafts
 from .speculation import Speculation
 from .stats import Stats
 from .verifier import Proposal
@@ -60,7 +62,9 @@ class Drafts(NoDrafts):
         *,
         max_new_tokens: int,
         sampled: bool,
+        self_drafts: SelfDrafts | None = None,
     ) -> None:
+        self._self_drafts = self_drafts
         self._speculation, self._backend, self._stats = speculation, backend, stats
         self._max_new_tokens, self._sampled = max_new_tokens, sampled
         self._max_positions = max_positions(model) or sys.maxsize
@@ -83,13 +87,20 @@ class Drafts(NoDrafts):
         draftings, depths = [self._draftings[row.index] for row in rows], [self._max_depth(row) for row in rows]
         for row, drafting in zip(rows, draftings, strict=True):
             drafting.positions_left = self._max_positions - 1 - row.position
+        context, worth = max(row.state.length for row in rows), urgencies([len(row.new) for row in rows])
+        curve, first_stage = self._speculation.cost_curve(self._setup, context, self._on_cpu), None
+        if self._self_drafts:
+            copy_curve = self._speculation.cost_curve(f"the 4-bit copy of {self._setup}", context, True, free_tokens=3)
+            first_stage = partial(self._self_drafts.draft, rows, draftings, worth, curve, copy_curve)
         if self._speculation.tree_size is not None:
-            plan_fixed(draftings, depths, self._speculation.tree_size)
+            plan_fixed(draftings, depths, self._speculation.tree_size, first_stage)
         else:
-            self._curve = self._speculation.cost_curve(self._setup, max(row.state.length for row in rows), self._on_cpu)
+            self._curve = curve
             with LOCK:
-                costs = self._curve.for_planning()
-            plan(draftings, depths, costs, worth=urgencies([len(row.new) for row in rows]))
+                costs = curve.for_planning()
+            plan(draftings, depths, costs, worth=worth, first_stage=first_stage)
+        if self._self_drafts:
+            self._self_drafts.record(draftings, curve)
         return [Proposal(drafting.tree, drafting.top_k or 1) for drafting in draftings]
 
     def _max_depth(self, row: Row) -> int:
@@ -100,8 +111,9 @@ class Drafts(NoDrafts):
     def record_cost(self, rows: Sequence[Row]) -> None:
         if self._curve is not None:
             seconds = time.perf_counter() - self._planned_at
+            of_copy = self._self_drafts.seconds if self._self_drafts else 0.0
             with LOCK:
-                self._curve.record(sum(len(row.checked.logits) for row in rows), seconds)
+                self._curve.record(sum(len(row.checked.logits) for row in rows), seconds - of_copy)
             self._seconds.update((row.index, seconds / len(rows)) for row in rows)
 
     def start(self, rows: Sequence[Row]) -> None:

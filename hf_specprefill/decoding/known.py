@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import transformers
+from torch import Tensor
 
 from .sampling import QuickTopK, QuickTopP
 
@@ -23,6 +25,22 @@ _STATELESS_PROCESSORS = frozenset(
 def are_stateless(processors: Any) -> bool:
     """Whether each row's scores depend on nothing but that row's tokens."""
     return all(type(processor) in _STATELESS_PROCESSORS for processor in processors)
+
+
+def for_row(processors: Any, row: int) -> transformers.LogitsProcessorList:
+    """Stateless processors of a batch, for one of its rows alone."""
+    own = transformers.LogitsProcessorList()
+    for processor in processors:
+        if isinstance(padding := getattr(processor, "prompt_ignore_length", None), Tensor):
+            processor = copy.copy(processor)
+            processor.prompt_ignore_length = padding[row : row + 1]
+        own.append(processor)
+    return own
+
+
+def end_tokens(criteria: Any) -> set[int]:
+    ends = [c.eos_token_id for c in criteria if type(c) is transformers.EosTokenCriteria]
+    return {token for tokens in ends for token in tokens.flatten().tolist()}
 
 
 def are_predictable(criteria: Any) -> bool:

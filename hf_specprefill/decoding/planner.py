@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..drafters.costs import MAX_NODES
 from . import slots
@@ -37,20 +37,40 @@ def plan(
     *,
     chain: bool = False,
     worth: Sequence[float] | None = None,
+    first_stage: Callable[[], float] | None = None,
 ) -> None:
     """Give the rows the trees that promise the most tokens for their time. `costs[n]` is the time of n nodes in all.
 
-    A node adds its path's probability to the expected number of tokens, so the best tree of each size is the
-    likeliest nodes (as in OPT-Tree and EAGLE-2). They are taken in that order, across the rows.
-    A `chain` has no branches. `worth` weighs the rows' tokens, with a mean of 1.
+    A `chain` has no branches. `worth` weighs the rows' tokens, with a mean of 1. `first_stage` runs when the sources
+    are ready to guess, and returns the time that it took, which the trees must pay for too.
     """
     for row, depth in zip(rows, depths, strict=True):
         row.begin(depth)
-    size, limit = len(rows), min(MAX_NODES, len(rows) * (1 + MAX_DRAFTS))
-    if size >= limit:
+    if len(rows) >= MAX_NODES:
         return
+    if first_stage and (spent := first_stage()):
+        costs = [cost + spent for cost in costs]
+    for row, count in zip(rows, best_sizes(rows, costs, chain, worth), strict=True):
+        row.commit(count)
+    if not chain:
+        slots.add(rows, costs, _limit(rows))
+
+
+def _limit(rows: Sequence[Drafting]) -> int:
+    return min(MAX_NODES, len(rows) * (1 + MAX_DRAFTS))
+
+
+def best_sizes(
+    rows: Sequence[Drafting], costs: Sequence[float], chain: bool = False, worth: Sequence[float] | None = None
+) -> list[int]:
+    """Grow the rows' trees from their roots, and return how many of each one's first nodes are worth checking.
+
+    A node adds its path's probability to the expected number of tokens, so the best tree of each size is the
+    likeliest nodes (as in OPT-Tree and EAGLE-2). They are taken in that order, across the rows.
+    """
+    size, limit = len(rows), _limit(rows)
     expected, sizes = float(size), [1] * size
-    best, best_sizes = _MARGIN * expected / costs[size], list(sizes)
+    best, chosen = _MARGIN * expected / costs[size], list(sizes)
     frontier = _Frontier(rows, chain, worth)
     while size < limit:
         floor = min([(best * costs[min(size + more, limit)] - expected) / more for more in _HORIZONS])
@@ -59,17 +79,18 @@ def plan(
         sizes[frontier.take()] += 1
         size, expected = size + 1, expected + chance
         if expected > best * costs[size]:
-            best, best_sizes = expected / costs[size], list(sizes)
-    for row, count in zip(rows, best_sizes, strict=True):
-        row.commit(count)
-    if not chain:
-        slots.add(rows, costs, limit)
+            best, chosen = expected / costs[size], list(sizes)
+    return chosen
 
 
-def plan_fixed(rows: Sequence[Drafting], depths: Sequence[int], size: int) -> None:
+def plan_fixed(
+    rows: Sequence[Drafting], depths: Sequence[int], size: int, first_stage: Callable[[], float] | None = None
+) -> None:
     """Give each row its `size` likeliest nodes, or as many as its sources offer."""
     for row, depth in zip(rows, depths, strict=True):
         row.begin(min(depth, size - 1))
+    if first_stage:
+        first_stage()
     frontier = _Frontier(rows, row_limit=size)
     while frontier.best_chance():
         frontier.take()
@@ -94,7 +115,7 @@ class _Frontier:
             (-weight, index, 0, 0, weight, None) for index, weight in enumerate(self._worth)
         ]
         heapq.heapify(self._heap)
-        if roots := [(row, (), math.inf) for row in rows if row.neural]:
+        if roots := [(row, row.path_to(0), math.inf) for row in rows if row.neural]:
             propose(roots)
 
     def _offer(self, row: int, parent: int, rank: int, reach: float, children: list[tuple[float, int]]) -> None:
@@ -144,5 +165,6 @@ class _Frontier:
         if not self._chain:
             self._offer(row, parent, rank + 1, reach, children)
         node = self._rows[row].add(parent, children[rank][1], -negative_chance / self._worth[row])
-        heapq.heappush(self._heap, (negative_chance * _HOPE, row, node, 0, -negative_chance, None))
+        hope = 1.0 if self._rows[row].is_overruled(node) else _HOPE
+        heapq.heappush(self._heap, (negative_chance * hope, row, node, 0, -negative_chance, None))
         return row

@@ -7,15 +7,12 @@ its own line of it when it gets there.
 
 from __future__ import annotations
 
-import copy
 from functools import partial
-from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
 
-from .known import are_predictable, are_stateless
+from .known import are_predictable, are_stateless, end_tokens, for_row
 from .row import Row
 from .sampling import noise, pick, sample
 from .transcript import Transcript
@@ -38,13 +35,8 @@ class RunAhead:
             transcript.max_new_tokens,
         )
         rows = len(self._prompts)
-        self._processors = [
-            transformers.LogitsProcessorList(_for_row(processor, row) for processor in transcript.processors)
-            for row in range(rows)
-        ]
-        ends = [c.eos_token_id for c in transcript.criteria if type(c) is transformers.EosTokenCriteria]
-        self._ends = {token for tokens in ends for token in tokens.flatten().tolist()}
-        self._noise: dict[int, Tensor] = {}
+        self._processors = [for_row(transcript.processors, row) for row in range(rows)]
+        self._ends = end_tokens(transcript.criteria)
         self._lead = _LONGEST_LEAD
         if transcript.sampled:
             self._lead = max(1, min(_LONGEST_LEAD, _NOISE_BYTES // (4 * rows * vocab_size)))
@@ -64,16 +56,8 @@ class RunAhead:
         input_ids = torch.cat([self._prompts[row.index], self._prompts.new_tensor(row.new)])[None]
         if not self._transcript.sampled:
             return int(processors(input_ids, scores).argmax())
-        step = len(row.new)
-        if step not in self._noise:
-            self._noise = {kept: table for kept, table in self._noise.items() if kept >= self._transcript.steps}
-            self._noise[step] = noise((len(self._prompts), scores.shape[1]), scores.device)
-        return int(sample(processors, input_ids, scores, partial(pick, drawn=self._noise[step][row.index])))
-
-
-def _for_row(processor: Any, row: int) -> Any:
-    padding = getattr(processor, "prompt_ignore_length", None)
-    if isinstance(padding, Tensor):
-        processor = copy.copy(processor)
-        processor.prompt_ignore_length = padding[row : row + 1]
-    return processor
+        step, transcript = len(row.new), self._transcript
+        if step not in transcript.noise:
+            transcript.noise = {kept: table for kept, table in transcript.noise.items() if kept >= transcript.steps}
+            transcript.noise[step] = noise((len(self._prompts), scores.shape[1]), scores.device)
+        return int(sample(processors, input_ids, scores, partial(pick, drawn=transcript.noise[step][row.index])))

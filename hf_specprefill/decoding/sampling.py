@@ -85,6 +85,11 @@ def noise(shape: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device=device).exponential_()
 
 
+def foreseen_noise(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """The next `noise` on a CPU, from a copy of torch's generator."""
+    return _exponential(_uniform(shape, generator))
+
+
 def pick(probabilities: Tensor, drawn: Tensor) -> Tensor:
     """The largest probability / noise is an exact sample, and the one that `torch.multinomial` takes."""
     best, tokens = (probabilities / drawn).max(-1)

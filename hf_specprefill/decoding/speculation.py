@@ -33,14 +33,15 @@ class Speculation:
         merged = [source for source in sources if not source.exclusive]
         fresh = Mixture(beside_head=len(merged) > 1 and any(isinstance(source, NeuralSource) for source in merged))
         mixture = self.drafter.mixtures.setdefault("sampled" if sampled else "greedy", fresh)
-        return Drafting(sources, mixture, prompt, self.target.vocab_size, stats)
+        standings = self.drafter.standings if self.tree_size is None else None  # a fixed size rests no source
+        return Drafting(sources, mixture, prompt, self.target.vocab_size, stats, standings)
 
-    def cost_curve(self, setup: str, context: int, on_cpu: bool) -> CostCurve:
+    def cost_curve(self, setup: str, context: int, on_cpu: bool, free_tokens: float = 5) -> CostCurve:
         """The curve of a model on a backend, which `setup` names, at about this context length."""
         key = f"{setup}, up to {1024 * 4 ** (((context // 1024).bit_length() + 1) // 2)} tokens"
         with LOCK:
             if key not in self.drafter.costs:
-                self.drafter.costs[key] = CostCurve(free_tokens=5 if on_cpu else 80)
+                self.drafter.costs[key] = CostCurve(free_tokens=free_tokens if on_cpu else 80)
             return self.drafter.costs[key]
 
 

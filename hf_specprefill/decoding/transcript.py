@@ -35,6 +35,8 @@ class Transcript:
         self.finished = [False] * len(input_ids)
         self.steps = 0
         self.new_tokens = 0
+        self.noise: dict[int, Tensor] = {}
+        """The noise [rows, vocabulary] that has been drawn for rows that ran ahead, by step."""
 
     @property
     def sequences(self) -> Tensor:

@@ -12,6 +12,7 @@ from .model import ModelDrafter
 from .neural import NeuralSource, Node, Proposer
 from .ngram import NgramDrafter
 from .recycling import RecyclingDrafter
+from .self_draft import SelfDrafter
 from .suffix import SuffixDrafter
 from .target import Target
 
@@ -33,6 +34,7 @@ __all__ = [
     "OwlDrafter",
     "Proposer",
     "RecyclingDrafter",
+    "SelfDrafter",
     "Source",
     "States",
     "SuffixDrafter",

@@ -21,6 +21,7 @@ from ..engine.passes import Stretch
 from ..engine.prefixes import PrefixAccess, PrefixCache
 from .costs import CostCurve
 from .mixture import Mixture
+from .standing import Standing
 from .target import Target
 from .weights import Weights
 
@@ -55,6 +56,8 @@ class Needs:
     readers: tuple[Callable[[Stretch, Weights], None], ...] = ()
     """For a drafter that reads every position. These are shown the prompts during the prefill, before any source has
     started, and `States.stretch` then has the hidden states of every accepted token."""
+    rounded_copy: bool = False
+    """Whether a 4-bit copy of the target is to draft for it."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,7 @@ class Drafter:
         """
         with LOCK:
             self.mixtures.clear()
+            self.standings.clear()
             served = list(self._prefix_caches)
         for prefixes in served:
             prefixes.clear()
@@ -154,6 +158,11 @@ class Drafter:
     @cached_property
     def mixtures(self) -> dict[str, Mixture]:
         """What each kind of guess has been worth, for "greedy" and for "sampled" decoding."""
+        return {}
+
+    @cached_property
+    def standings(self) -> dict[str, Standing]:
+        """Whether each source has paid for its time, by name."""
         return {}
 
     @cached_property

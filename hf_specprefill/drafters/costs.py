@@ -8,7 +8,7 @@ spent on measuring, and drifts back towards it, so that a size that once looked 
 from __future__ import annotations
 
 from collections import Counter
-from math import log, sqrt
+from math import exp, log, sqrt
 
 import numpy as np
 
@@ -36,11 +36,18 @@ class CostCurve:
         self.passes = 0
         self._measured: Counter[int] = Counter()
         self._planned: list[float] | None = None
+        self._relative: list[float] | None = None
         self._random = np.random.default_rng(0)
 
     def relative(self) -> list[float]:
         """The estimated time of a pass of n tokens at index n, in units of a one-token pass. It never falls."""
-        return _curve(self.mean[1:])
+        if self._relative is None:
+            self._relative = _curve(self.mean[1:])
+        return self._relative
+
+    def share_of(self, other: CostCurve) -> float | None:
+        """The time of a one-token pass against the other curve's, or None until both have been measured."""
+        return exp(self.mean[0] - other.mean[0]) if min(self.passes, other.passes) > 1 else None
 
     def for_planning(self) -> list[float]:
         """Like `relative`, but while passes are being timed, a draw from the curves that are still plausible.
@@ -65,7 +72,7 @@ class CostCurve:
         if self._measured[tokens] >= 6 and not (timed or self._in_burst()):
             return
         self._measured[tokens] += 1
-        self._planned = None
+        self._planned = self._relative = None
         row = _BASIS[min(tokens, MAX_NODES)]
         if self.passes == 2:
             self.spread[0, 0] = 100.0

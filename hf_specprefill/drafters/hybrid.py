@@ -45,7 +45,8 @@ class HybridDrafter(StoredDrafter):
         needs = [drafter.needs for drafter in self.drafters]
         slots = (part.slot for part in needs if part.slot is not None)
         readers = tuple(reader for part in needs for reader in part.readers)
-        return Needs(frozenset().union(*(part.layers for part in needs)), next(slots, None), readers)
+        layers = frozenset[int]().union(*(part.layers for part in needs))
+        return Needs(layers, next(slots, None), readers, any(part.rounded_copy for part in needs))
 
     def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
         return [source for drafter in self.drafters for source in drafter.start(prompt, target)]

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..errors import Unsupported
@@ -14,10 +15,12 @@ from ..kernels.dispatch import LONG_PREFILL, choose_backend, prefills_on_torch
 from ..kernels.reference import TorchBackend
 from ..models.families import check_parts, is_listed, narrow_cache_dtype
 from ..models.layers import are_plain, decoder_layers, describe_layers
-from .changes import Structure, WeightsWatch
+from .changes import Structure, WeightsVersion, WeightsWatch
 from .forward import ModelForward
+from .memory import free_bytes
 from .passes import Pass, PassOptions, PassResult
 from .probe import probe
+from .rounded import RoundedStack, rounded_bytes
 from .stack import NativeStack
 from .state import SequenceState
 from .view import has_foreign_forward, has_global_hooks, has_hooks
@@ -55,6 +58,8 @@ class Engine:
         ends_recurrent = any(layer.convolves for layer in self.layers[last_attention:])
         untraced = decoder_layers(model)[last_attention:] if ends_recurrent else []
         self.structure, self.weights = Structure(model), WeightsWatch(model, untraced)
+        self._copy: tuple[WeightsVersion, RoundedStack] | None = None
+        self._copy_lock = threading.Lock()
 
     @property
     def description(self) -> str:
@@ -66,6 +71,27 @@ class Engine:
         else:
             text = self.backend.description
         return text + ("; long prefills run on torch, which is faster here" if self._prefill_runner else "")
+
+    def rounded_copy(self) -> RoundedStack:
+        """The model in 4 bits. It is made on first use, and again when the weights have changed."""
+        stack = self._native_stack()
+        with self._copy_lock:
+            version = self.weights.version(np.empty(0, np.int64))
+            if self._copy is None or self._copy[0] is not version:
+                self._copy = None  # so that two are never held at once
+                if (needed := self.rounded_bytes()) > free_bytes(torch.device("cpu")):
+                    raise Unsupported(f"a 4-bit copy needs {needed / 1e6:,.0f} MB, and less memory is free")
+                self._copy = version, RoundedStack(stack.decoder, self.layers, stack.backend, self.narrow_cache_dtype)
+            return self._copy[1]
+
+    def rounded_bytes(self) -> int:
+        """The memory that `rounded_copy` takes."""
+        return rounded_bytes(self._native_stack().decoder)
+
+    def _native_stack(self) -> NativeStack:
+        if not isinstance(self._runner, NativeStack):
+            raise Unsupported("only a known family on the CPU, without adapters or hooks, runs in the native layers")
+        return self._runner
 
     @torch.no_grad()
     def run(self, batch: Pass) -> PassResult:

@@ -93,6 +93,13 @@ class RecurrentState:
         self._spare_length, self._pending = 0 if is_shared else self.length, {}
         self.length += len(path)
 
+    def borrow(self) -> RecurrentState:
+        """A state that starts from the same tensors. They are its snapshot, so it never writes to them."""
+        borrowed = RecurrentState(self.length)
+        borrowed.tensors = self.tensors
+        borrowed.snapshot()
+        return borrowed
+
     def snapshot(self) -> None:
         self.add_snapshots({self.length: self.tensors})
 

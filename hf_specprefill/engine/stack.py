@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..compat.quantisers import all_stored_tensors
 from ..errors import Unsupported
 from ..kernels.cpu.backend import NativeBackend
+from ..kernels.cpu.threads import n_threads
 from ..kernels.layout import Layout
 from ..kernels.matrix import Matrix, has_block_layers
 from ..kernels.operands import FORMATS, operand, optional_operand
@@ -48,7 +49,7 @@ class NativeStack:
     def __init__(
         self, decoder: Decoder, layers: list[Layer], backend: NativeBackend, cache_dtype: torch.dtype | None = None
     ) -> None:
-        self._decoder, self._layers, self._backend = decoder, layers, backend
+        self.decoder, self._layers, self.backend = decoder, layers, backend
         self._dtype = decoder.final_norm.module.weight.dtype
         self._cache_dtype = cache_dtype or self._dtype
         self._forms = [self._forms_of(sublayers[0]) for sublayers in decoder.layers]
@@ -98,21 +99,33 @@ class NativeStack:
             return binding, storages
         layers = [
             [
-                {name: _as_argument(part) for name, part in sublayer.items()}
+                {name: self._as_argument(part) for name, part in sublayer.items()}
                 | {"window": layer.window, "is_chunked": layer.is_chunked}
                 for sublayer in sublayers
             ]
-            for layer, sublayers in zip(self._layers, self._decoder.layers, strict=True)
+            for layer, sublayers in zip(self._layers, self.decoder.layers, strict=True)
         ]
-        handle = self._backend.module.make_stack(
+        handle = self.backend.module.make_stack(
             layers=layers,
-            final_norm=_as_argument(self._decoder.final_norm),
-            hidden_size=len(self._decoder.final_norm.module.weight),
+            final_norm=self._as_argument(self.decoder.final_norm),
+            hidden_size=len(self.decoder.final_norm.module.weight),
             format=FORMATS[self._dtype],
             cache_format=FORMATS[self._cache_dtype],
         )
         binding = self._binding = _Binding(handle, addresses, sizes)
         return binding, storages
+
+    def _as_argument(self, part: Any) -> Any:
+        """A part or a setting of a sublayer, as the kernels take it."""
+        if isinstance(part, Norm):
+            weight = None if part.style == NormStyle.UNWEIGHTED else operand(part.module.weight)
+            return part.style, weight, part.epsilon
+        if isinstance(part, Values):
+            return optional_operand(getattr(part.module, part.name))
+        return self._matrix(part).operand() if isinstance(part, Projection | Weight) else part
+
+    def _matrix(self, part: Projection | Weight) -> Matrix:
+        return matrix_of(part)
 
     def run(self, batch: Pass) -> PassResult:
         return self._run_layers(batch, range(batch.options.depth or len(self._layers)))
@@ -131,7 +144,7 @@ class NativeStack:
             given |= self._memories(batch, index)
             given["states"] = optional_operand(states.get(index))
             if index in options.observed:
-                mixer = self._decoder.layers[index][0]
+                mixer = self.decoder.layers[index][0]
                 queries = hidden.new_empty(n_tokens, mixer["output"].module.in_features).unflatten(
                     1, (-1, mixer["head_dim"])
                 )
@@ -139,7 +152,7 @@ class NativeStack:
                 given["queries"], observed[index] = operand(queries), (queries.transpose(0, 1), rule)
         binding, _held = self._bind()
         is_whole = layers[-1] == last and not options.depth
-        self._backend.module.run_stack(
+        self.backend.module.run_stack(
             stack=binding.handle,
             hidden=operand(hidden),
             segments=Layout(batch.segments).as_tuples,
@@ -147,7 +160,7 @@ class NativeStack:
             layers=arguments,
             n_without_output=n_without_output,
             normalise=is_whole,
-            n_threads=torch.get_num_threads(),
+            n_threads=n_threads(),
         )
         if options.depth:
             return PassResult(None, {}, observed)
@@ -162,7 +175,7 @@ class NativeStack:
 
     def _embed(self, batch: Pass, layers: Sequence[int]) -> tuple[Tensor, list[dict[str, Any]]]:
         """The embeddings, and for each layer what else follows from the tokens and their positions."""
-        decoder, tokens = self._decoder, batch.tokens
+        decoder, tokens = self.decoder, batch.tokens
         if decoder.replaced_tokens:
             tokens = [decoder.replaced_tokens.get(token, token) for token in tokens]
         inputs = torch.tensor([tokens, batch.positions], device="cpu")
@@ -185,9 +198,9 @@ class NativeStack:
 
     def _layer_inputs(self, tokens: Tensor, embeddings: Tensor) -> Tensor:
         """Gemma 4's embeddings for each layer, [layers, tokens, size]."""
-        base, name = self._decoder.text_model, "per_layer_model_projection"
-        matrix = _matrix(getattr(base, name))
-        base = shallow_copy(base, **{name: lambda x: self._backend.multiply(x, matrix)})
+        base, name = self.decoder.text_model, "per_layer_model_projection"
+        matrix = matrix_of(Projection(getattr(base, name)))
+        base = shallow_copy(base, **{name: lambda x: self.backend.multiply(x, matrix)})
         return (
             base.project_per_layer_inputs(embeddings, base.get_per_layer_inputs(tokens, None))
             .transpose(0, 1)
@@ -206,9 +219,12 @@ class NativeStack:
                 given[name] = [memory.operands() for memory in batch.memories((index, function), form)]
         return given
 
+    def _output(self, hidden: Tensor) -> Tensor:
+        return self.backend.multiply(hidden, self._matrix(Projection(self.decoder.output)))
+
     def _logits(self, hidden: Tensor) -> Tensor:
-        decoder = self._decoder
-        logits = self._backend.multiply(hidden, _matrix(decoder.output))
+        decoder = self.decoder
+        logits = self._output(hidden)
         if decoder.logit_divisor != 1:
             logits /= decoder.logit_divisor
         if decoder.logit_softcap is not None:
@@ -223,7 +239,7 @@ class NativeStack:
         router can meet a tie.
         """
         layers, state = range(len(self._layers)), SequenceState(capacity=3)
-        tokens = [self._decoder.output.out_features * n // 7 for n in (1, 2, 3)]
+        tokens = [self.decoder.output.out_features * n // 7 for n in (1, 2, 3)]
         batch = Pass(PassOptions(tapped=layers))
         batch.add_chain(state, tokens, n_wanted=len(tokens))
         expected = forward.run(batch)
@@ -239,25 +255,13 @@ class NativeStack:
         return all(sum(is_close(*rows, tolerance) for rows in zip(*pair, strict=True)) >= 2 for pair in pairs)
 
 
-def _matrix(module: nn.Module) -> Matrix:
-    if (matrix := Matrix.of(module)) is None:
-        raise ValueError(f"the native kernels cannot read the weights of {module}")
-    return matrix
-
-
-def _as_argument(part: Any) -> Any:
-    """A part or a setting of a sublayer, as the kernels take it."""
-    if isinstance(part, Norm):
-        weight = None if part.style == NormStyle.UNWEIGHTED else operand(part.module.weight)
-        return part.style, weight, part.epsilon
-    if isinstance(part, Projection):
-        return (_matrix(part.module) if part.rows is None else _matrix(part.module).part(part.rows)).operand()
-    if isinstance(part, Values):
-        return optional_operand(getattr(part.module, part.name))
-    if isinstance(part, Weight):
-        if isinstance(weight := getattr(part.module, part.name), nn.Module):
-            return _matrix(weight).operand()
-        if not weight.is_contiguous() or (matrix := Matrix.dense(weight.flatten(0, -2))) is None:
-            raise ValueError(f"the native kernels cannot read the weights of {part.module}")
-        return matrix.operand()
-    return part
+def matrix_of(part: Projection | Weight) -> Matrix:
+    """A part's weights where the model keeps them. A stack of matrices is taken as one."""
+    holder = part.module if isinstance(part, Projection) else getattr(part.module, part.name)
+    if isinstance(holder, nn.Module):
+        matrix = Matrix.of(holder)
+    else:
+        matrix = Matrix.dense(holder.flatten(0, -2)) if holder.is_contiguous() else None
+    if matrix is None:
+        raise ValueError(f"the native kernels cannot read the weights of {part.module}")
+    return matrix.part(part.rows) if isinstance(part, Projection) and part.rows is not None else matrix

@@ -209,6 +209,16 @@ class SequenceState:
         forked._copy_heads(self, start, stop)
         return forked
 
+    def borrow(self, room: int) -> SequenceState:
+        """A state that goes on from this one in the same buffers, which get `room` for more tokens.
+
+        Its passes leave the committed tokens as they are. It is worthless once this state has had another pass.
+        """
+        self.reserve(self.length + room)
+        borrowed = SequenceState(self._codes, self._start, self._capacity)
+        borrowed.layers, borrowed.recurrent = dict(self.layers), self.recurrent and self.recurrent.borrow()
+        return borrowed
+
     def append(self, branch: SequenceState, stop: int) -> None:
         """Copy the tokens up to `stop` that this state at rest lacks from a branch of the same text."""
         self.reserve(stop)

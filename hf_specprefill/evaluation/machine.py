@@ -18,6 +18,7 @@ from ..kernels.dispatch import native_backend, runnable_variants
 from ..kernels.operands import operand
 
 _READ_BYTES = 1 << 30  # far larger than any processor's cache
+_MATRIX_SIZE = 2048
 _STREAMS = (1, 2, 4, 8)
 _CPU_INFO = Path("/proc/cpuinfo")
 
@@ -39,6 +40,12 @@ def weight_bytes(model: Any) -> int:
     """What a pass has to read: every parameter but the embedding, unless that is also the output layer."""
     embedding, output = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     return sum(p.nbytes for p in model.parameters()) - (0 if embedding is output else embedding.nbytes)
+
+
+def token_operations(model: Any) -> int:
+    """The floating-point operations of a model's linear layers for one token."""
+    layers = [*model.get_decoder().modules(), model.get_output_embeddings()]
+    return 2 * sum(getattr(layer, "in_features", 0) * getattr(layer, "out_features", 0) for layer in layers)
 
 
 def state_bytes(state: SequenceState) -> int:
@@ -63,6 +70,20 @@ def interleaved(contenders: Mapping[str, Callable[[], object]], device: torch.de
             with suppress(*([] if name == "ours" else [torch.OutOfMemoryError])):
                 times[name].append(timed(run, device))
     return {name: statistics.median(runs[1:]) for name, runs in times.items() if len(runs) > 1}
+
+
+class Arithmetic:
+    """Multiplies two large fp32 matrices with torch, as a yardstick for passes that are limited by arithmetic."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._matrix = torch.ones(_MATRIX_SIZE, _MATRIX_SIZE, device=device)
+
+    def multiply(self) -> None:
+        torch.mm(self._matrix, self._matrix)
+
+    def rate(self, seconds: float) -> float:
+        """Floating-point operations a second, if `multiply` takes this long."""
+        return 2 * len(self._matrix) ** 3 / seconds
 
 
 class Bandwidth:

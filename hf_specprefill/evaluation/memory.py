@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from .peer import LOOKUPS
+from .peer import PEERS
 from .setups import STOCK
 from .speed import Benchmark
 from .speed_report import header, markdown, title
@@ -27,7 +27,7 @@ def peaks(
     make: Callable[[list[str]], Benchmark], setups: Sequence[str], batches: Sequence[Sequence[Prompt]]
 ) -> Iterator[dict[str, Any]]:
     """The report, again after each set-up. `make` builds a benchmark of some set-ups in the new process."""
-    if copying := [name for name in setups if name in (*LOOKUPS, *STOCK) and name != "stock"]:
+    if copying := [name for name in setups if name in (*PEERS, *STOCK, "ours-q4_0") and name != "stock"]:
         raise ValueError(f"--memory leaves out {copying[0]}, whose process would hold the model twice")
     measured = {}
     for name in setups:

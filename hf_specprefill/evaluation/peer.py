@@ -6,6 +6,7 @@ prompt token when it drafts.
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import tempfile
 import weakref
@@ -26,6 +27,9 @@ from ..quantisation.gguf_writer import llama_cpp_obstacle, write_gguf
 
 LOOKUPS = {"llama.cpp": 0, "llama.cpp-lookup": 10, "llama.cpp-lookup2": 2}
 """Drafted tokens by set-up: the bindings' default is 10, and they recommend 2 for a CPU."""
+Q4_LOOKUPS = {name.replace("llama.cpp", "llama.cpp-q4_0"): drafts for name, drafts in LOOKUPS.items()}
+"""The same on the weights as llama.cpp's own quantiser rounds them to Q4_0, which is lossy."""
+PEERS = LOOKUPS | Q4_LOOKUPS
 
 _BATCH = 512
 
@@ -50,7 +54,7 @@ def _own_file(model: Any) -> Path | None:
 class LlamaCpp:
     """On a CPU, its flash attention makes a prefill faster and the passes after it slower."""
 
-    def __init__(self, model: Any, window: int, *, flash: bool = False) -> None:
+    def __init__(self, model: Any, window: int, *, flash: bool = False, in_q4: bool = False) -> None:
         api = self._api = require("llama_cpp", "llama-cpp")
         if reason := obstacle(model):
             raise ValueError(f"llama.cpp cannot be timed on this model: {reason}")
@@ -60,6 +64,8 @@ class LlamaCpp:
         folder = tempfile.TemporaryDirectory()
         if (path := _own_file(model)) is None:
             write_gguf(model, path := Path(folder.name) / "model.gguf", matrices=torch.float16)
+        if in_q4:
+            path = _in_q4(api, path, Path(folder.name) / "q4_0.gguf")
         placement, options = api.llama_model_default_params(), api.llama_context_default_params()
         placement.n_gpu_layers = 0
         options.n_ctx = window + max(LOOKUPS.values()) + 1
@@ -73,16 +79,16 @@ class LlamaCpp:
             raise ValueError("llama.cpp could not load the converted model")
         self._vocab_size = model.config.get_text_config().vocab_size
         self.tokens: list[int] = []
-        self._check(model)
+        self._check(model, 0.6 if in_q4 else 0.2)
 
-    def _check(self, model: Any) -> None:
+    def _check(self, model: Any, tolerance: float) -> None:
         tokens = [token % self._vocab_size for token in range(100, 108)]
         with torch.no_grad():
             expected = model(torch.tensor([tokens])).logits[0, -1].float()
         self.feed(tokens)
         error = torch.from_numpy(self.logits(-1)) - expected
         self.rewind(0)
-        if not error.norm() < 0.2 * expected.norm():
+        if not error.norm() < tolerance * expected.norm():
             raise ValueError("llama.cpp computes other logits than this model, so its times would mean nothing")
 
     def feed(self, tokens: Sequence[int], *, every_logit: bool = False) -> None:
@@ -149,6 +155,14 @@ class LlamaCpp:
         ):
             api.llama_sampler_chain_add(chain, link)
         return chain
+
+
+def _in_q4(api: Any, source: Path, destination: Path) -> Path:
+    options = api.llama_model_quantize_default_params()
+    options.ftype = api.LLAMA_FTYPE_MOSTLY_Q4_0
+    if api.llama_model_quantize(bytes(source), bytes(destination), ctypes.byref(options)):
+        raise ValueError("llama.cpp could not round this model to Q4_0; is it already quantised?")
+    return destination
 
 
 def _free(api: Any, batch: Any, context: Any, model: Any, folder: tempfile.TemporaryDirectory[str]) -> None:

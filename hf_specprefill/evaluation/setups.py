@@ -14,6 +14,7 @@ from ..drafters import (
     HybridDrafter,
     OwlDrafter,
     RecyclingDrafter,
+    SelfDrafter,
     Source,
     SuffixDrafter,
     Target,
@@ -21,16 +22,17 @@ from ..drafters import (
 from ..drafters.default import default_drafters, general_ngrams
 from ..drafters.stored import StoredDrafter
 from ..integration.api import load_drafter
-from .peer import LOOKUPS
+from .peer import PEERS
 
 STOCK = ("stock", "stock-fp32", "lookup", "assistant")
-_WHOLE = (*STOCK, *LOOKUPS, "kernels", "ours", "compressed", "wrong")  # these are not parts of a sum
+_WHOLE = (*STOCK, *PEERS, "kernels", "ours", "ours-q4_0", "compressed", "wrong")  # these are not parts of a sum
 
 _FREE: dict[str, Callable[[Target], list[Drafter]]] = {
     "default": default_drafters,
     "suffix": lambda _: [SuffixDrafter()],
     "recycling": lambda _: [RecyclingDrafter()],
     "ngram": lambda target: [general_ngrams(target)],
+    "self": lambda _: [SelfDrafter()],
 }
 _HEADS = {"dlite": "dlite", "owl": "owl", "owl-spec": "owl", "owl-nospec": "owl", "howl": "owl"}
 
@@ -58,7 +60,7 @@ class WrongDrafter(Drafter, Source):
 
 def make_drafter(name: str, model: Any, tokenizer: Any, sources: Sequence[str]) -> Drafter:
     """The drafter of a set-up, which shares nothing with another's. `ours` takes the first of the saved `sources`."""
-    if name in ("ours", "compressed"):
+    if name in ("ours", "ours-q4_0", "compressed"):
         return load_drafter(model, sources[0] if sources else None, tokenizer=tokenizer)
     if name == "wrong":
         return WrongDrafter()

@@ -15,13 +15,14 @@ from transformers import DynamicCache
 from ..compat.versions import CACHE
 from ..drafters.suffix import common_prefix
 from ..integration.api import enable, last_stats
+from ..quantisation.quantize import quantize
 from .parity import Difference, first_differences
-from .peer import LOOKUPS, LlamaCpp
+from .peer import PEERS, Q4_LOOKUPS, LlamaCpp
 from .setups import STOCK, make_drafter
 from .workloads import Prompt, encode, sampling_options
 
 _STOCK_DRAFTING = ("lookup", "assistant")  # its loop reads the whole prompt again on top of a filled cache
-_UNBATCHED = (*_STOCK_DRAFTING, *LOOKUPS)
+_UNBATCHED = (*_STOCK_DRAFTING, *PEERS)
 
 
 @dataclass(frozen=True)
@@ -95,25 +96,30 @@ class Benchmark:
         self._assistant = assistant
         if not set(setups) <= set(STOCK) or settings.share_prefill:
             enable(model, None, prefix_cache=0)  # every set-up has to read the prompt
+        self._models = dict.fromkeys(setups, model) | dict.fromkeys(self._in_fp32, self._wide)
+        if "ours-q4_0" in setups:
+            self._models["ours-q4_0"] = quantize(copy.deepcopy(model), "q4_0")
         sources = [drafter] if isinstance(drafter, str) else drafter or []
-        drafting = [name for name in setups if name not in (*STOCK, *LOOKUPS, "kernels")]
-        self._drafters = {name: make_drafter(name, model, tokenizer, sources) for name in drafting}
-        self._peer: LlamaCpp | None = None
+        drafting = [name for name in setups if name not in (*STOCK, *PEERS, "kernels")]
+        self._drafters = {name: make_drafter(name, self._models[name], tokenizer, sources) for name in drafting}
+        self._peers: dict[bool, LlamaCpp] = {}  # by whether it is in Q4_0
         self._peer_window = 0
         self._prefix: list[int] = []
         self._cache = DynamicCache()
         self._ends = torch.tensor(model.generation_config.eos_token_id or []).flatten().tolist()
         # Reads the weights from disk, with no drafter watching.
         inputs = encode([[{"role": "user", "content": "Hello"}]], tokenizer, model)
-        for used in {model, self._wide, assistant or model}:
+        for used in {model, *self._models.values(), assistant or model}:
             used.generate(**inputs, max_new_tokens=2, do_sample=False)
         self._measured = 0
 
     def expect(self, batches: Sequence[Sequence[Prompt]]) -> None:
         """Check that every prompt fits, and give llama.cpp a cache that is large enough for all."""
         needed = max(self._encode(batch)["input_ids"].shape[1] for batch in batches) + self.settings.max_new_tokens
-        if len(batches[0]) == 1 and set(self._setups) & set(LOOKUPS) and needed > self._peer_window:
-            self._peer, self._peer_window = LlamaCpp(self.model, needed), needed
+        if len(batches[0]) == 1 and needed > self._peer_window:
+            kinds = {name in Q4_LOOKUPS for name in self._setups if name in PEERS}
+            self._peers = {in_q4: LlamaCpp(self.model, needed, in_q4=in_q4) for in_q4 in kinds}
+            self._peer_window = needed
 
     def _encode(self, batch: Sequence[Prompt]) -> dict[str, Tensor]:
         return encode([prompt.messages for prompt in batch], self._tokenizer, self.model)
@@ -129,7 +135,7 @@ class Benchmark:
         shift = self._measured % max(1, len(setups))
         self._measured += 1
         results = {
-            name: (self._run_peer(name, group, inputs), None) if name in LOOKUPS else self._run(name, group, inputs)
+            name: (self._run_peer(name, group, inputs), None) if name in PEERS else self._run(name, group, inputs)
             for name in setups[shift:] + setups[:shift]
         }
         for name, (run, _) in results.items():
@@ -143,10 +149,10 @@ class Benchmark:
 
     def _references(self, name: str) -> list[str]:
         """The set-ups whose tokens this one should give."""
-        if name == "compressed":
+        if name in ("compressed", "ours-q4_0"):
             return []
-        if name in LOOKUPS:
-            return ["llama.cpp"]
+        if name in PEERS:
+            return ["llama.cpp-q4_0" if name in Q4_LOOKUPS else "llama.cpp"]
         return ["stock-fp32"] if name in self._in_fp32 and self._wide is not self.model else ["stock", "kernels"]
 
     def _prefill(self, input_ids: Tensor) -> None:
@@ -174,12 +180,12 @@ class Benchmark:
         return options
 
     def _run_peer(self, name: str, group: str, inputs: dict[str, Tensor]) -> Run:
-        assert self._peer is not None
+        peer = self._peers[name in Q4_LOOKUPS]
         prompt, config = inputs["input_ids"][0].tolist(), self.model.generation_config
-        self._peer.hold(prompt[:-1] if self.settings.share_prefill else [])
+        peer.hold(prompt[:-1] if self.settings.share_prefill else [])
         options = {"top_k": 50 if config.top_k is None else config.top_k, "top_p": config.top_p or 1, **self._options()}
         times, tokens = [time.perf_counter()], []
-        for new in self._peer.generate(prompt, LOOKUPS[name], self._ends, options, self._measured):
+        for new in peer.generate(prompt, PEERS[name], self._ends, options, self._measured):
             times.append(time.perf_counter())
             tokens += new
         seconds = times[1] - times[0], time.perf_counter() - times[1]
@@ -187,7 +193,7 @@ class Benchmark:
 
     def _run(self, name: str, group: str, inputs: dict[str, Tensor]) -> tuple[Run, Sequence[Tensor] | None]:
         settings, clock, options = self.settings, _Clock(), self._options()
-        model = self._wide if name in self._in_fp32 else self.model
+        model = self._models[name]
         if name == "lookup":
             options["prompt_lookup_num_tokens"] = 10
         elif name == "assistant":

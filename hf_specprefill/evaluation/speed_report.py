@@ -13,10 +13,12 @@ import transformers
 
 from ..quantisation.layers import Packed
 from .machine import hardware, weight_bytes
-from .peer import LOOKUPS
+from .peer import LOOKUPS, Q4_LOOKUPS
 from .speed import Run, Settings
 
 FORMAT, VERSION = "hf_specprefill.bench", 1
+
+_RIVALS = {"speedup": ("stock", "stock-fp32"), "against_llama_cpp": LOOKUPS, "against_llama_cpp_q4_0": Q4_LOOKUPS}
 
 Summary = dict[str, dict[str, dict[str, Any]]]  # group -> set-up -> figure
 
@@ -45,7 +47,7 @@ def build(model: Any, settings: Settings, runs: Sequence[Run], bandwidth: float 
         grouped.setdefault(run.group, {}).setdefault(run.setup, []).append(run)
     summary = {group: {name: _figures(own) for name, own in setups.items()} for group, setups in grouped.items()}
     for setups in summary.values():
-        for ratio, rivals in {"speedup": ("stock", "stock-fp32"), "against_llama_cpp": LOOKUPS}.items():
+        for ratio, rivals in _RIVALS.items():
             best = max((setups[name]["tokens_per_second"] or 0 for name in rivals if name in setups), default=0)
             for figures in setups.values():
                 rate = figures["tokens_per_second"]
@@ -87,6 +89,7 @@ def render(report: dict[str, Any]) -> str:
         _table("Decode, tokens/s", summary, "tokens_per_second", "{:.1f}"),
         _table("Against the faster stock", summary, "speedup", "{:.2f}x"),
         _table("Against the fastest llama.cpp", summary, "against_llama_cpp", "{:.2f}x"),
+        _table("Against its fastest in Q4_0", summary, "against_llama_cpp_q4_0", "{:.2f}x"),
         _table("Tokens per pass", summary, "tokens_per_pass", "{:.2f}"),
         _table("Drafting, ms per pass", summary, "draft_milliseconds", "{:.2f}"),
         *_parity(runs),

@@ -17,7 +17,7 @@ from ..engine.passes import Pass
 from ..engine.state import SequenceState
 from ..errors import Unsupported
 from ..models.families import max_positions
-from .machine import Bandwidth, interleaved, state_bytes, timed, weight_bytes
+from .machine import Arithmetic, Bandwidth, interleaved, state_bytes, timed, token_operations, weight_bytes
 from .peer import LlamaCpp
 from .speed_report import header, markdown, title
 
@@ -111,10 +111,8 @@ def sweep(
     ).tolist()
     for contender in contenders.values():
         contender.prefill(tokens[:8])
-    bandwidth, report = (
-        Bandwidth(device),
-        {**header(FORMAT, VERSION, model), "repeats": repeats, "prefills": [], "passes": []},
-    )
+    bandwidth, arithmetic = Bandwidth(device), Arithmetic(device)
+    report = {**header(FORMAT, VERSION, model), "repeats": repeats, "prefills": [], "passes": []}
     for context in contexts:
         prefills: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(repeats):
@@ -124,11 +122,13 @@ def sweep(
         report["prefills"].append({"context": context, "tokens_per_second": rates})
         for size in sizes:
             steps = {name: functools.partial(contender.step, tokens[-size:]) for name, contender in contenders.items()}
-            seconds = interleaved({**steps, "read": bandwidth.read}, device, _PASSES)
+            seconds = interleaved({**steps, "read": bandwidth.read, "multiply": arithmetic.multiply}, device, _PASSES)
             rate = bandwidth.rate(seconds.pop("read"))
+            flops = {"torch": arithmetic.rate(seconds.pop("multiply"))}
+            flops["ours"] = size * token_operations(model) / seconds["ours"]
             limit = (weight_bytes(model) + state_bytes(ours.state)) / rate
             row = {"context": context, "tokens": size, "seconds": seconds, "bandwidth": rate, "least_seconds": limit}
-            report["passes"].append(row)
+            report["passes"].append({**row, "flops": flops})
         yield report
 
 
@@ -137,10 +137,11 @@ def render(report: dict[str, Any]) -> str:
     prefills = [["Prefill, tokens/s", *names]]
     for row in report["prefills"]:
         prefills.append([f"{row['context']:,} tokens", *(f"{x:.1f}" for x in row["tokens_per_second"].values())])
-    passes = [["Pass, ms", *names, "memory, GB/s", "ours, share of that"]]
+    passes = [["Pass, ms", *names, "memory, GB/s", "ours, share of that", "torch, GFLOPS", "ours, GFLOPS"]]
     for row in report["passes"]:
         seconds = row["seconds"]
         cells = [f"{1e3 * seconds[name]:.1f}" if name in seconds else "" for name in names]
         limit = [f"{row['bandwidth'] / 1e9:.1f}", f"{row['least_seconds'] / seconds['ours']:.0%}"]
-        passes.append([f"{row['tokens']} after {row['context']:,}", *cells, *limit])
+        flops = [f"{row['flops'][name] / 1e9:.0f}" if "flops" in row else "" for name in ("torch", "ours")]
+        passes.append([f"{row['tokens']} after {row['context']:,}", *cells, *limit, *flops])
     return "\n\n".join([title(report), markdown(prefills), markdown(passes)])

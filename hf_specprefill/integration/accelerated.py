@@ -13,7 +13,9 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from ..compat.versions import CACHE
 from ..decoding.drafts import Drafts, NoDrafts
 from ..decoding.loop import decode
+from ..decoding.preview import Preview
 from ..decoding.row import Row
+from ..decoding.self_drafts import SelfDrafts
 from ..decoding.speculation import Speculation
 from ..decoding.stats import Stats
 from ..decoding.transcript import Transcript
@@ -24,6 +26,7 @@ from ..engine.engine import Engine
 from ..engine.passes import PassOptions
 from ..engine.prefill import Prefill, Prompt
 from ..engine.prefixes import PrefixCache
+from ..engine.rounded import RoundedStack
 from ..errors import Unsupported
 from ..models.families import check_mask, check_positions, counts_padding, max_positions
 from .media import StockPrefill, has_media
@@ -63,6 +66,7 @@ class AcceleratedCall:
         speculation: Speculation | None,
         request: Request,
         stats: Stats,
+        copy: RoundedStack | None = None,
     ) -> None:
         config, cache = request.config, request.inputs.get(CACHE)
         self._engine, self._config, self._stats, self._streamer = engine, config, stats, request.inputs.get("streamer")
@@ -98,8 +102,15 @@ class AcceleratedCall:
         self._verifier, self._drafts = Verifier(engine, options, stats), NoDrafts()
         if speculation is not None:
             sampled = self._transcript.sampled
+            self_drafts = SelfDrafts(copy, Preview(self._transcript, engine.backend)) if copy else None
             self._drafts = Drafts(
-                speculation, model, engine.backend, stats, max_new_tokens=max_new_tokens, sampled=sampled
+                speculation,
+                model,
+                engine.backend,
+                stats,
+                max_new_tokens=max_new_tokens,
+                sampled=sampled,
+                self_drafts=self_drafts,
             )
         self._prefill: Prefill | StockPrefill
         if is_multimodal:

@@ -20,6 +20,7 @@ from ..hub import StrPath
 from .attachment import Defaults
 from .call import check_compressor
 from .install import attachment_of, install, uninstall
+from .self_draft import SelfDraft, check_self_draft, with_self_drafter
 
 if TYPE_CHECKING:
     from ..compression import Compressor
@@ -31,6 +32,7 @@ def enable(
     compressor: Compressor | None = None,
     kernels: bool = True,
     prefix_cache: int | Literal["auto"] = "auto",
+    self_draft: SelfDraft = False,
 ) -> Any:
     """Speed up every `generate` call of this one model, and return the model. A pipeline may stand for its model.
 
@@ -39,8 +41,11 @@ def enable(
     `drafter` is "auto", a drafter, a folder or Hub repository for `load_drafter`, or None for the kernels alone.
     With `kernels=False` the model's own layers do the arithmetic. `prefix_cache` bounds what is kept so that a prompt
     is not read twice: "auto" for a share of the free memory, a number of bytes, or 0 to keep nothing.
+    `self_draft=True` lets a 4-bit copy of the model draft too, which takes 28% of a 16-bit model's memory again.
+    "auto" does so if the model is large enough to gain from it, and the memory is free.
     """
     inner = unwrap(model)
+    check_self_draft(self_draft)
     check_flag("kernels", kernels)
     if prefix_cache != "auto" and not (is_number(prefix_cache, Integral) and prefix_cache >= 0):
         raise ValueError(f'prefix_cache must be "auto" or a number of bytes, not {prefix_cache!r}')
@@ -56,9 +61,11 @@ def enable(
             f'drafter must be "auto", a drafter, a folder, a repository or None, not {type(drafter).__name__}'
         )
     attachment = install(inner)
-    attachment.set_defaults(Defaults(drafter, compressor, kernels, prefix_cache))
+    attachment.clear()
+    drafter = with_self_drafter(inner, drafter, self_draft, kernels)
+    attachment.defaults = Defaults(drafter, compressor, kernels, prefix_cache)
     try:
-        attachment.engine.get(inner, kernels)
+        attachment.rounded_copy(attachment.engine.get(inner, kernels), drafter)
         check_options(inner.generation_config, {}, inner.generation_config)
     except Unsupported as reason:
         attachment.warn_once(str(reason))
@@ -84,6 +91,7 @@ def load_drafter(
     memory: int | None = None,
     tokenizer: Any = None,
     own_head: bool = True,
+    self_draft: SelfDraft = False,
     **hub_options: Any,
 ) -> HybridDrafter:
     """A drafter to pass to this model as `assistant_model`. Calls without it stay as they were.
@@ -92,9 +100,11 @@ def load_drafter(
     a drafter, or one saved in a folder or Hub repository (`revision`, `subfolder`, `token`, `local_files_only`). If
     that is a head, it replaces the model's own. A saved `HybridDrafter` is restored as it was. `memory` bounds what is
     kept of earlier requests, in tokens; 0 keeps nothing, and its calls reuse no prefix.
-    `own_head=False` leaves the model's own head out. `tokenizer` defaults to the one stored with the model.
+    `own_head=False` leaves the model's own head out. `self_draft` is that of `enable`. `tokenizer` defaults to the one
+    stored with the model.
     """
     inner = unwrap(model)
+    check_self_draft(self_draft)
     check_flag("own_head", own_head)
     if memory is not None:
         check_count("memory", memory)
@@ -116,7 +126,7 @@ def load_drafter(
         raise ValueError(f"source must be a drafter, a folder or a repository, not {type(source).__name__}")
     drafter.bind(target)
     drafter.clear_on_reset(install(inner).prefixes)
-    return drafter
+    return with_self_drafter(inner, drafter, self_draft)
 
 
 def load_compressor(target: Any = None, **options: Any) -> Compressor:

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from ..decoding.stats import Stats
 from ..drafters import Drafter
-from ..engine.engine import EngineHolder
+from ..engine.engine import Engine, EngineHolder
 from ..engine.prefixes import Limit, PrefixAccess, PrefixCache
+from ..engine.rounded import RoundedStack
+from ..errors import Unsupported
 
 if TYPE_CHECKING:
     from ..compression import Compressor
@@ -57,10 +59,18 @@ class Attachment:
         is_off = not defaults.prefix_cache or any(one.is_private for one in drafters)
         return (lambda: None) if is_off else self.prefixes.until_cleared()
 
-    def warn_once(self, reason: str) -> None:
+    def rounded_copy(self, engine: Engine, drafter: Drafter | None) -> RoundedStack | None:
+        """The model's 4-bit copy, if this drafter wants it and it can be made."""
+        try:
+            return engine.rounded_copy() if drafter is not None and drafter.needs.rounded_copy else None
+        except Unsupported as reason:
+            self.warn_once(str(reason), "is drafting without self_draft")
+            return None
+
+    def warn_once(self, reason: str, consequence: str = "is using stock generate") -> None:
         if reason not in self._warned:
             self._warned.add(reason)
-            warnings.warn(f"hf_specprefill is using stock generate: {reason}.", stacklevel=2)
+            warnings.warn(f"hf_specprefill {consequence}: {reason}.", stacklevel=2)
 
     def record(self, stats: Stats) -> None:
         self._latest = self._by_thread.stats = stats

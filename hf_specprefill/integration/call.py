@@ -92,7 +92,8 @@ class Call:
                 media = media_arguments(self.model, request.inputs)
                 others = {name: value for name, value in request.inputs.items() if name not in media}
                 check_options(request.config, others, self.model.generation_config)
-                call = AcceleratedCall(self.model, engine, self.prefixes(), self.speculation, request, self.stats)
+                copy = self.attachment.rounded_copy(engine, self.speculation.drafter if self.speculation else None)
+                call = AcceleratedCall(self.model, engine, self.prefixes(), self.speculation, request, self.stats, copy)
                 call.prefill()
             except Unsupported as reason:
                 self.fall_back(str(reason), quiet=request.config.is_assistant)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .blocks import BlockFormat
 from .cpu.backend import NativeBackend
+from .cpu.threads import n_threads
 from .operands import operand
 
 
@@ -27,6 +28,6 @@ def round_matrix(weight: Tensor, block_format: BlockFormat, backend: NativeBacke
         weight=operand(weight.detach().contiguous()),
         out=operand(panels),
         format=block_format.code,
-        n_threads=torch.get_num_threads(),
+        n_threads=n_threads(),
     )
     return panels

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels.cpu.backend import NativeBackend
+from ...kernels.cpu.threads import n_threads
 from ...kernels.matrix import Matrix
 from ...kernels.operands import operand, optional_operand
 from ...kernels.reference import Top
@@ -131,7 +132,7 @@ class NativeRunner(Runner):
             states=operand(states),
             query=operand(query),
             new_memory=operand(memory),
-            n_threads=torch.get_num_threads(),
+            n_threads=n_threads(),
             **inputs,
         )
         return Step(query, memory, states)
@@ -142,7 +143,7 @@ class NativeRunner(Runner):
             runs=[(run.stop - run.start, *own.operands) for own, run in runs(candidates)],
             followers=followers,
             k=min(BRANCHES, len(self.table)),
-            n_threads=torch.get_num_threads(),
+            n_threads=n_threads(),
             **self._scoring,
         )
 

@@ -18,6 +18,7 @@ from ..matrix import Matrix
 from ..operands import Buffers, is_readable, operand, optional_operand
 from ..recurrence import Memory, Steps
 from ..reference import AttentionRule, Top, TorchBackend
+from .threads import n_threads
 
 _WIDEST_CONVOLUTION = 16  # as in recurrence.h
 
@@ -68,16 +69,14 @@ class NativeBackend(TorchBackend):
         """`x` [..., columns] times a matrix that `takes` it."""
         flat = x.reshape(-1, x.shape[-1])
         out = flat.new_empty(len(flat), matrix.rows)
-        self.module.linear(
-            x=operand(flat), matrix=matrix.operand(), out=operand(out), n_threads=torch.get_num_threads()
-        )
+        self.module.linear(x=operand(flat), matrix=matrix.operand(), out=operand(out), n_threads=n_threads())
         return out.view(*x.shape[:-1], matrix.rows)
 
     def grouped_multiply(self, matrix: Matrix, rows: int, x: Tensor, groups: Groups) -> Tensor:
         """Each group of `x` [tokens, columns] times its expert's `rows` rows of a matrix that holds all the experts."""
         out = x.new_empty(len(x), rows)
         self.module.grouped_linear(
-            x=operand(x), matrix=matrix.operand(), groups=groups, out=operand(out), n_threads=torch.get_num_threads()
+            x=operand(x), matrix=matrix.operand(), groups=groups, out=operand(out), n_threads=n_threads()
         )
         return out
 
@@ -101,7 +100,7 @@ class NativeBackend(TorchBackend):
             is_chunked=rule.is_chunked,
             softcap=rule.softcap,
             sinks=optional_operand(None if rule.sinks is None else rule.sinks.float().contiguous()),
-            n_threads=torch.get_num_threads(),
+            n_threads=n_threads(),
         )
         return out
 
@@ -121,7 +120,7 @@ class NativeBackend(TorchBackend):
             out=operand(out),
             memories=[memory.operands() for memory in memories],
             segments=layout.as_tuples,
-            n_threads=torch.get_num_threads(),
+            n_threads=n_threads(),
         )
         return out
 
@@ -142,14 +141,14 @@ class NativeBackend(TorchBackend):
             out=operand(out),
             memories=[memory.operands() for memory in memories],
             segments=layout.as_tuples,
-            n_threads=torch.get_num_threads(),
+            n_threads=n_threads(),
         )
         return out
 
     def replay(self, state: Tensor, record: Tensor, rows: Sequence[int]) -> None:
         if not state.is_cpu:
             return super().replay(state, record, rows)
-        self.module.replay(state=operand(state), record=operand(record), rows=rows, n_threads=torch.get_num_threads())
+        self.module.replay(state=operand(state), record=operand(record), rows=rows, n_threads=n_threads())
 
     def move(self, layers: Sequence[Buffers], pairs: Sequence[tuple[int, int]]) -> None:
         try:
@@ -161,4 +160,4 @@ class NativeBackend(TorchBackend):
     def top(self, logits: Tensor, k: int) -> Top:
         if not is_readable(logits):
             return super().top(logits, k)
-        return self.module.top(logits=operand(logits), k=k, n_threads=torch.get_num_threads())
+        return self.module.top(logits=operand(logits), k=k, n_threads=n_threads())

@@ -1,0 +1,72 @@
+"""Whether a source pays for its time. One that does not is rested: it is not asked for a while."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..drafters.base import Source
+from ..drafters.standing import Standing
+
+_NEGLIGIBLE = 0.03  # of a step's time; a source that mostly takes less is always asked
+_BAD_LUCK = 0.35  # of a step's time; a cheap source may lose so much in a few steps without being useless
+_HEAVY_LOSS = 3.0  # steps; a source that has lost so much is judged before its trial is over
+_TRIAL, _SHORTEST_TRIAL, _FIRST_REST, _LONGEST_REST = 6, 3, 24, 256  # steps
+
+
+@dataclass
+class Ledger:
+    """One source's account in one row. A source that keeps failing there is rested for longer each time."""
+
+    name: str
+    source: Source
+    standing: Standing = field(default_factory=Standing)
+    resting: int = 0
+    next_rest: int = _FIRST_REST
+    steps: int = 0
+    own_seconds: float = 0.0
+    """The time that the source has taken in this step."""
+    own_tokens: float = 0.0
+    """The tokens that it has gained in this step."""
+    proposal_seconds: float = 0.0
+    """What the latest proposal below a root cost the row. It fades, so that one stall does not end all proposals."""
+
+    def __post_init__(self) -> None:
+        self.resting = int(self.standing.resting > 0)
+        self._forget()
+
+    def _forget(self) -> None:
+        # Sums over the latest steps: the source's time and tokens, the row's, and the steps in which it was slow.
+        self._seconds = self._tokens = self._all_seconds = self._all_tokens = self._n_slow = self._n_steps = 0.0
+
+    @property
+    def proposal_price(self) -> float:
+        """The tokens that the row would gain in the time of one more proposal."""
+        return self.proposal_seconds * self._all_tokens / self._all_seconds if self._all_seconds else 0.0
+
+    def settle(self, seconds: float, tokens: int) -> None:
+        """Close a step that took `seconds` and gave the row `tokens`."""
+        own_seconds, own_tokens, self.own_seconds, self.own_tokens = self.own_seconds, self.own_tokens, 0.0, 0.0
+        if self.resting or self.standing.resting:
+            self.standing.resting = max(0, self.standing.resting - 1)
+            self.resting, self.steps = max(self.resting - 1, int(self.standing.resting > 0)), 0
+            return
+        self.steps += 1
+        self.proposal_seconds *= 0.9
+        other_seconds = max(seconds - own_seconds, 0.01 * seconds, 1e-9)
+        self.standing.charge(own_seconds / other_seconds - own_tokens)
+        if self.steps == 1:  # the first step pays for reading the text so far, which cannot be saved any more
+            return self._forget()
+        self._seconds += own_seconds
+        self._tokens += own_tokens
+        self._all_seconds += seconds
+        self._all_tokens += tokens
+        self._n_slow += own_seconds > _NEGLIGIBLE * seconds
+        self._n_steps += 1
+        lost, is_due = self._seconds - self._tokens / self._all_tokens * self._all_seconds, self.steps % _TRIAL == 0
+        is_early = _SHORTEST_TRIAL <= self.steps < _TRIAL and lost > _HEAVY_LOSS * other_seconds
+        if 2 * self._n_slow > self._n_steps and (is_early or (is_due and lost > _BAD_LUCK * seconds)):
+            self.resting, self.next_rest = self.next_rest, min(2 * self.next_rest, _LONGEST_REST)
+            self.standing.rest()
+        if is_due:
+            for name in ("_seconds", "_tokens", "_all_seconds", "_all_tokens", "_n_slow", "_n_steps"):
+                setattr(self, name, getattr(self, name) / 2)

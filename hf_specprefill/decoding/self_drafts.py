@@ -1,0 +1,181 @@
+"""Drafting in two stages: the drafters draft for a 4-bit copy of the target, and the copy drafts for the target.
+
+Before each pass of the target, the copy decodes on from the newest token for as long as that pays, checking small trees
+as the target does. Its chain, the runners-up beside it and the other drafters' guesses beyond it then compete for the
+target's tree. The copy reads the target's own keys and values, so it needs no prefill, and its errors do not add up
+from one pass of the target to the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import perf_counter
+
+from torch import Tensor
+
+from ..drafters.base import LOCK
+from ..drafters.costs import MAX_NODES, CostCurve
+from ..drafters.neural import Path
+from ..drafters.self_draft import SelfSource
+from ..engine.passes import Pass
+from ..engine.rounded import RoundedStack
+from ..engine.state import SequenceState
+from ..kernels.reference import Top
+from .drafting import Drafting
+from .ledger import Ledger
+from .planner import best_sizes
+from .preview import N_CANDIDATES, Preview, as_scores
+from .row import Row
+
+_LONGEST_CHAIN = 32
+_AGREEMENT = 0.94  # how often the copy's next token is expected to be the target's
+_UNLIKELY = 0.03  # a node beside the copy's chain is ranked only if it has this chance of being reached
+_MEMORY = 0.85  # of the running means, from one step to the next
+# The starting values: the copy's one-token pass against the target's, the tokens that a pass of the copy gains, and
+# the tokens that are gained in the time of the target's one-token pass.
+_COST_SHARE, _TOKENS_PER_PASS, _RATE = 0.32, 1.4, 2.0
+
+
+@dataclass(eq=False)
+class _Chain:
+    """What the copy has decoded for one row since the target's last pass."""
+
+    row: Row
+    drafting: Drafting
+    ledger: Ledger
+    source: SelfSource
+    worth: float
+    path: Path = ()
+    reach: float = 1.0
+    """The probability that the target accepts the whole path."""
+    state: SequenceState | None = None
+
+
+class SelfDrafts:
+    """The copy's part in one call. Times are in units of the target's one-token pass."""
+
+    def __init__(self, copy: RoundedStack, preview: Preview) -> None:
+        self._copy, self._preview = copy, preview
+        self._cost_share, self._tokens_per_pass = _COST_SHARE, _TOKENS_PER_PASS
+        self._n_planned = 3  # the passes over which `_tokens_per_pass` is a mean; its starting value counts for three
+        self._tokens = self._time = 0.0
+        self._spent = 0.0  # by the copy in this step, according to its cost curve
+        self.seconds = 0.0
+        """The time that the copy has taken in this step, on the clock."""
+
+    def draft(
+        self,
+        rows: Sequence[Row],
+        draftings: Sequence[Drafting],
+        worth: Sequence[float],
+        target_curve: CostCurve,
+        copy_curve: CostCurve,
+    ) -> float:
+        """Run the copy for rows whose trees have just begun, and leave them at their roots. Returns the time spent."""
+        start, self._spent = perf_counter(), 0.0
+        chains = [
+            _Chain(row, drafting, *found, weight)
+            for row, drafting, weight in zip(rows, draftings, worth, strict=True)
+            if (found := drafting.asked(SelfSource))
+        ]
+        self._preview.restart()
+        self._cost_share += 0.02 * (_COST_SHARE - self._cost_share)  # so that a copy that seemed slow is tried again
+        while going := self._worth_a_pass(chains, len(rows), target_curve, copy_curve):
+            self._run(going, target_curve, copy_curve)
+        for chain in chains:
+            chain.drafting.restart(())
+        self.seconds = perf_counter() - start
+        for chain in chains:
+            chain.ledger.own_seconds += self.seconds / len(chains)
+        return self._spent
+
+    def record(self, draftings: Sequence[Drafting], target_curve: CostCurve) -> None:
+        """The target is about to check these trees. What they promise sets the price of time in the next steps."""
+        with LOCK:
+            cost = target_curve.relative()[min(sum(len(drafting.tree) for drafting in draftings), MAX_NODES)]
+        self._tokens = _MEMORY * self._tokens + sum(sum(drafting.chances) for drafting in draftings)
+        self._time = _MEMORY * self._time + cost + self._spent
+
+    def _worth_a_pass(
+        self, chains: Sequence[_Chain], n_rows: int, target_curve: CostCurve, copy_curve: CostCurve
+    ) -> list[_Chain]:
+        """The chains for which one more pass of the copy pays, each with a tree at its end.
+
+        The other drafters' guesses at the end of a chain would reach the target anyway. So whatever tree the copy
+        checks, a chain gains the copy's next token and the guesses after that: the tokens of an average pass. They are
+        worth having if they come faster than tokens do on average, counting their place in the target's pass too.
+        """
+        with LOCK:
+            target_costs, copy_costs = target_curve.relative(), copy_curve.relative()
+            planned_costs = copy_curve.for_planning()
+        rate = (self._tokens + _RATE) / (self._time + 1)
+        n_certain = n_rows + sum(len(chain.path) for chain in chains)
+
+        def gain(chain: _Chain, n_guesses: int) -> float:
+            size = min(n_certain + n_guesses, MAX_NODES - 4)
+            place = (target_costs[size + 4] - target_costs[size]) / 4
+            return self._tokens_per_pass * (chain.worth * chain.reach * _AGREEMENT - rate * place)
+
+        def pays(going: Sequence[_Chain], n_nodes: int) -> bool:
+            gains = sum(gain(chain, n_nodes - len(going)) for chain in going)
+            return n_nodes < MAX_NODES and gains > rate * self._cost_share * copy_costs[n_nodes]
+
+        going = [chain for chain in chains if gain(chain, 0) > 0 and self._can_grow(chain)]
+        if not pays(going, len(going)):
+            return []
+        for chain in going:
+            chain.drafting.restart(chain.path)
+        sizes = best_sizes([chain.drafting for chain in going], planned_costs)
+        for chain, size in zip(going, sizes, strict=True):
+            chain.drafting.cut(size)
+        expected = sum(sum(chain.drafting.chances) for chain in going)
+        rate = max(rate, expected / target_costs[sum(sizes)])  # the target could check these trees itself
+        self._n_planned = min(self._n_planned + 1, 20)
+        self._tokens_per_pass += (expected / len(going) - self._tokens_per_pass) / self._n_planned
+        return going if pays(going, sum(sizes)) else []
+
+    def _can_grow(self, chain: _Chain) -> bool:
+        has_ended = bool(chain.path) and chain.path[-1] in self._preview.ends
+        return not has_ended and len(chain.path) < min(_LONGEST_CHAIN, chain.drafting.max_depth)
+
+    def _run(self, chains: Sequence[_Chain], target_curve: CostCurve, copy_curve: CostCurve) -> None:
+        start, batch, shares = perf_counter(), Pass(), []
+        for chain in chains:
+            if chain.state is None:
+                chain.state = chain.row.state.borrow(_LONGEST_CHAIN + len(chain.drafting.tree))
+            shares.append(batch.add_tree(chain.state, chain.drafting.tree, chain.row.position + len(chain.path)))
+        logits = self._copy.logits(batch)
+        tokens, probabilities = self._copy.backend.top(logits, min(N_CANDIDATES, logits.shape[1]))
+        for chain, share in zip(chains, shares, strict=True):
+            self._walk(chain, logits[share], (tokens[share], probabilities[share]))
+        with LOCK:
+            copy_curve.record(len(batch.tokens), perf_counter() - start)
+            self._cost_share = copy_curve.share_of(target_curve) or self._cost_share
+            self._spent += self._cost_share * copy_curve.relative()[len(batch.tokens)]
+
+    def _walk(self, chain: _Chain, logits: Tensor, top: Top) -> None:
+        """Rank the children of the nodes that the target may reach, and follow the copy's choices down its tree."""
+        drafting, tree, accepted = chain.drafting, chain.drafting.tree, list[int]()
+        chances, next_node = {0: chain.reach}, 0
+        for node in range(len(tree)):
+            if node != next_node and chances.get(node, 0.0) < _UNLIKELY:
+                continue
+            path = drafting.path_to(node)
+            if self._preview.is_plain:
+                scores = as_scores(top[0][node], top[1][node])
+            else:
+                scores = self._preview.scores(chain.row, path, logits[node])
+            if not scores[0]:  # the copy has overflowed
+                chain.reach = 0.0
+                break
+            ranked = chain.source.rank(path, *scores)
+            drafting.overrule(path, ranked, chain.ledger.name)
+            chances |= {tree.child(node, token) or 0: chances[node] * p for p, token in ranked}
+            if node == next_node:
+                accepted.append(node)
+                chain.path, chain.reach = (*path, ranked[0][1]), chain.reach * ranked[0][0]
+                next_node = tree.child(node, ranked[0][1]) or 0
+        if accepted and chain.state is not None:
+            chain.state.commit(accepted)
+            drafting.credit_for_copy(accepted)

@@ -1,0 +1,98 @@
+"""The kernels' number of threads, under simulated loads and quotas."""
+
+import math
+
+import pytest
+import torch
+from tiny import tiny_inputs, tiny_model
+
+import hf_specprefill as sp
+from hf_specprefill.kernels.cpu import threads
+from hf_specprefill.kernels.cpu.threads import Usage, free_cores, n_threads, quota
+from hf_specprefill.kernels.dispatch import cpu_backend
+
+
+@pytest.fixture
+def idle_machine():
+    """These tests supply their own load."""
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Four cores and four threads. Calling it lets a second pass in which others and we use so many cores."""
+    usage = [Usage(0.0, 0.0, [0.0] * 4)]
+
+    def run(others, own):
+        clock, ours, busy = usage[0]
+        usage[0] = Usage(clock + 1, ours + own, [seconds + (others + own) / 4 for seconds in busy])
+        return n_threads()
+
+    monkeypatch.setattr(threads, "_LOAD", threads._Load())
+    monkeypatch.setattr(threads, "_INTERVAL", 0)
+    monkeypatch.setattr(threads, "quota", lambda: math.inf)
+    monkeypatch.setattr(Usage, "now", lambda: usage[0])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
+    return run
+
+
+def test_busy_cores_are_left_alone_until_they_are_free_again(machine):
+    loads = [(0, 0), (0, 4), (0.2, 3.8), (0.7, 3.3), (1, 3), (2, 2), (3.8, 0.2), (0, 1)]
+    assert [machine(*load) for load in loads] == [4, 4, 4, 3, 3, 2, 1, 4]
+
+
+def test_a_load_on_cores_that_we_cannot_use_does_not_count():
+    before, after = Usage(0, 0, [0, 0, 0, 0]), Usage(1, 2, [1, 1, 1, 1])
+    assert free_cores(before, after, {0, 1}) == 2
+    assert free_cores(before, after._replace(own=1), {0, 1}) == 1
+
+
+def test_a_calling_thread_that_is_bound_to_one_core_does_not_limit_the_others(machine, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0}, raising=False)
+    assert [machine(0, 4), machine(0, 4)] == [4, 4]
+
+
+def test_the_quota_holds_from_the_first_pass_and_where_the_load_is_hidden(machine, monkeypatch):
+    def hidden():
+        raise PermissionError
+
+    monkeypatch.setattr(threads, "quota", lambda: 2)
+    assert [machine(0, 0), machine(0, 2), machine(3, 1)] == [2, 2, 1]
+    monkeypatch.setattr(Usage, "now", hidden)
+    assert machine(3, 1) == 2
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, math.inf),
+        ({"cpu.max": "max 100000\n"}, math.inf),
+        ({"cpu.max": "150000 100000\n"}, 2),
+        ({"cpu.max": "20000 100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, math.inf),
+        ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
+    ],
+)
+def test_a_containers_quota(tmp_path, files, expected):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert quota(tmp_path) == expected
+
+
+def test_the_real_load_can_be_read():
+    before, after = Usage.now(), Usage.now()
+    assert after.own >= before.own
+    assert 0 < sum(before.busy) <= sum(after.busy)
+
+
+def test_a_number_of_threads_that_changes_within_a_call_changes_no_bit(monkeypatch):
+    model = sp.enable(tiny_model(dtype=torch.bfloat16), None, prefix_cache=0)
+    options = {**tiny_inputs(9, 4), "max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True}
+    expected, module, used = model.generate(**options).logits, cpu_backend().module, []
+    run_stack = module.run_stack
+    monkeypatch.setattr(module, "run_stack", lambda **given: (used.append(given["n_threads"]), run_stack(**given))[1])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(threads._Load, "limit", lambda self, wanted: 1 + len(used) % 3)
+    assert all(map(torch.equal, model.generate(**options).logits, expected))
+    assert set(used) == {1, 2, 3}
