@@ -121,6 +121,17 @@ def test_the_planner_finds_a_machines_size_without_a_warm_up(free, slope, low, h
     assert low <= sum(sizes[100:]) / 100 <= high
 
 
+def test_a_change_of_level_that_looked_like_a_steep_curve_is_corrected():
+    curve, truth, sizes = CostCurve(free_tokens=5), costs(4, 0.2), []
+    for n, seconds in [(4, 3), (1, 1)] * 15:
+        curve.record(n, seconds)
+    for _ in range(200):
+        sizes.append(size(Fixed(0.3, 0.1), curve.for_planning()))
+        curve.record(sizes[-1], truth[sizes[-1]])
+    assert sizes[0] == 1
+    assert sum(sizes[150:]) / 50 > 2.5
+
+
 @pytest.mark.parametrize(("seconds", "tokens", "rested"), [(0.5, 0.1, True), (0.5, 1.5, False), (0.01, 0, False)])
 def test_a_source_is_rested_unless_it_pays_for_its_time(seconds, tokens, rested):
     ledger, asked = Ledger("slow", Fixed()), 0

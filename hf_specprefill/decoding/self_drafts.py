@@ -147,12 +147,12 @@ class SelfDrafts:
             shares.append(batch.add_tree(chain.state, chain.drafting.tree, chain.row.position + len(chain.path)))
         logits = self._copy.logits(batch)
         tokens, probabilities = self._copy.backend.top(logits, min(N_CANDIDATES, logits.shape[1]))
-        for chain, share in zip(chains, shares, strict=True):
-            self._walk(chain, logits[share], (tokens[share], probabilities[share]))
         with LOCK:
             copy_curve.record(len(batch.tokens), perf_counter() - start)
             self._cost_share = copy_curve.share_of(target_curve) or self._cost_share
             self._spent += self._cost_share * copy_curve.relative()[len(batch.tokens)]
+        for chain, share in zip(chains, shares, strict=True):
+            self._walk(chain, logits[share], (tokens[share], probabilities[share]))
 
     def _walk(self, chain: _Chain, logits: Tensor, top: Top) -> None:
         """Rank the children of the nodes that the target may reach, and follow the copy's choices down its tree."""

@@ -7,7 +7,7 @@ spent on measuring, and drifts back towards it, so that a size that once looked 
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from math import exp, log, sqrt
 
 import numpy as np
@@ -20,7 +20,11 @@ _WIDTHS = np.diff(np.log(_KNOTS))
 _BASIS = np.column_stack(
     [np.ones(MAX_NODES + 1), np.clip((np.arange(MAX_NODES + 1)[:, None] - _KNOTS[:-1]) / np.diff(_KNOTS), 0, 1)]
 )
-_NOISE, _LEVEL_DRIFT, _FORGETTING = 0.06**2, 0.03**2, 0.005
+_FIRST_NOISE, _LEAST_NOISE, _NOISE_RATE = 0.15**2, 0.05**2, 0.1  # of one timing's logarithm, as variances
+_LEVEL_DRIFT, _FORGETTING = 0.03**2, 0.005
+# A change of level can be mistaken for a steep curve, after which only one size is chosen and nothing corrects it. So
+# once this many timings in a row had the same size, the curve is forgotten faster.
+_RUT, _FORGETTING_IN_A_RUT = 6, 0.04
 
 
 class CostCurve:
@@ -34,7 +38,9 @@ class CostCurve:
         self._prior_spread[1:, 1:] = smooth + np.diag(0.1**2 * _WIDTHS)
         self.mean, self.spread = self._prior_mean.copy(), self._prior_spread.copy()
         self.passes = 0
+        self._noise = _FIRST_NOISE
         self._measured: Counter[int] = Counter()
+        self._latest: deque[int] = deque(maxlen=_RUT)
         self._planned: list[float] | None = None
         self._relative: list[float] | None = None
         self._random = np.random.default_rng(0)
@@ -76,16 +82,19 @@ class CostCurve:
         row = _BASIS[min(tokens, MAX_NODES)]
         if self.passes == 2:
             self.spread[0, 0] = 100.0
-        keep = np.append(1.0, np.full(len(row) - 1, 1 - _FORGETTING))
+        self._latest.append(tokens)
+        forgetting = _FORGETTING_IN_A_RUT if self._latest.count(tokens) == _RUT else _FORGETTING
+        keep = np.append(1.0, np.full(len(row) - 1, 1 - forgetting))
         self.mean = self._prior_mean + keep * (self.mean - self._prior_mean)
         self.spread = self._prior_spread + np.outer(keep, keep) * (self.spread - self._prior_spread)
 
         towards = self.spread @ row
-        variance = row @ towards + _NOISE
+        variance = row @ towards + self._noise
         bound = 2 * sqrt(variance)  # one stall must not count as much as it took
         surprise = min(max(log(seconds) - row @ self.mean, -2 * bound), bound)
         self.mean += towards * (surprise / variance)
         self.spread -= np.outer(towards, towards / variance)
+        self._noise = max(_LEAST_NOISE, self._noise * (1 + _NOISE_RATE * (min(surprise**2 / variance, 4) - 1)))
 
     def state(self) -> dict[str, object]:
         return {"free_tokens": self.free_tokens, "mean": self.mean.tolist(), "spread": self.spread.tolist()}
