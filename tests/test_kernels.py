@@ -106,6 +106,14 @@ def test_self_check(backend):
     assert agrees_with_reference(backend)
 
 
+def test_16_lanes_without_the_instruction_for_bf16_pairs(backend, monkeypatch):
+    monkeypatch.setenv("SP_WITHOUT_PAIRS", "1")  # which only the 16-lane build of the portable code reads
+    assert agrees_with_reference(backend)
+    for n_tokens in (1, 7, 12, 80):
+        x, weight = randn(n_tokens, 1100, dtype=torch.bfloat16), randn(37, 1100, dtype=torch.bfloat16)
+        assert_close(backend.linear(x, weight), x.double() @ weight.double().T)
+
+
 @pytest.mark.parametrize("kernel", ["linear", "prefill", "attend", "move", "top"])
 @pytest.mark.parametrize("forced", [False, True])
 def test_a_build_with_a_wrong_kernel_is_not_used(model, monkeypatch, kernel, forced):

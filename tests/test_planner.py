@@ -80,6 +80,18 @@ def test_a_batch_spends_its_nodes_on_the_sure_row():
     assert all(len(drafting.tree) == 1 for drafting in crowd)
 
 
+def test_no_drafter_is_asked_once_the_rows_alone_fill_the_machine():
+    class Unasked(sp.Source):
+        def guess(self, context, depth):
+            raise AssertionError
+
+    crowd = [row(Unasked()) for _ in range(16)]
+    plan(crowd, [50] * 16, CostCurve(free_tokens=5).relative())
+    assert all(len(drafting.tree) == 1 for drafting in crowd)
+    with pytest.raises(AssertionError):
+        plan(crowd[:4], [50] * 4, CostCurve(free_tokens=5).relative())
+
+
 @given(st.floats(0.05, 0.45), st.floats(0.1, 0.9), st.integers(1, 40))
 def test_a_fixed_tree_holds_the_likeliest_nodes(first, ratio, nodes):
     plan_fixed([drafting := row(Fixed(first, first * ratio))], [100], nodes)
@@ -119,6 +131,15 @@ def test_the_planner_finds_a_machines_size_without_a_warm_up(free, slope, low, h
         sizes.append(size(Fixed(0.45, 0.25, 0.1), curve.for_planning()))
         curve.record(sizes[-1], truth[sizes[-1]] * generator.lognormvariate(0, 0.03))
     assert low <= sum(sizes[100:]) / 100 <= high
+
+
+def test_two_curves_are_compared_by_their_one_token_passes():
+    small, large = CostCurve(free_tokens=3), CostCurve(free_tokens=5)
+    assert small.share_of(large) is None
+    for n in [1, 2, 4] * 20:
+        small.record(n, 0.03 * costs(1, 0.3)[n])
+        large.record(n, 0.1 * costs(4, 0.2)[n])
+    assert small.share_of(large) == pytest.approx(0.3, rel=0.1)
 
 
 def test_a_change_of_level_that_looked_like_a_steep_curve_is_corrected():

@@ -159,6 +159,29 @@ def test_beside_a_head(model, monkeypatch, kind):
     assert share_drafted_by_the_copy(model) > 0.3
 
 
+def test_beside_a_head_a_row_may_join_the_copys_later_passes(model, monkeypatch):
+    monkeypatch.setattr(rounded, "roundable_parts", lambda decoder: [])
+    worth_a_pass, joined = self_drafts.SelfDrafts._worth_a_pass, []
+
+    def first_row_first(self, chains, *others):
+        going = worth_a_pass(self, chains if any(chain.path for chain in chains) else chains[:1], *others)
+        joined.append(len({bool(chain.path) for chain in going}) == 2)
+        return going
+
+    monkeypatch.setattr(self_drafts.SelfDrafts, "_worth_a_pass", first_row_first)
+    options = {**tiny_inputs(7, 7, 7), "max_new_tokens": 20}
+    expected = stock(model, **options)
+    drafter = sp.load_drafter(model, sp.OwlDrafter(head_that_knows("owl", expected[0])), self_draft=True)
+    assert ours(sp.enable(model, drafter), **options).equal(expected)
+    assert any(joined)
+
+
+def test_the_stock_assisted_loop_says_that_it_has_no_copy():
+    model = roundable()
+    with pytest.warns(UserWarning, match="without self_draft.*line of its own"):
+        model.generate(**tiny_inputs(6), max_new_tokens=5, assistant_model=sp.load_drafter(model, self_draft=True))
+
+
 def test_the_copy_stops_where_it_is_in_doubt(monkeypatch, passes):
     model, options, per_step = sp.enable(roundable(), None, self_draft=True), tiny_inputs(6), []
     for confidence in (0.99, 0.5):
@@ -257,12 +280,14 @@ def test_the_copy_takes_4_5_bits_a_weight_and_goes_with_the_model():
 
 def test_threads_share_one_copy():
     model, prompts = sp.enable(roundable(), self_draft=True), [tiny_inputs(6, seed=seed % 2) for seed in range(4)]
+    first = copy_of(model)
     with ThreadPoolExecutor(4) as pool:
         answers = list(pool.map(lambda inputs: model.generate(**inputs, max_new_tokens=30), prompts))
     assert all(
         one.equal(stock(model, **inputs, max_new_tokens=30)) for one, inputs in zip(answers, prompts, strict=True)
     )
     assert share_drafted_by_the_copy(model) > 0.3
+    assert copy_of(model) is first
 
 
 def test_a_drafter_that_is_passed_saved_or_copied_still_self_drafts(tmp_path):
@@ -292,7 +317,7 @@ def test_a_private_drafter_stays_private():
         (lambda: sp.quantize(roundable(), "q8_0"), {}, "already quantised"),
         (tiny_model, {}, "multiple of 32"),
         (lambda: tiny_model("gpt2"), {}, "known family"),
-        (roundable, {"kernels": False}, "known family"),
+        (roundable, {"kernels": False}, "native CPU kernels"),
     ],
 )
 def test_without_a_copy_there_is_one_warning_and_the_other_drafters_go_on(make, settings, reason):
@@ -334,6 +359,7 @@ def test_a_wrong_value_is_refused(model, function, value):
     [
         ([], True),
         (["--no-self-draft"], False),
+        (["--no-self-draft", "--drafter", "saved"], False),
         (["--max-new-tokens", 20], False),
         (["--max-new-tokens", 20, "--self-draft"], True),
     ],
@@ -342,6 +368,8 @@ def test_the_generate_command(run, monkeypatch, tmp_path, tokenizer, passes, fla
     monkeypatch.setattr("hf_specprefill.integration.self_draft._SMALLEST_COPY", 1)
     roundable(max_position_embeddings=512).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    sp.load_drafter(roundable(), self_draft=True).save_pretrained("saved")
     run("generate", tmp_path, "the quick fox", "--max-new-tokens", 300, *flags)
     assert bool(passes) == used
 

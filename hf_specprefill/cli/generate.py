@@ -60,9 +60,11 @@ def command(
     Options(keep=keep, budget=budget)
     documents = read_documents(list_files(files or []), allow_empty=False)
     loaded, tokenizer = load_model(model, dtype, device, quantize=quantize)
-    if self_draft is None and max_new_tokens < _SELF_DRAFT_TOKENS:
-        self_draft = False
     drafters = load_drafter(loaded, drafter, tokenizer=tokenizer)
+    if self_draft is False:  # a saved drafter may ask for the copy itself
+        drafters.drafters = tuple(part for part in drafters.drafters if not part.needs.rounded_copy)
+    elif self_draft is None and max_new_tokens < _SELF_DRAFT_TOKENS:
+        self_draft = False
     enable(loaded, drafters, self_draft="auto" if self_draft is None else self_draft)
     chat = _chat(documents, prompt)
     prompt_ids = token_ids(chat, tokenizer) if documents and keep != 1 else []

@@ -189,17 +189,20 @@ class Drafting:
 
 
 def propose(wishes: Iterable[tuple[Drafting, Path, float]]) -> None:
-    """Let each neural drafter guess after these paths, in one batch for all rows. Each has a hoped-for gain."""
-    batches: dict[Proposer, list[tuple[Ledger, Node]]] = defaultdict(list)
+    """Let each neural drafter guess after these paths, in one batch for all rows. Each has a hoped-for gain.
+
+    A proposer takes the roots apart from the other nodes.
+    """
+    batches: dict[tuple[Proposer, bool], list[tuple[Ledger, Node]]] = defaultdict(list)
     for row, path, gain in wishes:
         for ledger, source in row.awaiting(path, gain):
-            batches[source.proposer].append((ledger, Node(source, path)))
-    for proposer, batch in batches.items():
+            batches[source.proposer, not path].append((ledger, Node(source, path)))
+    for (proposer, are_roots), batch in batches.items():
         start = perf_counter()
         proposer.propose([node for _, node in batch])
         ledgers = {id(ledger): ledger for ledger, _ in batch}.values()
         share = (perf_counter() - start) / len(ledgers)
         for ledger in ledgers:
             ledger.own_seconds += share
-            if batch[0][1].path:
+            if not are_roots:
                 ledger.proposal_seconds = share

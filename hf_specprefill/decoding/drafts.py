@@ -111,7 +111,7 @@ class Drafts(NoDrafts):
     def record_cost(self, rows: Sequence[Row]) -> None:
         if self._curve is not None:
             seconds = time.perf_counter() - self._planned_at
-            of_copy = self._self_drafts.seconds if self._self_drafts else 0.0
+            of_copy = self._self_drafts.take_seconds() if self._self_drafts else 0.0
             with LOCK:
                 self._curve.record(sum(len(row.checked.logits) for row in rows), seconds - of_copy)
             self._seconds.update((row.index, seconds / len(rows)) for row in rows)

@@ -21,6 +21,7 @@ class Ledger:
     source: Source
     standing: Standing = field(default_factory=Standing)
     resting: int = 0
+    """The steps left of its rest in this row. It stays above 0 while the source rests in all rows."""
     next_rest: int = _FIRST_REST
     steps: int = 0
     own_seconds: float = 0.0

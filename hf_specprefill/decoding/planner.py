@@ -18,6 +18,7 @@ _CONFIDENT = 0.7  # a network is asked about a node only if a child this likely 
 # A row's weight falls by a factor of e for every `_URGENCY_SCALE` tokens that it is ahead, down to `_MIN_WEIGHT`.
 _URGENCY_SCALE, _MIN_WEIGHT = 2.0, 0.3
 _MARGIN = 1.01  # drafting must promise this much more than plain decoding
+_SATURATED = 0.85  # when one more node costs this share of what a row does, even a certain draft gains next to nothing
 
 
 def urgencies(lengths: Sequence[int]) -> list[float]:
@@ -44,9 +45,10 @@ def plan(
     A `chain` has no branches. `worth` weighs the rows' tokens, with a mean of 1. `first_stage` runs when the sources
     are ready to guess, and returns the time that it took, which the trees must pay for too.
     """
+    is_full = _fill_the_machine(len(rows), costs)
     for row, depth in zip(rows, depths, strict=True):
-        row.begin(depth)
-    if len(rows) >= MAX_NODES:
+        row.begin(0 if is_full else depth)
+    if is_full:
         return
     if first_stage and (spent := first_stage()):
         costs = [cost + spent for cost in costs]
@@ -54,6 +56,12 @@ def plan(
         row.commit(count)
     if not chain:
         slots.add(rows, costs, _limit(rows))
+
+
+def _fill_the_machine(n_rows: int, costs: Sequence[float]) -> bool:
+    """Whether the time of a pass is already nearly proportional to its rows, so that no drafter need be asked."""
+    more = min(max(n_rows, 4), MAX_NODES - n_rows)
+    return more <= 0 or (costs[n_rows + more] - costs[n_rows]) / more > _SATURATED * costs[n_rows] / n_rows
 
 
 def _limit(rows: Sequence[Drafting]) -> int:

@@ -32,9 +32,11 @@ _LONGEST_CHAIN = 32
 _AGREEMENT = 0.94  # how often the copy's next token is expected to be the target's
 _UNLIKELY = 0.03  # a node beside the copy's chain is ranked only if it has this chance of being reached
 _MEMORY = 0.85  # of the running means, from one step to the next
-# The starting values: the copy's one-token pass against the target's, the tokens that a pass of the copy gains, and
-# the tokens that are gained in the time of the target's one-token pass.
-_COST_SHARE, _TOKENS_PER_PASS, _RATE = 0.32, 1.4, 2.0
+
+# Starting values of what is learned during a call.
+_COST_SHARE = 0.32  # the time of the copy's one-token pass against the target's
+_TOKENS_PER_PASS = 1.4  # what one pass of the copy adds to its chain
+_SPEED = 2.0  # the tokens that are gained in the time of the target's one-token pass
 
 
 @dataclass(eq=False)
@@ -61,8 +63,7 @@ class SelfDrafts:
         self._n_planned = 3  # the passes over which `_tokens_per_pass` is a mean; its starting value counts for three
         self._tokens = self._time = 0.0
         self._spent = 0.0  # by the copy in this step, according to its cost curve
-        self.seconds = 0.0
-        """The time that the copy has taken in this step, on the clock."""
+        self._seconds = 0.0  # the same on the clock
 
     def draft(
         self,
@@ -73,7 +74,7 @@ class SelfDrafts:
         copy_curve: CostCurve,
     ) -> float:
         """Run the copy for rows whose trees have just begun, and leave them at their roots. Returns the time spent."""
-        start, self._spent = perf_counter(), 0.0
+        start = perf_counter()
         chains = [
             _Chain(row, drafting, *found, weight)
             for row, drafting, weight in zip(rows, draftings, worth, strict=True)
@@ -85,9 +86,9 @@ class SelfDrafts:
             self._run(going, target_curve, copy_curve)
         for chain in chains:
             chain.drafting.restart(())
-        self.seconds = perf_counter() - start
+        self._seconds = perf_counter() - start
         for chain in chains:
-            chain.ledger.own_seconds += self.seconds / len(chains)
+            chain.ledger.own_seconds += self._seconds / len(chains)
         return self._spent
 
     def record(self, draftings: Sequence[Drafting], target_curve: CostCurve) -> None:
@@ -96,30 +97,37 @@ class SelfDrafts:
             cost = target_curve.relative()[min(sum(len(drafting.tree) for drafting in draftings), MAX_NODES)]
         self._tokens = _MEMORY * self._tokens + sum(sum(drafting.chances) for drafting in draftings)
         self._time = _MEMORY * self._time + cost + self._spent
+        self._spent = 0.0
+
+    def take_seconds(self) -> float:
+        """The time on the clock that the copy has taken since this was last asked."""
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
 
     def _worth_a_pass(
         self, chains: Sequence[_Chain], n_rows: int, target_curve: CostCurve, copy_curve: CostCurve
     ) -> list[_Chain]:
         """The chains for which one more pass of the copy pays, each with a tree at its end.
 
-        The other drafters' guesses at the end of a chain would reach the target anyway. So whatever tree the copy
-        checks, a chain gains the copy's next token and the guesses after that: the tokens of an average pass. They are
-        worth having if they come faster than tokens do on average, counting their place in the target's pass too.
+        A pass is credited with the mean number of tokens that a pass adds, and not with what its own tree promises,
+        because the target could check that tree without the copy. What is new is the copy's next token, and the guesses
+        that will follow it. Those tokens count as far as the target is likely to reach them. They must outweigh what
+        decoding at its mean speed would gain in the time of the copy's pass, and of their nodes in the target's.
         """
         with LOCK:
             target_costs, copy_costs = target_curve.relative(), copy_curve.relative()
             planned_costs = copy_curve.for_planning()
-        rate = (self._tokens + _RATE) / (self._time + 1)
+        speed = (self._tokens + _SPEED) / (self._time + 1)
         n_certain = n_rows + sum(len(chain.path) for chain in chains)
 
         def gain(chain: _Chain, n_guesses: int) -> float:
             size = min(n_certain + n_guesses, MAX_NODES - 4)
-            place = (target_costs[size + 4] - target_costs[size]) / 4
-            return self._tokens_per_pass * (chain.worth * chain.reach * _AGREEMENT - rate * place)
+            node_cost = (target_costs[size + 4] - target_costs[size]) / 4
+            return self._tokens_per_pass * (chain.worth * chain.reach * _AGREEMENT - speed * node_cost)
 
         def pays(going: Sequence[_Chain], n_nodes: int) -> bool:
             gains = sum(gain(chain, n_nodes - len(going)) for chain in going)
-            return n_nodes < MAX_NODES and gains > rate * self._cost_share * copy_costs[n_nodes]
+            return n_nodes < MAX_NODES and gains > speed * self._cost_share * copy_costs[n_nodes]
 
         going = [chain for chain in chains if gain(chain, 0) > 0 and self._can_grow(chain)]
         if not pays(going, len(going)):
@@ -130,7 +138,7 @@ class SelfDrafts:
         for chain, size in zip(going, sizes, strict=True):
             chain.drafting.cut(size)
         expected = sum(sum(chain.drafting.chances) for chain in going)
-        rate = max(rate, expected / target_costs[sum(sizes)])  # the target could check these trees itself
+        speed = max(speed, expected / target_costs[sum(sizes)])  # the target could check these trees itself
         self._n_planned = min(self._n_planned + 1, 20)
         self._tokens_per_pass += (expected / len(going) - self._tokens_per_pass) / self._n_planned
         return going if pays(going, sum(sizes)) else []
@@ -171,6 +179,7 @@ class SelfDrafts:
                 break
             ranked = chain.source.rank(path, *scores)
             drafting.overrule(path, ranked, chain.ledger.name)
+            # A token that is not in the tree leads to the root, which has been visited already.
             chances |= {tree.child(node, token) or 0: chances[node] * p for p, token in ranked}
             if node == next_node:
                 accepted.append(node)

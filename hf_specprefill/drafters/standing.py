@@ -25,7 +25,7 @@ class Standing:
         self.debt = max(self.debt + steps - _ALLOWANCE, -_MOST_SAVED)
 
     def rest(self) -> None:
-        """The source has failed in a row. Unless it has paid its way so far, it rests until its debt is negligible."""
+        """The source has failed in some row. If it is in debt, it rests for long enough to earn that as its allowance."""
         if self.debt > 0:
             needed = int(self.debt / _ALLOWANCE)
             self.resting, self.debt = min(needed, self.longest_rest), 0.0

@@ -89,8 +89,10 @@ class Engine:
         return rounded_bytes(self._native_stack().decoder)
 
     def _native_stack(self) -> NativeStack:
+        if not isinstance(self.backend, NativeBackend):
+            raise Unsupported("a 4-bit copy needs the native CPU kernels, which this model is not using")
         if not isinstance(self._runner, NativeStack):
-            raise Unsupported("only a known family on the CPU, without adapters or hooks, runs in the native layers")
+            raise Unsupported("only a known family, without adapters or hooks, runs in the native layers")
         return self._runner
 
     @torch.no_grad()

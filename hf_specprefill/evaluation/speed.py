@@ -13,8 +13,10 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ..compat.versions import CACHE
+from ..drafters import SelfDrafter
 from ..drafters.suffix import common_prefix
 from ..integration.api import enable, last_stats
+from ..integration.install import attachment_of
 from ..quantisation.quantize import quantize
 from .parity import Difference, first_differences
 from .peer import PEERS, Q4_LOOKUPS, LlamaCpp
@@ -111,6 +113,8 @@ class Benchmark:
         inputs = encode([[{"role": "user", "content": "Hello"}]], tokenizer, model)
         for used in {model, *self._models.values(), assistant or model}:
             used.generate(**inputs, max_new_tokens=2, do_sample=False)
+        if (attachment := attachment_of(model)) and any(one.needs.rounded_copy for one in self._drafters.values()):
+            attachment.rounded_copy(attachment.engine.get(model), SelfDrafter())  # so that no timed call makes it
         self._measured = 0
 
     def expect(self, batches: Sequence[Sequence[Prompt]]) -> None:

@@ -28,7 +28,7 @@ from ..drafters.base import LOCK
 from ..errors import Unsupported
 from ..kernels.reference import TorchBackend
 from ..models.families import check_model, check_positions, max_positions
-from .attachment import Attachment
+from .attachment import WITHOUT_SELF_DRAFT, Attachment
 
 _LONGEST_CHAIN = 32
 
@@ -105,6 +105,8 @@ def get_candidate_generator(model: Any, attachment: Attachment, **arguments: Any
             raise Unsupported("to draft with these options, call load_drafter(model) on a line of its own")
         speculation = Speculation(drafter, bound_target(drafter, model, arguments.get("target_tokenizer")))
         stats.fallback = "load_drafter(model) ran inside the call, so the stock assisted loop checked the drafts"
+        if drafter.needs.rounded_copy:
+            attachment.warn_once("call load_drafter(model) on a line of its own", WITHOUT_SELF_DRAFT)
     except Unsupported as reason:
         stats.fallback = str(reason)
         attachment.warn_once(str(reason))

@@ -79,7 +79,7 @@ def disable(model: Any) -> Any:
 
 
 def clear_cache(model: Any) -> None:
-    """Free the prefixes that are kept for this model. Its next call reads its whole prompt, and looks at it afresh."""
+    """Free the prefixes and the 4-bit copy that are kept for this model. Its next call looks at it afresh."""
     if (attachment := attachment_of(unwrap(model))) is not None:
         attachment.clear()
 
@@ -126,7 +126,7 @@ def load_drafter(
         raise ValueError(f"source must be a drafter, a folder or a repository, not {type(source).__name__}")
     drafter.bind(target)
     drafter.clear_on_reset(install(inner).prefixes)
-    return with_self_drafter(inner, drafter, self_draft)
+    return with_self_drafter(inner, drafter, self_draft, (install(inner).defaults or Defaults()).kernels)
 
 
 def load_compressor(target: Any = None, **options: Any) -> Compressor:

@@ -17,6 +17,8 @@ from ..errors import Unsupported
 if TYPE_CHECKING:
     from ..compression import Compressor
 
+WITHOUT_SELF_DRAFT = "is drafting without self_draft"
+
 
 @dataclass(frozen=True)
 class Defaults:
@@ -40,10 +42,6 @@ class Attachment:
         """A copy has the same defaults, and nothing of earlier calls."""
         return Attachment, ({},), {"replaced": self.replaced, "defaults": self.defaults}
 
-    def set_defaults(self, defaults: Defaults | None) -> None:
-        self.defaults = defaults
-        self.clear()
-
     def clear(self) -> None:
         self.prefixes.clear()
         self.engine.clear()
@@ -64,7 +62,7 @@ class Attachment:
         try:
             return engine.rounded_copy() if drafter is not None and drafter.needs.rounded_copy else None
         except Unsupported as reason:
-            self.warn_once(str(reason), "is drafting without self_draft")
+            self.warn_once(str(reason), WITHOUT_SELF_DRAFT)
             return None
 
     def warn_once(self, reason: str, consequence: str = "is using stock generate") -> None:

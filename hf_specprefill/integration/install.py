@@ -95,7 +95,8 @@ def _attach(model: Any, attachment: Attachment, names: Iterable[str]) -> None:
 def uninstall(model: Any) -> None:
     if (attachment := attachment_of(model)) is None:
         return
-    attachment.set_defaults(None)  # for whoever still holds our `generate`
+    attachment.defaults = None  # for whoever still holds our `generate`
+    attachment.clear()
     for name in _METHODS:
         if isinstance(vars(model).get(name), Method):
             del vars(model)[name]

@@ -19,7 +19,7 @@ def check_self_draft(value: Any) -> None:
         raise ValueError(f'self_draft must be True, False or "auto", not {value!r}')
 
 
-def with_self_drafter(model: Any, drafter: Any, self_draft: SelfDraft, kernels: bool = True) -> Any:
+def with_self_drafter(model: Any, drafter: Any, self_draft: SelfDraft, kernels: bool) -> Any:
     """The drafter, or if a 4-bit copy is to draft as well, a hybrid of the two that shares what it has learned."""
     if not self_draft or (drafter is not None and drafter.needs.rounded_copy):
         return drafter

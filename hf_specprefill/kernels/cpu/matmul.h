@@ -100,13 +100,13 @@ void panel_rows(const Matrix& matrix, const Tiles& tiles, Index begin, Index end
     }
 }
 
-// Some tokens, widened for a matrix of their own type, in a thread's scratch memory. It is used like `RoundedTokens`.
+// Some tokens, tiled for a matrix of their own type, in a thread's scratch memory. It is used like `RoundedTokens`.
 template <class T>
-struct WidenedTokens {
+struct TiledTokens {
     const Matrix& matrix;
     Tiles tiles;
 
-    WidenedTokens(float* memory, const Matrix& matrix, const T* x, Index n_tokens)
+    TiledTokens(float* memory, const Matrix& matrix, const T* x, Index n_tokens)
         : matrix(matrix),
           tiles(
               memory, n_tokens, matrix.columns, [&](Index t) { return x + t * matrix.columns; },
@@ -202,7 +202,7 @@ void matmul(const Thread& thread, const Matrix& matrix, const T* x, Index n_toke
         return share_out<TokensForCodes<TableCodes<T>, T>>(thread, matrix, x, n_tokens, finish);
     if (matrix.format == Format::BYTE_CODES)
         return share_out<TokensForCodes<ByteCodes<T>, T>>(thread, matrix, x, n_tokens, finish);
-    share_out<WidenedTokens<T>>(thread, matrix, x, n_tokens, finish);
+    share_out<TiledTokens<T>>(thread, matrix, x, n_tokens, finish);
 }
 
 template <class T>

@@ -2,6 +2,8 @@
 // total. The products are exact, as they are when the values are widened first.
 #pragma once
 
+#include <cstdlib>
+
 #include "simd.h"
 
 #if defined(SP_AVX512)
@@ -27,8 +29,10 @@ inline bool has_fast_pairs() {
         return is_amd && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 5 & 1;  // AVX512-BF16
     }();
     return is_fast;
+#elif defined(SP_LANES)
+    return !std::getenv("SP_WITHOUT_PAIRS");  // the tests run both ways through the portable code
 #else
-    return MAY_HAVE_PAIRS;  // the tests run pairs through the portable code
+    return false;
 #endif
 }
 
