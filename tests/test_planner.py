@@ -142,6 +142,14 @@ def test_two_curves_are_compared_by_their_one_token_passes():
     assert small.share_of(large) == pytest.approx(0.3, rel=0.1)
 
 
+def test_the_level_is_followed_between_bursts():
+    steady, changing = CostCurve(free_tokens=5), CostCurve(free_tokens=5)
+    for step in range(120):
+        steady.record(1, 0.1)
+        changing.record(1, 0.05 if step < 80 else 0.03)
+    assert changing.share_of(steady) == pytest.approx(0.3, rel=0.1)
+
+
 def test_a_change_of_level_that_looked_like_a_steep_curve_is_corrected():
     curve, truth, sizes = CostCurve(free_tokens=5), costs(4, 0.2), []
     for n, seconds in [(4, 3), (1, 1)] * 15:

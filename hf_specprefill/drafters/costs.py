@@ -20,11 +20,13 @@ _WIDTHS = np.diff(np.log(_KNOTS))
 _BASIS = np.column_stack(
     [np.ones(MAX_NODES + 1), np.clip((np.arange(MAX_NODES + 1)[:, None] - _KNOTS[:-1]) / np.diff(_KNOTS), 0, 1)]
 )
-_FIRST_NOISE, _LEAST_NOISE, _NOISE_RATE = 0.15**2, 0.05**2, 0.1  # of one timing's logarithm, as variances
+_FIRST_NOISE, _LEAST_NOISE = 0.15**2, 0.05**2  # the variance of one timing's logarithm, which is learned too
+_NOISE_RATE = 0.1
+_LEVEL_RATE, _LARGEST_SURPRISE = 0.2, 0.3  # for following the level between bursts
 _LEVEL_DRIFT, _FORGETTING = 0.03**2, 0.005
 # A change of level can be mistaken for a steep curve, after which only one size is chosen and nothing corrects it. So
-# once this many timings in a row had the same size, the curve is forgotten faster.
-_RUT, _FORGETTING_IN_A_RUT = 6, 0.04
+# once this many timings in a row had the same size, the curve drifts back to its guess faster.
+_STUCK, _FORGETTING_WHEN_STUCK = 6, 0.04
 
 
 class CostCurve:
@@ -40,7 +42,7 @@ class CostCurve:
         self.passes = 0
         self._noise = _FIRST_NOISE
         self._measured: Counter[int] = Counter()
-        self._latest: deque[int] = deque(maxlen=_RUT)
+        self._latest: deque[int] = deque(maxlen=_STUCK)
         self._planned: list[float] | None = None
         self._relative: list[float] | None = None
         self._random = np.random.default_rng(0)
@@ -70,12 +72,14 @@ class CostCurve:
         return self.passes < 32 or self.passes % 64 < 8
 
     def record(self, tokens: int, seconds: float) -> None:
-        timed = self._in_burst()
+        in_burst = self._in_burst()
         self.passes += 1
         if self.passes == 1 or seconds <= 0:  # the first pass of a process also pays for cold caches
             return
         self.spread[0, 0] += _LEVEL_DRIFT
-        if self._measured[tokens] >= 6 and not (timed or self._in_burst()):
+        if self._measured[tokens] >= 6 and not (in_burst or self._in_burst()):
+            surprise = log(seconds / self.relative()[min(tokens, MAX_NODES)]) - self.mean[0]
+            self.mean[0] += _LEVEL_RATE * min(max(surprise, -_LARGEST_SURPRISE), _LARGEST_SURPRISE)
             return
         self._measured[tokens] += 1
         self._planned = self._relative = None
@@ -83,7 +87,7 @@ class CostCurve:
         if self.passes == 2:
             self.spread[0, 0] = 100.0
         self._latest.append(tokens)
-        forgetting = _FORGETTING_IN_A_RUT if self._latest.count(tokens) == _RUT else _FORGETTING
+        forgetting = _FORGETTING_WHEN_STUCK if self._latest.count(tokens) == _STUCK else _FORGETTING
         keep = np.append(1.0, np.full(len(row) - 1, 1 - forgetting))
         self.mean = self._prior_mean + keep * (self.mean - self._prior_mean)
         self.spread = self._prior_spread + np.outer(keep, keep) * (self.spread - self._prior_spread)
