@@ -366,11 +366,12 @@ def test_a_wrong_value_is_refused(model, function, value):
 )
 def test_the_generate_command(run, monkeypatch, tmp_path, tokenizer, passes, flags, used):
     monkeypatch.setattr("hf_specprefill.integration.self_draft._SMALLEST_COPY", 1)
-    roundable(max_position_embeddings=512).save_pretrained(tmp_path)
+    monkeypatch.setattr("hf_specprefill.cli.generate._SELF_DRAFT_TOKENS", 30)
+    roundable().save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     monkeypatch.chdir(tmp_path)
     sp.load_drafter(roundable(), self_draft=True).save_pretrained("saved")
-    run("generate", tmp_path, "the quick fox", "--max-new-tokens", 300, *flags)
+    run("generate", tmp_path, "the quick fox", "--max-new-tokens", 30, *flags)
     assert bool(passes) == used
 
 

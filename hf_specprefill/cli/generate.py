@@ -11,7 +11,7 @@ from .colours import coloured
 from .inputs import Scorer, list_files, read_documents
 from .models import Device, DrafterSource, Dtype, Model, Quantize, SelfDraft, load_model
 
-_SELF_DRAFT_TOKENS = 300  # a shorter answer hardly makes up for the time in which the copy is made
+_SELF_DRAFT_TOKENS = 1000  # a shorter answer hardly makes up for the time in which the copy is made
 
 
 def command(

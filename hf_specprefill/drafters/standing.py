@@ -25,7 +25,7 @@ class Standing:
         self.debt = max(self.debt + steps - _ALLOWANCE, -_MOST_SAVED)
 
     def rest(self) -> None:
-        """The source has failed in some row. If it is in debt, it rests for long enough to earn that as its allowance."""
+        """The source has failed in some row. If it is in debt, it rests until its allowance would cover that."""
         if self.debt > 0:
             needed = int(self.debt / _ALLOWANCE)
             self.resting, self.debt = min(needed, self.longest_rest), 0.0
