@@ -61,6 +61,7 @@ def test_the_size_follows_cost_and_confidence():
 def test_a_batch_drafts_for_the_row_that_is_behind():
     assert urgencies([7]) == [1]
     assert urgencies([5, 5, 5]) == [1, 1, 1]
+    assert urgencies([90, 10], place=0.8) == pytest.approx([0.8, 1.2])
     rows = [row(Fixed(0.7)), row(Fixed(0.5)), row(Fixed(0.7))]
     plan(rows, [100] * 3, costs(3, 0.25), worth=urgencies([30, 10, 30]))
     assert [len(one.tree) for one in rows] == [1, 2, 1]
@@ -226,3 +227,21 @@ def test_a_rest_ends_with_a_reset_and_does_not_apply_to_a_fixed_size(model):
     assert (drafts(), drafts(tree_size=4)) == (False, True)
     options["assistant_model"].reset()
     assert drafts()
+
+
+def test_a_source_that_has_failed_is_not_tried_again_on_a_text_that_it_would_take_long_to_read():
+    standing = Standing()
+
+    def trials(n_tokens):
+        """The steps of an answer in which a useless source is asked. It reads ten tokens in the time of a step."""
+        ledger, asked = Ledger("slow", Fixed(), standing, n_tokens), 0
+        for _ in range(100):
+            if not ledger.resting:
+                ledger.own_seconds += 2 + (0 if asked else n_tokens / 10)
+                asked += 1
+            ledger.settle(1 + ledger.own_seconds, 1)
+        return asked
+
+    assert trials(50) > 0
+    assert [trials(4000) for _ in range(20)] == [0] * 20
+    assert trials(50) > 0

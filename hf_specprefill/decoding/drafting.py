@@ -40,7 +40,7 @@ class Drafting:
         self.neural: list[tuple[Ledger, NeuralSource]] = []
         for source in sources:
             name = source.name if source.name not in self._ledgers else f"{source.name}#{len(self._ledgers)}"
-            ledger = self._ledgers[name] = Ledger(name, source, standings.setdefault(name, Standing()))
+            ledger = self._ledgers[name] = Ledger(name, source, standings.setdefault(name, Standing()), len(prompt))
             with LOCK:
                 mixture.introduce(name, getattr(source, "mixture_prior", None) or source.name)
             if isinstance(source, NeuralSource):

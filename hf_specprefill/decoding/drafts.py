@@ -21,7 +21,7 @@ from ..models.layers import text_config
 from ..tree import DraftTree
 from . import slots
 from .drafting import Drafting
-from .planner import plan, plan_fixed, urgencies
+from .planner import node_share, plan, plan_fixed, urgencies
 from .row import Row
 from .self_drafts import SelfDrafts
 from .speculation import Speculation
@@ -87,8 +87,10 @@ class Drafts(NoDrafts):
         draftings, depths = [self._draftings[row.index] for row in rows], [self._max_depth(row) for row in rows]
         for row, drafting in zip(rows, draftings, strict=True):
             drafting.positions_left = self._max_positions - 1 - row.position
-        context, worth = max(row.state.length for row in rows), urgencies([len(row.new) for row in rows])
+        context = max(row.state.length for row in rows)
         curve, first_stage = self._speculation.cost_curve(self._setup, context, self._on_cpu), None
+        with LOCK:
+            worth = urgencies([len(row.new) for row in rows], node_share(len(rows), curve.relative()))
         if self._self_drafts:
             copy_curve = self._speculation.cost_curve(f"the 4-bit copy of {self._setup}", context, True, free_tokens=3)
             first_stage = partial(self._self_drafts.draft, rows, draftings, worth, curve, copy_curve)

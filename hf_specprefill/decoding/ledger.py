@@ -20,6 +20,8 @@ class Ledger:
     name: str
     source: Source
     standing: Standing = field(default_factory=Standing)
+    n_tokens: int = 0
+    """The length of the row's text."""
     resting: int = 0
     """The steps left of its rest in this row. It stays above 0 while the source rests in all rows."""
     next_rest: int = _FIRST_REST
@@ -32,7 +34,8 @@ class Ledger:
     """What the latest proposal below a root cost the row. It fades, so that one stall does not end all proposals."""
 
     def __post_init__(self) -> None:
-        self.resting = int(self.standing.resting > 0)
+        self.resting = int(self.standing.keeps_out(self.n_tokens))
+        self._first_cost = 0.0
         self._forget()
 
     def _forget(self) -> None:
@@ -47,16 +50,20 @@ class Ledger:
     def settle(self, seconds: float, tokens: int) -> None:
         """Close a step that took `seconds` and gave the row `tokens`."""
         own_seconds, own_tokens, self.own_seconds, self.own_tokens = self.own_seconds, self.own_tokens, 0.0, 0.0
+        self.n_tokens += tokens
         if self.resting or self.standing.resting:
-            self.standing.resting = max(0, self.standing.resting - 1)
-            self.resting, self.steps = max(self.resting - 1, int(self.standing.resting > 0)), 0
+            self.standing.wait()
+            self.resting, self.steps = max(self.resting - 1, int(self.standing.keeps_out(self.n_tokens))), 0
             return
         self.steps += 1
         self.proposal_seconds *= 0.9
         other_seconds = max(seconds - own_seconds, 0.01 * seconds, 1e-9)
         self.standing.charge(own_seconds / other_seconds - own_tokens)
         if self.steps == 1:  # the first step pays for reading the text so far, which cannot be saved any more
+            self._first_cost = own_seconds / other_seconds
             return self._forget()
+        if self.steps == 2:
+            self.standing.reading = max(0.0, self._first_cost - own_seconds / other_seconds) / self.n_tokens
         self._seconds += own_seconds
         self._tokens += own_tokens
         self._all_seconds += seconds

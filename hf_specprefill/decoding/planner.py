@@ -21,14 +21,22 @@ _MARGIN = 1.01  # drafting must promise this much more than plain decoding
 _SATURATED = 0.85  # when one more node costs this share of what a row does, even a certain draft gains next to nothing
 
 
-def urgencies(lengths: Sequence[int]) -> list[float]:
+def urgencies(lengths: Sequence[int], place: float = 0.0) -> list[float]:
     """What a token is worth to each row of a batch, given how many they have, with a mean of 1.
 
-    A batch lasts as long as its slowest row. A token for a row that is ahead saves only that row's place in one pass.
+    A batch lasts as long as its slowest row. A token for a row that is ahead saves only that row's place in one pass,
+    and `place` is the `node_share` that this costs. The larger it is, the less is gained by saving whole passes.
     """
     behind = [math.exp((min(lengths) - length) / _URGENCY_SCALE) for length in lengths]
     mean = sum(behind) / len(behind)
-    return [_MIN_WEIGHT + (1 - _MIN_WEIGHT) * share / mean for share in behind]
+    least = min(max(place, _MIN_WEIGHT), 1.0)
+    return [least + (1 - least) * share / mean for share in behind]
+
+
+def node_share(n_rows: int, costs: Sequence[float]) -> float:
+    """What one more node costs, against what each row costs. It nears 1 once the rows alone keep the processor busy."""
+    more = min(max(n_rows, 4), MAX_NODES - n_rows)
+    return (costs[n_rows + more] - costs[n_rows]) / more / (costs[n_rows] / n_rows) if more > 0 else 1.0
 
 
 def plan(
@@ -45,7 +53,7 @@ def plan(
     A `chain` has no branches. `worth` weighs the rows' tokens, with a mean of 1. `first_stage` runs when the sources
     are ready to guess, and returns the time that it took, which the trees must pay for too.
     """
-    is_full = _fill_the_machine(len(rows), costs)
+    is_full = node_share(len(rows), costs) > _SATURATED
     for row, depth in zip(rows, depths, strict=True):
         row.begin(0 if is_full else depth)
     if is_full:
@@ -56,12 +64,6 @@ def plan(
         row.commit(count)
     if not chain:
         slots.add(rows, costs, _limit(rows))
-
-
-def _fill_the_machine(n_rows: int, costs: Sequence[float]) -> bool:
-    """Whether the time of a pass is already nearly proportional to its rows, so that no drafter need be asked."""
-    more = min(max(n_rows, 4), MAX_NODES - n_rows)
-    return more <= 0 or (costs[n_rows + more] - costs[n_rows]) / more > _SATURATED * costs[n_rows] / n_rows
 
 
 def _limit(rows: Sequence[Drafting]) -> int:
