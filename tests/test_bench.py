@@ -116,6 +116,14 @@ def test_bench_pass_cost(run, monkeypatch):
     assert all(value > 0 for row in rows for value in row.values())
     assert "| share of bandwidth |" in run(*options).out
 
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compiled.append(function) or function)
+    options = ["--contexts", "40", "--nodes", "1", "--layers", 1, "--baselines", "compiled", "--json", "-"]
+    (step,) = (report := json.loads(run("bench", "--pass-cost", *options).out))["steps"]
+    assert all(step[f"{name}_ms"] > 0 for name in ("stock", "compiled", "one_token", "tree"))
+    assert (len(compiled), step["captured"]) == (1, False)
+    assert "| host ms |" in pass_cost.render(report)
+
     # The contenders are timed on the same job.
     meter = pass_cost.PassCost(torch.device("cpu"), 2, ["sdpa"])
     meter._engine.extend(state := SequenceState(), list(range(20)))

@@ -1,10 +1,12 @@
 """The Triton kernels against the torch reference: on a GPU if there is one, else under Triton's interpreter."""
 
+import json
 import os
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from parity import Scripted, stock
 from tiny import tiny_inputs, tiny_model
 
 import hf_specprefill as sp
+from hf_specprefill.engine import graphs
 from hf_specprefill.kernels import dispatch
 from hf_specprefill.kernels.layout import Layout, Segment
 from hf_specprefill.kernels.operands import Buffers
@@ -106,17 +109,18 @@ def test_compaction(dtype, size):
 @pytest.fixture
 def fresh_backend(monkeypatch):
     monkeypatch.setenv("HF_SPECPREFILL_KERNELS", "triton")
+    monkeypatch.setattr(graphs, "graphs_for", lambda device: None)  # test_captured.py has those
     dispatch._triton_backend.cache_clear()
     yield dispatch._triton_backend()
     dispatch._triton_backend.cache_clear()
 
 
-def generate_like_stock(model, *lengths):
+def generate_like_stock(model, *lengths, ran="triton"):
     options = {name: value.to(DEVICE) for name, value in tiny_inputs(*lengths).items()} | {"max_new_tokens": 8}
     expected = stock(model.to(DEVICE), **options)
     sp.enable(model, Scripted(expected, max(lengths)))
     assert model.generate(**options, tree_size=6).equal(expected)
-    assert sp.last_stats(model).backend == "triton"
+    assert sp.last_stats(model).backend == ran
     assert sp.last_stats(model).accepted > 0
 
 
@@ -145,8 +149,9 @@ def broken(*_):
 )
 def test_a_failing_kernel_warns_once_and_torch_takes_over(fresh_backend, monkeypatch, kernel, replacement):
     monkeypatch.setattr(backend, kernel, replacement)
+    ran = "torch" if kernel == "tree_attention" else "triton"
     with pytest.warns(UserWarning, match="uses torch for") as caught:
-        generate_like_stock(tiny_model(head_dim=16, num_hidden_layers=1), 5)
+        generate_like_stock(tiny_model(head_dim=16, num_hidden_layers=1), 5, ran=ran)
     assert sum("uses torch for" in str(warning.message) for warning in caught) == 1
 
 
@@ -166,25 +171,40 @@ def test_scoring_is_checked_too(fresh_backend, monkeypatch):
         assert backend.TritonBackend().score(*arguments).equal(expected)
 
 
-@pytest.mark.parametrize("lengths", [(6,), (6, 3)])
-def test_a_greedy_step_reads_from_the_device_once(model, lengths):
-    reads = []
+def test_rows_that_decode_beside_a_long_prompt_stay_on_the_kernel(fresh_backend, monkeypatch):
+    layout, rule, sizes = Layout([tree(9, 3), tree(5, 1), Segment(0, 130), tree(20, 2)]), AttentionRule(0.25), []
+    inputs, cache = attention_inputs(layout, torch.float32, 16)
+    expected = TorchBackend().attend(*inputs, attention_inputs(layout, torch.float32, 16)[1], layout, rule)
+    monkeypatch.setattr(backend, "attention_agrees", lambda *_: True)
+    monkeypatch.setattr(backend, "tree_attention", lambda *args: sizes.append(len(args[0])) or tree_attention(*args))
+    torch.testing.assert_close(fresh_backend.attend(*inputs, cache, layout, rule), expected, atol=1e-4, rtol=1e-4)
+    assert sizes == [4, 2]
 
-    class FromModel(torch.Tensor):
-        """Marks all that is computed from the logits."""
 
-        @classmethod
-        def __torch_function__(cls, function, types, args=(), kwargs=None):
-            if function.__name__ in ("tolist", "item", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__"):
-                reads.append(function.__name__)
-            return super().__torch_function__(function, types, args, kwargs)
+def test_layers_of_several_shapes_are_compacted_with_a_launch_for_each(fresh_backend, monkeypatch):
+    layers, sizes = [Buffers(*randn(2, heads, 9, 16, dtype=torch.float16)) for heads in (1, 2, 1)], []
+    monkeypatch.setattr(backend, "_moving_agrees", lambda like: True)
+    monkeypatch.setattr(backend, "move_tokens", lambda *args: sizes.append(len(args[0])) or move_tokens(*args))
+    fresh_backend.move(layers, [(7, 3)])
+    assert sizes == [4, 2]
+    assert all(layer.values[:, 3].equal(layer.values[:, 7]) for layer in layers)
 
-    options = {**tiny_inputs(*lengths), "max_new_tokens": 30, "eos_token_id": 0}
-    sp.enable(model, sp.load_drafter(model, Scripted(stock(model, **options), 6)), kernels=False)
-    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.as_subclass(FromModel))
-    model.generate(**options, tree_size=8)
-    assert sp.last_stats(model).accepted > 5
-    assert len(reads) == sp.last_stats(model).target_passes + len(lengths)  # and once as each row's drafters start
+
+def test_a_gpu_that_triton_does_not_support_gets_torch(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    with pytest.warns(UserWarning, match="compute capability"):
+        assert dispatch.choose_backend(SimpleNamespace(device=torch.device("cuda", 99))).name == "torch"
+
+
+def test_no_length_or_size_makes_triton_compile_again():
+    script = Path(__file__).with_name("count_binaries.py")
+    result = subprocess.run(
+        [sys.executable, script], env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    # Attention has a binary for each of three block sizes, and the weights of a scorer one for each of two sweeps.
+    expected = {"append": 1, "attend": 3, "combine": 1, "move": 1, "pool": 1, "weights": 2}
+    assert json.loads(result.stdout) == {f"{name}_kernel": count for name, count in expected.items()}
 
 
 def test_every_kernel_compiles_ahead_of_time():

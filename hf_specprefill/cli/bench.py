@@ -73,7 +73,12 @@ def command(
         typer.Option(help="Tokens in a pass: by default 1,8 for --sweep and 1,4,8,16,32,64 for --pass-cost."),
     ] = None,
     layers: Annotated[int, typer.Option(min=1, max=32, help="For --pass-cost: fewer need less memory.")] = 32,
-    baselines: Annotated[str, typer.Option(help="For --pass-cost: stock attention to time.")] = "sdpa,flex_attention",
+    baselines: Annotated[
+        str,
+        typer.Option(
+            help="For --pass-cost: stock attention to time, and compiled for whole steps with a static cache."
+        ),
+    ] = "sdpa,flex_attention",
     replay: Annotated[
         Path | None,
         typer.Option(
@@ -253,4 +258,7 @@ def _pass_costs(
     rows = (row for context in contexts for row in meter.measure(context, nodes))
     for row in tqdm(rows, total=len(contexts) * len(nodes), unit="size"):
         report["rows"].append(row)
+        yield report, pass_cost.render(report)
+    for step in filter(None, map(meter.measure_step, contexts)):
+        report["steps"].append(step)
         yield report, pass_cost.render(report)

@@ -23,6 +23,10 @@ def is_foreign(weight: Tensor) -> bool:
     return type(weight).__module__.startswith(("bitsandbytes.", "torchao."))
 
 
+def is_distributed(weight: Tensor) -> bool:
+    return type(weight).__name__ == "DTensor"
+
+
 def may_quantise_activations(weight: Tensor) -> bool:
     """Whether this is a weight of torchao's, and not one that is known to leave the activations as they are."""
     if not type(weight).__module__.startswith("torchao."):
@@ -37,7 +41,8 @@ def stored_tensors(weight: Any) -> list[Tensor]:
     if type(weight) in (Tensor, nn.Parameter):
         return [weight]
     if hasattr(weight, "__tensor_flatten__"):
-        return [one for name in weight.__tensor_flatten__()[0] for one in stored_tensors(getattr(weight, name))]
+        parts = (getattr(weight, name) for name in weight.__tensor_flatten__()[0])
+        return [one for part in parts if isinstance(part, Tensor) for one in stored_tensors(part)]
     tensors = [weight.data]
     if (state := getattr(weight, "quant_state", None)) is not None:
         tensors += [state.absmax, state.code]

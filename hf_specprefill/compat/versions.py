@@ -15,6 +15,9 @@ _INSTALLED = tuple(map(int, transformers.__version__.split(".")[:2]))
 HAS_RECURRENT_SEAMS = _INSTALLED >= (5, 27)
 """Whether convolution and recurrent layers call the functions, and keep the caches, that the engine knows."""
 
+SWITCHES_EXPERTS = hasattr(transformers.GenerationMixin, "_optimize_model_for_decode")
+"""Whether it is stock `generate`, and not the experts themselves, that picks their faster product for few tokens."""
+
 CACHE = "cache" if "cache" in {f.name for f in dataclasses.fields(GenerateDecoderOnlyOutput)} else "past_key_values"
 """The name of the cache among a model's arguments and in what `generate` returns."""
 

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from ..drafters.base import LOCK, States
-from ..drafters.costs import CostCurve
+from ..drafters.costs import MAX_NODES, CostCurve
 from ..drafters.weights import Weights
+from ..engine.engine import Engine
 from ..engine.passes import Stretch
-from ..kernels.reference import TorchBackend
+from ..kernels.layout import upload
 from ..models.families import max_positions
 from ..models.layers import text_config
 from ..tree import DraftTree
@@ -57,14 +58,14 @@ class Drafts(NoDrafts):
         self,
         speculation: Speculation,
         model: Any,
-        backend: TorchBackend,
+        engine: Engine,
         stats: Stats,
         *,
         max_new_tokens: int,
         sampled: bool,
         self_drafts: SelfDrafts | None = None,
     ) -> None:
-        self._self_drafts = self_drafts
+        self._engine, self._self_drafts, backend = engine, self_drafts, engine.backend
         self._speculation, self._backend, self._stats = speculation, backend, stats
         self._max_new_tokens, self._sampled = max_new_tokens, sampled
         self._max_positions = max_positions(model) or sys.maxsize
@@ -76,19 +77,21 @@ class Drafts(NoDrafts):
         self._draftings: dict[int, Drafting] = {}  # by the index of the row
         self._seconds: dict[int, float] = {}  # each row's share of its last step, if that was timed
         self._curve: CostCurve | None = None
-        self._planned_at = 0.0
+        self._planned_at, self._n_stalls = 0.0, 0
 
     def read_prompt(self, stretch: Stretch) -> None:
         for reader in self._needs.readers:
             reader(stretch, self._weights)
 
     def plan(self, rows: Sequence[Row]) -> list[Proposal]:
-        self._planned_at = time.perf_counter()
+        self._planned_at, self._n_stalls = time.perf_counter(), self._backend.n_stalls
         draftings, depths = [self._draftings[row.index] for row in rows], [self._max_depth(row) for row in rows]
         for row, drafting in zip(rows, draftings, strict=True):
-            drafting.positions_left = self._max_positions - 1 - row.position
+            # A pass with a slot could not be replayed, so captured passes leave no position for one.
+            drafting.positions_left = 0 if self._engine.captures else self._max_positions - 1 - row.position
         context = max(row.state.length for row in rows)
-        curve, first_stage = self._speculation.cost_curve(self._setup, context, self._on_cpu), None
+        setup = f"{self._setup}, captured" if self._engine.captures else self._setup
+        curve, first_stage = self._speculation.cost_curve(setup, context, self._on_cpu), None
         with LOCK:
             worth = urgencies([len(row.new) for row in rows], node_share(len(rows), curve.relative()))
         if self._self_drafts:
@@ -100,6 +103,8 @@ class Drafts(NoDrafts):
             self._curve = curve
             with LOCK:
                 costs = curve.for_planning()
+            if padded_sizes := self._engine.padded_sizes(MAX_NODES):
+                costs = [costs[size] for size in padded_sizes]
             plan(draftings, depths, costs, worth=worth, first_stage=first_stage)
         if self._self_drafts:
             self._self_drafts.record(draftings, curve)
@@ -111,17 +116,24 @@ class Drafts(NoDrafts):
         return min(depth, self._max_positions - 1 - row.position) if row.position < self._max_positions else depth
 
     def record_cost(self, rows: Sequence[Row]) -> None:
-        if self._curve is not None:
-            seconds = time.perf_counter() - self._planned_at
+        if self._backend.n_stalls != self._n_stalls:
+            self._seconds.clear()
+        elif self._curve is not None:
+            seconds, size = time.perf_counter() - self._planned_at, sum(len(row.checked.logits) for row in rows)
+            if size <= MAX_NODES and (padded_sizes := self._engine.padded_sizes(MAX_NODES)):
+                size = padded_sizes[size]
             of_copy = self._self_drafts.take_seconds() if self._self_drafts else 0.0
             with LOCK:
-                self._curve.record(sum(len(row.checked.logits) for row in rows), seconds - of_copy)
+                self._curve.record(size, seconds - of_copy)
             self._seconds.update((row.index, seconds / len(rows)) for row in rows)
 
     def start(self, rows: Sequence[Row]) -> None:
         for row in rows:
-            drafting = self._draftings[row.index] = self._speculation.start(row.prompt, self._sampled, self._stats)
-            row.checked = replace(row.checked, top=self._backend.top(row.checked.logits[:1], drafting.top_k or 1))
+            self._draftings[row.index] = self._speculation.start(row.prompt, self._sampled, self._stats)
+        if (top_k := max((drafting.top_k for drafting in self._draftings.values()), default=0)) > 1:
+            tokens, probabilities = self._backend.top(torch.stack([row.checked.logits[0] for row in rows]), top_k)
+            for index, row in enumerate(rows):
+                row.checked = replace(row.checked, top=([tokens[index]], [probabilities[index]]))
         self.learn(rows)
 
     def learn(self, rows: Sequence[Row]) -> None:
@@ -136,7 +148,9 @@ class Drafts(NoDrafts):
         hidden_states, path = row.checked.hidden_states, row.path
         if not hidden_states:
             return None
-        of_path = {layer: states[path] for layer, states in hidden_states.items() if self._needs.readers}
+        of_path = {
+            layer: states[upload(path, states.device)] for layer, states in hidden_states.items() if self._needs.readers
+        }
         positions = range(row.position + 1 - len(path), row.position + 1)
         stretch = Stretch(row.state, row.state.length - len(path), of_path, row.new[-len(path) :], positions)
         newest = {layer: states[path[-1]] for layer, states in hidden_states.items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -10,6 +10,9 @@ from torch import Tensor
 from ..engine.state import SequenceState
 from ..kernels.reference import Top
 from ..tree import DraftTree
+from .sampling import NOT_SAMPLABLE
+
+UNCHOSEN, NOT_FINITE = -1, -2  # in place of a choice: the node lies too far ahead, or its scores allow no draw
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class CheckedTree:
     hidden_states: Mapping[int, Tensor]
     top: Top
     """The likeliest tokens at each node, on the host, and their probabilities."""
+    choices: Sequence[int] | None = None
+    """The token that follows each node, if the device has chosen it and it may not be the likeliest."""
 
 
 @dataclass
@@ -49,9 +54,12 @@ class Row:
         return self.checked.logits[self.path[-1]]
 
     @property
-    def likeliest(self) -> int:
-        """The argmax of those logits."""
-        return self.checked.top[0][self.path[-1]][0]
+    def chosen(self) -> int:
+        """The next token, where checked trees come with it."""
+        node, choices = self.path[-1], self.checked.choices
+        if choices is not None and choices[node] == NOT_FINITE:
+            raise RuntimeError(NOT_SAMPLABLE)
+        return self.checked.top[0][node][0] if choices is None else choices[node]
 
     def receive(self, checked: CheckedTree) -> None:
         self.checked, self.path, self.walking = checked, [0], True
@@ -62,8 +70,8 @@ class Row:
         This is the whole acceptance rule: drafts never influence the choice, they only save the next pass.
         """
         self.new.append(token)
-        child = self.checked.tree.child(self.path[-1], token)
-        if child is None:
+        child, choices = self.checked.tree.child(self.path[-1], token), self.checked.choices
+        if child is None or (choices is not None and choices[child] == UNCHOSEN):
             self.walking = False
         else:
             self.path.append(child)

@@ -14,10 +14,8 @@ import transformers
 
 from .known import are_predictable, are_stateless, end_tokens, for_row
 from .row import Row
-from .sampling import noise, pick, sample
+from .sampling import LONGEST_LEAD, longest_lead, noise, pick, sample
 from .transcript import Transcript
-
-_NOISE_BYTES, _LONGEST_LEAD = 1 << 27, 64
 
 
 class RunAhead:
@@ -37,9 +35,7 @@ class RunAhead:
         rows = len(self._prompts)
         self._processors = [for_row(transcript.processors, row) for row in range(rows)]
         self._ends = end_tokens(transcript.criteria)
-        self._lead = _LONGEST_LEAD
-        if transcript.sampled:
-            self._lead = max(1, min(_LONGEST_LEAD, _NOISE_BYTES // (4 * rows * vocab_size)))
+        self._lead = longest_lead(rows, vocab_size) if transcript.sampled else LONGEST_LEAD
 
     def has_ended(self, row: Row) -> bool:
         ended = bool(row.new) and (len(row.new) >= self._max_new_tokens or row.new[-1] in self._ends)
@@ -49,8 +45,8 @@ class RunAhead:
         return not self.has_ended(row) and len(row.new) < self._transcript.steps + self._lead
 
     def choose(self, row: Row) -> int:
-        if self._transcript.plain:
-            return row.likeliest
+        if self._transcript.comes_chosen:
+            return row.chosen
         scores = row.logits[None].to(self._prompts.device, torch.float32, copy=True)
         processors = self._processors[row.index]
         input_ids = torch.cat([self._prompts[row.index], self._prompts.new_tensor(row.new)])[None]

@@ -12,6 +12,13 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
+from ..engine.graphs import CAPTURE_LOCK
+
+LONGEST_LEAD = 64  # steps by which a row may be ahead of the slowest
+NOT_SAMPLABLE = "cannot sample: the probability tensor contains either `inf`, `nan` or element < 0"
+
+_NOISE_BYTES = 1 << 27
+
 
 def _is_plain(scores: Tensor) -> bool:
     return scores.is_cpu and scores.dtype == torch.float32 and not scores.requires_grad
@@ -82,7 +89,13 @@ def noise(shape: tuple[int, ...], device: torch.device) -> Tensor:
     """The exponential noise that `torch.multinomial` would draw for one sample of each row."""
     if device.type == "cpu" and _is_noise_known():
         return _exponential(_uniform(shape, None))
-    return torch.empty(shape, dtype=torch.float32, device=device).exponential_()
+    with CAPTURE_LOCK:
+        return torch.empty(shape, dtype=torch.float32, device=device).exponential_()
+
+
+def longest_lead(n_rows: int, vocab_size: int) -> int:
+    """For how many steps ahead the noise of a batch may be held."""
+    return max(1, min(LONGEST_LEAD, _NOISE_BYTES // (4 * n_rows * vocab_size)))
 
 
 def foreseen_noise(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
@@ -94,7 +107,7 @@ def pick(probabilities: Tensor, drawn: Tensor) -> Tensor:
     """The largest probability / noise is an exact sample, and the one that `torch.multinomial` takes."""
     best, tokens = (probabilities / drawn).max(-1)
     if best.isnan().any():
-        raise RuntimeError("cannot sample: the probability tensor contains either `inf`, `nan` or element < 0")
+        raise RuntimeError(NOT_SAMPLABLE)
     return tokens
 
 
@@ -109,7 +122,8 @@ class Draw:
 
     def __call__(self, probabilities: Tensor) -> Tensor:
         if not (_is_plain(probabilities) and _is_noise_known()):
-            return torch.multinomial(probabilities, 1)[:, 0]
+            with CAPTURE_LOCK:
+                return torch.multinomial(probabilities, 1)[:, 0]
         if self._uniform is None:
             self._uniform = _uniform(probabilities.shape, None)
         # The generator must give a number for every token, but most tokens cannot win.

@@ -42,6 +42,8 @@ class Stats:
     """For each row and new token, the drafter that proposed it, or None if the token ended a pass."""
     reused_tokens: int = 0
     """Prompt tokens that were not read again, because an earlier call or another row had read them."""
+    captured_passes: int = 0
+    """The passes that were replayed from a CUDA graph."""
 
     @property
     def tokens_per_pass(self) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .known import are_predictable
+from .known import can_run_on_host, can_take_any_node
 from .row import Row
 from .sampling import Draw, quickened, sample
 
@@ -28,9 +28,15 @@ class Transcript:
         self.pad: int | None = None
         if config._pad_token_tensor is not None and any(hasattr(criterion, "eos_token_id") for criterion in criteria):
             self.pad = int(config._pad_token_tensor)
-        self.plain = not (self.sampled or processors or self.scores is not None or self.logits is not None)
-        self._device = input_ids.device
-        if self.plain and are_predictable(criteria):
+        self.device, hides_scores = input_ids.device, self.scores is None and self.logits is None
+        is_argmax = not self.sampled and not processors
+        # A custom criterion might draw from the generator, which would then be in another state than in stock.
+        is_foreseeable = can_take_any_node(self.processors) and (not self.sampled or can_run_on_host(criteria))
+        self.needs_choices = is_foreseeable and hides_scores and not is_argmax and not input_ids.is_cpu
+        """Whether the processors and the draw run on the device, for all nodes of a pass at once."""
+        self.comes_chosen = self.needs_choices or (is_argmax and hides_scores)
+        """Whether a checked tree comes with the token that follows each node."""
+        if self.comes_chosen and can_run_on_host(criteria):
             self.input_ids = input_ids.cpu()  # nothing needs them on the device, and each look would wait for it
         self.finished = [False] * len(input_ids)
         self.steps = 0
@@ -40,13 +46,13 @@ class Transcript:
 
     @property
     def sequences(self) -> Tensor:
-        return self.input_ids.to(self._device)
+        return self.input_ids.to(self.device)
 
     def choose(self, rows: Sequence[Row]) -> list[int]:
         """The next token of every row, with plain decoding's use of the generator."""
-        if self.plain:
-            return [row.likeliest for row in rows]
-        logits = torch.stack([row.logits for row in rows]).to(self._device, torch.float32)
+        if self.comes_chosen:
+            return [row.chosen for row in rows]
+        logits = torch.stack([row.logits for row in rows]).to(self.device, torch.float32)
         if self.logits is not None:
             self.logits += (logits,)
         if self.sampled and self.scores is None:

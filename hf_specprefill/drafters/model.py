@@ -17,7 +17,7 @@ from ..engine.prefill import Prefill, Prompt
 from ..engine.prefixes import PrefixAccess
 from ..engine.view import in_eval_mode
 from ..errors import Unsupported
-from ..models.families import max_positions
+from ..models.families import is_sharded, max_positions
 from .base import Context, Drafter, Guess, Source
 from .suffix import common_prefix
 from .target import Target
@@ -41,6 +41,8 @@ class ModelDrafter(Drafter):
         if not isinstance(model, PreTrainedModel) or not model.can_generate() or model.config.is_encoder_decoder:
             raise ValueError(f"ModelDrafter takes a loaded causal language model, not {type(model).__name__}")
         self.model = model
+        if is_sharded(model):
+            raise ValueError("a draft model cannot be sharded over processes, since only the first of them drafts")
         self.engine = EngineHolder()
         self.own = Target(model.config, tokenizer)
         longest = max_positions(model) or 2048

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..compat.loading import tokenizer_of
-from ..compat.quantisers import is_foreign
+from ..compat.quantisers import is_distributed, is_foreign
 from ..kernels.matrix import BlockLayer
 
 
@@ -33,7 +33,7 @@ class Target:
             table = getattr(embedding := model.get_input_embeddings(), "weight", None)
             if isinstance(embedding, BlockLayer):
                 table = embedding.rows(torch.arange(min(256, embedding.matrix().rows)))
-            if table is None or is_foreign(table):
+            if table is None or is_foreign(table) or is_distributed(table):
                 return target
             if table.ndim == 2 and table.is_floating_point() and not table.is_meta:
                 target.sketch = [float(f"{value:.3g}") for value in table[32:256:28, :16].flatten().tolist()]

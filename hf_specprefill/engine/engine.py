@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -13,8 +13,8 @@ from ..errors import Unsupported
 from ..kernels.cpu.backend import NativeBackend
 from ..kernels.dispatch import LONG_PREFILL, choose_backend, prefills_on_torch
 from ..kernels.reference import TorchBackend
-from ..models.families import check_parts, is_listed, narrow_cache_dtype
-from ..models.layers import are_plain, decoder_layers, describe_layers
+from ..models.families import check_parts, is_listed, is_sharded, narrow_cache_dtype
+from ..models.layers import Layer, are_plain, decoder_layers, describe_layers
 from .changes import Structure, WeightsVersion, WeightsWatch
 from .forward import ModelForward
 from .memory import free_bytes
@@ -25,6 +25,9 @@ from .stack import NativeStack
 from .state import SequenceState
 from .view import has_foreign_forward, has_global_hooks, has_hooks
 
+if TYPE_CHECKING:
+    from .captured import CapturedPasses
+
 
 class Engine:
     """Runs passes of a model on its fastest backend. Threads may share an engine, and it keeps no model alive.
@@ -32,8 +35,8 @@ class Engine:
     It raises `Unsupported` for a model that it cannot run exactly, at the latest during the first pass.
     """
 
-    def __init__(self, model: Any, backend: TorchBackend | None = None) -> None:
-        check_parts(model)
+    def __init__(self, model: Any, backend: TorchBackend | None = None, *, in_step: bool = False) -> None:
+        check_parts(model, in_step=in_step)
         self.backend = backend = backend or choose_backend(model)
         if not is_listed(model):
             probe(model, backend)
@@ -44,7 +47,10 @@ class Engine:
         self._forward, stack = ModelForward(model, self.layers, backend), None
         if isinstance(backend, NativeBackend) and not self.is_watched:
             stack = NativeStack.of(model, self.layers, backend, self._forward)
-        self._runner = stack or self._forward
+        self.is_sharded = is_sharded(model)
+        is_eager = self.is_watched or self.is_sharded
+        self._captured = None if is_eager else _captured_passes(model, self.layers, backend, self._forward)
+        self._runner = stack or self._captured or self._forward
         self._prefill_runner = (
             ModelForward(model, self.layers, TorchBackend()) if prefills_on_torch(model, backend) else None
         )
@@ -62,6 +68,15 @@ class Engine:
         self._copy_lock = threading.Lock()
 
     @property
+    def captures(self) -> bool:
+        """Whether small passes are replayed from CUDA graphs."""
+        return self._captured is not None and self._captured.is_on
+
+    def padded_sizes(self, most: int) -> Sequence[int] | None:
+        """For each number of tokens up to `most`, the size of the pass that runs them, if passes are padded."""
+        return self._captured.padded_sizes(most) if self._captured and self._captured.is_on else None
+
+    @property
     def description(self) -> str:
         """What runs where, in a phrase."""
         if isinstance(self._runner, NativeStack):
@@ -69,7 +84,7 @@ class Engine:
         elif isinstance(self.backend, NativeBackend):
             text = f"{self.backend.description} (only known families without adapters or hooks run in one call)"
         else:
-            text = self.backend.description
+            text = self.backend.description + ("; decoding passes are captured in CUDA graphs" if self.captures else "")
         return text + ("; long prefills run on torch, which is faster here" if self._prefill_runner else "")
 
     def rounded_copy(self) -> RoundedStack:
@@ -116,18 +131,28 @@ class Engine:
         return result
 
 
+def _captured_passes(
+    model: Any, layers: list[Layer], backend: TorchBackend, eager: ModelForward
+) -> CapturedPasses | None:
+    if backend.name != "triton":
+        return None
+    from .captured import CapturedPasses  # which imports Triton
+
+    return CapturedPasses.of(model, layers, cast(Any, backend), eager)
+
+
 class EngineHolder:
     """Keeps a model's engine from one call to the next, and builds a new one when the model has changed."""
 
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
+    def __init__(self, in_step: bool = False) -> None:
+        self._lock, self._in_step = threading.RLock(), in_step
         self._engine: Engine | None = None
         self._setting: tuple[Any, ...] = ()
         self._refusal: tuple[Structure, str] | None = None  # so that a model which fails its probe is probed once
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts empty."""
-        return EngineHolder, ()
+        return EngineHolder, (self._in_step,)
 
     def get(self, model: Any, kernels: bool = True) -> Engine:
         backend, device = choose_backend(model, kernels), model.device.type
@@ -144,10 +169,11 @@ class EngineHolder:
                 or engine.weights.have_moved()
             ):
                 self.clear()  # also if the model is no longer supported
-                check_parts(model)  # its refusals are not remembered, since `Structure` does not see all their causes
+                # Its refusals are not remembered, since `Structure` does not see all their causes.
+                check_parts(model, in_step=self._in_step)
                 self._setting = setting
                 try:
-                    engine = self._engine = Engine(model, backend)
+                    engine = self._engine = Engine(model, backend, in_step=self._in_step)
                 except Unsupported as reason:
                     self._refusal = Structure(model), str(reason)
                     raise

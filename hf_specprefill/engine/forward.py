@@ -21,7 +21,7 @@ class ModelForward:
 
     def __init__(self, model: Any, layers: list[Layer], backend: TorchBackend) -> None:
         self._sites = sites_of(layers)
-        self._device = torch.device("cpu") if model.device.type == "meta" else model.device
+        self.device = torch.device("cpu") if model.device.type == "meta" else model.device
         view = Seams(model, layers, backend).view(model)
         self._root = root = view.root
         for index, layer in enumerate(decoder_layers(root)[:-1]):
@@ -31,9 +31,13 @@ class ModelForward:
         view.with_own_hooks(root.get_input_embeddings()).register_forward_hook(_fill_slots)
 
     def run(self, batch: Pass) -> PassResult:
-        running, logits = Running(batch, Layout(batch.segments)), None
-        inputs = upload([batch.tokens, batch.positions], self._device)
-        keeps_all = batch.options.taps_all or len(batch.wanted) == len(batch.tokens)
+        return self.compute(
+            upload([batch.tokens, batch.positions], self.device), Running(batch, Layout(batch.segments))
+        )
+
+    def compute(self, inputs: Tensor, running: Running) -> PassResult:
+        """`inputs` [2, tokens] holds the tokens and their positions."""
+        batch, logits = running.batch, None
         token = RUNNING.set(running)
         try:
             logits = self._root(
@@ -41,7 +45,7 @@ class ModelForward:
                 position_ids=inputs[1:],
                 use_cache=False,
                 return_dict=True,
-                logits_to_keep=0 if keeps_all else torch.tensor(batch.wanted, device="cpu"),
+                logits_to_keep=_logits_to_keep(batch),
             ).logits[0]
             logits = _only_wanted(logits, batch)  # a model may use its output layer's weight without calling it
         except PassEnded:
@@ -56,6 +60,14 @@ class ModelForward:
         return PassResult(logits, wanted, running.queries, running.hidden_states if batch.options.taps_all else {})
 
 
+def _logits_to_keep(batch: Pass) -> int | list[int]:
+    """This is no tensor, which accelerate would move to the first device while the last one needs it."""
+    if batch.options.taps_all or len(batch.wanted) == len(batch.tokens):
+        return 0
+    is_last = bool(batch.wanted) and batch.wanted[0] == len(batch.tokens) - len(batch.wanted)
+    return len(batch.wanted) if is_last else batch.wanted
+
+
 def _only_wanted(rows: Tensor, batch: Pass) -> Tensor:
     return rows if len(rows) == len(batch.wanted) else rows[upload(batch.wanted, rows.device)]
 
@@ -64,9 +76,8 @@ def _tap_layer(layer: int, module: nn.Module, inputs: Any, output: Any) -> None:
     running = RUNNING.get()
     if layer in running.batch.options.tapped:
         states = (output if isinstance(output, Tensor) else output[0])[0]
-        batch = running.batch  # indexing copies, and the next layer may write into its input
-        kept = range(len(batch.tokens)) if batch.options.taps_all else batch.wanted
-        running.hidden_states[layer] = states[upload(kept, states.device)]
+        kept = states if running.batch.options.taps_all else _only_wanted(states, running.batch)
+        running.hidden_states[layer] = kept.clone()  # the next layer may write into its input
 
 
 def _tap_final_states(layer: int, module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -117,6 +117,8 @@ class PassResult:
     """[heads, all tokens, head_dim] for each observed layer, and how that layer attends."""
     all_hidden_states: Mapping[int, Tensor] = field(default_factory=dict)
     """With `taps_all`, [all tokens, hidden size] for each tapped layer."""
+    is_replayed: bool = False
+    """Whether a captured graph has computed it."""
 
     def select(self, wanted: slice) -> PassResult:
         """The logits and hidden states of some of the wanted tokens."""

@@ -5,6 +5,7 @@ Everything else in a layer treats each token alone, so it does not matter to it 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
+from ..compat.versions import SWITCHES_EXPERTS
 from ..errors import Unsupported
 from ..kernels.cpu.backend import NativeBackend
 from ..kernels.experts import run_experts
@@ -31,6 +33,8 @@ from .view import View, may_get_kernels, shallow_copy
 
 ATTENTION = "attention"
 
+FEW_TOKENS = 8  # up to here, gathering each token's experts is cheaper on a GPU than sorting the tokens by expert
+
 # Arguments that models pass through to their attention function and that do not change its result.
 _INERT = frozenset(
     """
@@ -46,6 +50,8 @@ class Running:
 
     batch: Pass
     layout: Layout
+    attend: Callable[[int, Tensor, Tensor, Tensor, AttentionRule], Tensor] | None = None
+    """In a static pass, attention that finds the keys and values of a layer through tables on the device."""
     visited: list[Site] = field(default_factory=list)
     hidden_states: dict[int, Tensor] = field(default_factory=dict)
     queries: dict[int, tuple[Tensor, AttentionRule]] = field(default_factory=dict)
@@ -128,8 +134,9 @@ class Seams:
         if layer.latent_dim:
             query, value_weights = _absorb(query, module)
         dtype = value.dtype
-        if self._cache_dtype is not None:
-            query, key, value = (x.to(self._cache_dtype) for x in (query, key, value))
+        # Under autocast, the rotary embedding has widened the queries and keys, and stock attention narrows them again.
+        if self._cache_dtype is not None or query.dtype != dtype:
+            query, key, value = (x.to(self._cache_dtype or dtype) for x in (query, key, value))
         # A layer that shares another's keys and values is given the same new ones, and writes them once more.
         form = KeyValueForm.of(key[0], value[0])
         caches = [state.buffers(source, form) for state in running.batch.states]
@@ -140,7 +147,10 @@ class Seams:
         if index + 1 == running.batch.options.depth:
             _store(keys, values, caches, running.layout)
             raise PassEnded
-        out = self._backend.attend(queries, keys, values, caches, running.layout, rule)
+        if running.attend is None:
+            out = self._backend.attend(queries, keys, values, caches, running.layout, rule)
+        else:
+            out = running.attend(source, queries, keys, values, rule)
         if layer.latent_dim:
             out = (out[..., : layer.latent_dim].transpose(0, 1).to(value_weights) @ value_weights.mT).transpose(0, 1)
         return out[None].to(dtype), None
@@ -194,6 +204,11 @@ class Seams:
             return partial(_routed_llama4_experts, shallow_copy(module))
         if isinstance(self._backend, NativeBackend) and has_plain_experts(module):
             return partial(_native_experts, self._backend, shallow_copy(module))
+        if SWITCHES_EXPERTS and has_plain_experts(module) and module.config._experts_implementation == "grouped_mm":
+            batched = shallow_copy(
+                module, config=shallow_copy(module.config, _experts_implementation_internal="batched_mm")
+            )
+            return partial(_experts_by_size, shallow_copy(module), batched)
         return None
 
 
@@ -255,6 +270,11 @@ def _native_experts(
     )
     activate = module._apply_gate if module.has_gate else module.act_fn
     return run_experts(hidden_states, top_k_index, top_k_weights, up, activate, down)
+
+
+def _experts_by_size(grouped: Any, batched: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    is_small = not hidden_states.is_cpu and len(hidden_states) <= FEW_TOKENS
+    return (batched if is_small else grouped).forward(hidden_states, *args, **kwargs)
 
 
 def _routed_llama4_experts(module: Any, hidden_states: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from ..kernels.reference import AttentionRule, Scoring
 from ..tree import DraftTree
 from .machine import Bandwidth, hardware, interleaved, state_bytes, weight_bytes
 from .speed_report import markdown
+from .step_cost import step_seconds
 
 FORMAT, VERSION = "hf_specprefill.pass_cost", 1
 SHAPE = {
@@ -33,9 +35,11 @@ SHAPE = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 1 << 18,
 }
-BASELINES = ("sdpa", "flex_attention")
+BASELINES = ("sdpa", "flex_attention", "compiled")
 
 _REPEATS = 5
+_STEP_NODES, _LONGEST_STEP_CONTEXT = 32, 32_768  # past this, stock's mask for a static cache takes many gigabytes
+_QUEUED = 8  # passes that are launched without waiting, so that the host's share of each is hidden
 
 Row = dict[str, float | None]
 
@@ -44,7 +48,8 @@ class PassCost:
     def __init__(self, device: torch.device, layers: int, baselines: Sequence[str]) -> None:
         if unknown := set(baselines) - set(BASELINES):
             raise ValueError(f"the baseline {unknown.pop()!r} is not one of {', '.join(BASELINES)}")
-        self._device, self._baselines = device, baselines
+        self._device, self._baselines = device, [name for name in baselines if name != "compiled"]
+        self._times_steps = "compiled" in baselines
         with device:
             config = LlamaConfig(**SHAPE, num_hidden_layers=layers)
             self._model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -52,10 +57,8 @@ class PassCost:
         self.backend = self._engine.backend
         self.bandwidth = Bandwidth(device).measure()
 
-    @torch.no_grad()
-    def measure(self, context: int, sizes: Sequence[int]) -> Iterator[Row]:
-        """Milliseconds for each tree size, with None for a baseline that ran out of memory."""
-        config, capacity = self._model.config, context + max(sizes)
+    def _random_state(self, context: int, room: int) -> SequenceState:
+        config, capacity = self._model.config, context + room
         state = SequenceState(np.zeros(context, np.int64), capacity=capacity)
         form = KeyValueForm(
             config.num_key_value_heads, config.head_dim, config.head_dim, torch.bfloat16, self._model.device
@@ -64,6 +67,28 @@ class PassCost:
             state.layers[index] = KeyValues(form, capacity)
             for buffer in state.layers[index].tensors:
                 buffer.normal_()
+        return state
+
+    @torch.no_grad()
+    def measure_step(self, context: int) -> Row | None:
+        """Milliseconds for whole steps of `generate`, if compiled stock is a baseline and this context allows it."""
+        if not self._times_steps or context > _LONGEST_STEP_CONTEXT:
+            return None
+        batch, tree = Pass(), DraftTree([0] * _STEP_NODES, list(range(-1, _STEP_NODES - 1)))
+        batch.add_tree(self._random_state(context, _STEP_NODES), tree, context)
+        queued = {"ours": lambda: [self._engine.run(batch) for _ in range(_QUEUED)]}
+        on_device = interleaved(queued, self._device, 3)["ours"] / _QUEUED
+        batch.states.clear()
+        self._model.config._attn_implementation = "sdpa"
+        seconds, is_captured = step_seconds(self._model, context, _STEP_NODES)
+        seconds["host"] = seconds["tree"] and seconds["tree"] - on_device
+        row = {f"{name}_ms": value and 1e3 * value for name, value in seconds.items()}
+        return {"context": context, **row, "captured": is_captured}
+
+    @torch.no_grad()
+    def measure(self, context: int, sizes: Sequence[int]) -> Iterator[Row]:
+        """Milliseconds for each tree size, with None for a baseline that ran out of memory."""
+        state = self._random_state(context, max(sizes))
         read = weight_bytes(self._model) + state_bytes(state)
         single = None
         for size in sizes:
@@ -122,7 +147,9 @@ class PassCost:
             "layers": self._model.config.num_hidden_layers,
             "bandwidth": self.bandwidth,
             "scoring": {"context": context, "added_bytes": self._scoring_bytes(context)},
+            "versions": {name: version(name) for name in ("torch", "transformers", "hf_specprefill")},
             "rows": [],
+            "steps": [],
         }
 
     def _scoring_bytes(self, context: int) -> int | None:
@@ -142,12 +169,20 @@ def render(report: dict[str, Any]) -> str:
     def cell(value: float | None) -> str:
         return "" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
 
+    def table(rows: list[Row]) -> str:
+        return markdown([[name.replace("_", " ") for name in rows[0]], *([*map(cell, row.values())] for row in rows)])
+
     title = (
         f"Random bf16 weights shaped like Llama-3.1-8B, {report['layers']} layers, on {report['hardware']} "
         f"({report['backend']}; memory reads at {report['bandwidth'] / 1e9:.0f} GB/s). Attention is one layer's."
     )
-    header = [name.replace("_", " ") for name in report["rows"][0]]
-    parts = [title, markdown([header, *([*map(cell, row.values())] for row in report["rows"])])]
+    versions = ", ".join(f"{name} {number}" for name, number in report.get("versions", {}).items())
+    parts = [title, table(report["rows"])]
+    if steps := report.get("steps"):
+        parts.append(
+            f"Whole steps of generate. A tree has {_STEP_NODES} nodes, and the host's time is that of its step."
+        )
+        parts.append(table(steps))
     if (added := report["scoring"]["added_bytes"]) is not None:
         parts.append(f"Scoring {report['scoring']['context']:,} tokens adds {added / 1e6:.0f} MB.")
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, [*parts, versions]))

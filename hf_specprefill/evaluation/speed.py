@@ -55,7 +55,7 @@ class Run:
     prefilled_tokens: int | None = None
 
 
-class _Clock:
+class Clock:
     """A streamer that notes when tokens arrive. The first to arrive are the prompt."""
 
     def __init__(self) -> None:
@@ -196,7 +196,7 @@ class Benchmark:
         return Run(name, group, len(prompt), [tokens], *seconds, len(times) - 1, backend="llama.cpp")
 
     def _run(self, name: str, group: str, inputs: dict[str, Tensor]) -> tuple[Run, Sequence[Tensor] | None]:
-        settings, clock, options = self.settings, _Clock(), self._options()
+        settings, clock, options = self.settings, Clock(), self._options()
         model = self._models[name]
         if name == "lookup":
             options["prompt_lookup_num_tokens"] = 10

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from transformers import MaxTimeCriteria
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..compat.versions import CACHE
+from ..decoding.choices import Choices
 from ..decoding.drafts import Drafts, NoDrafts
 from ..decoding.loop import decode
 from ..decoding.preview import Preview
+from ..decoding.ranks import Ranks
 from ..decoding.row import Row
 from ..decoding.self_drafts import SelfDrafts
 from ..decoding.speculation import Speculation
@@ -95,18 +98,28 @@ class AcceleratedCall:
                 prompt.state.n_padding = n_padding
 
         needs = Needs() if speculation is None else speculation.drafter.needs
+        ranks = None
+        if engine.is_sharded:
+            if needs.layers or needs.readers:
+                raise Unsupported("a head cannot draft for a model that is sharded over processes")
+            if any(type(criterion) is MaxTimeCriteria for criterion in request.criteria):
+                raise Unsupported("with max_time, the processes of a sharded model could stop at different tokens")
+            ranks, prefixes = Ranks(), None  # the processes might not keep the same prefixes
+            ranks.begin([prompt.codes for prompt in self._prompts], self._transcript.device, self._transcript.sampled)
+            speculation = speculation if ranks.is_first else None
         for prompt in self._prompts:
             prompt.slot = needs.slot is not None and prompt.positions[-1] + 1 < (max_positions(model) or sys.maxsize)
         options = PassOptions(tapped=needs.layers, slot_embedding=needs.slot)
         room = min(max_new_tokens, _RESERVED)
-        self._verifier, self._drafts = Verifier(engine, options, stats), NoDrafts()
+        self._choices = Choices(self._transcript) if self._transcript.needs_choices else None
+        self._verifier, self._drafts = Verifier(engine, options, stats, self._choices, ranks), NoDrafts()
         if speculation is not None:
             sampled = self._transcript.sampled
             self_drafts = SelfDrafts(copy, Preview(self._transcript, engine.backend)) if copy else None
             self._drafts = Drafts(
                 speculation,
                 model,
-                engine.backend,
+                engine,
                 stats,
                 max_new_tokens=max_new_tokens,
                 sampled=sampled,
@@ -127,7 +140,7 @@ class AcceleratedCall:
         stats = self._stats
         with stats.timing("prefill"):
             self._prefill.run()
-        stats.backend, stats.prompt_tokens = self._engine.backend.name, sum(map(len, self._texts))
+        stats.backend, stats.prompt_tokens = self._backend_name(), sum(map(len, self._texts))
         stats.reused_tokens = sum(prompt.n_reused for prompt in self._prompts)
         stats.prefilled_tokens = sum(len(prompt.tokens) for prompt in self._prompts) - stats.reused_tokens
 
@@ -142,9 +155,12 @@ class AcceleratedCall:
                 for index, prompt in enumerate(self._prompts)
             ]
             decode(rows, transcript, self._drafts, self._verifier, self._stats, exposed=exposed)
+            self._stats.backend = self._backend_name()  # a kernel may have failed meanwhile
             if self._cache is not None:
                 self._export_cache()
         finally:
+            if self._choices is not None:
+                self._choices.close()
             self._prefill.close()
         if self._streamer is not None:
             self._streamer.end()
@@ -153,6 +169,9 @@ class AcceleratedCall:
         return GenerateDecoderOnlyOutput(
             sequences=transcript.sequences, scores=transcript.scores, logits=transcript.logits, **{CACHE: self._cache}
         )
+
+    def _backend_name(self) -> str:
+        return self._engine.backend.name_for([layer.buffers for layer in self._prompts[0].state.layers.values()])
 
     def _export_cache(self) -> None:
         mask = torch.cat([self._mask, self._mask.new_ones(len(self._mask), self._transcript.steps - 1)], 1)

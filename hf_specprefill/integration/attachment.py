@@ -32,7 +32,7 @@ class Attachment:
     def __init__(self, replaced: dict[str, Any]) -> None:
         self.replaced = replaced  # instance attributes that were there first, such as a Hub repository's `generate`
         self.defaults: Defaults | None = None  # None unless the model is enabled
-        self.engine, self.prefixes = EngineHolder(), PrefixCache(0)
+        self.engine, self.prefixes = EngineHolder(in_step=True), PrefixCache(0)
         self.hub_drafters: dict[str | None, Any] = {}  # those that calls through `custom_generate` have loaded
         self._warned: set[str] = set()
         self._latest: Stats | None = None

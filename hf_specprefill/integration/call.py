@@ -92,6 +92,8 @@ class Call:
                 media = media_arguments(self.model, request.inputs)
                 others = {name: value for name, value in request.inputs.items() if name not in media}
                 check_options(request.config, others, self.model.generation_config)
+                if not engine.captures and self._would_compile(request):
+                    raise Unsupported("our passes cannot be captured here, so stock's compiled ones are faster")
                 copy = self.attachment.rounded_copy(engine, self.speculation.drafter if self.speculation else None)
                 call = AcceleratedCall(self.model, engine, self.prefixes(), self.speculation, request, self.stats, copy)
                 call.prefill()
@@ -107,6 +109,12 @@ class Call:
             if compressed is not None:
                 return run_stock_compressed(self.model, method, input_ids, arguments, compressed, self.stats)
             return run_stock(self.model, method, input_ids, arguments, self.stats)
+
+    def _would_compile(self, request: Request) -> bool:
+        """Whether stock `generate` compiles this call for an accelerator, as it does with a static cache."""
+        has_cache = request.inputs.get(CACHE) is not None
+        is_off_cpu = self.model.device.type not in ("cpu", "meta")
+        return has_cache and is_off_cpu and self.model._valid_auto_compile_criteria(request.inputs, request.config)
 
     def encode_media(self, *arguments: Any) -> Any:
         """Stands in for the method in which stock `generate` runs a model's image encoder."""

@@ -13,24 +13,26 @@ import torch
 
 from .cpu.backend import NativeBackend
 from .cpu.self_check import agrees_with_reference
+from .device_check import CheckedTorchBackend
 from .matrix import has_block_layers
 from .reference import TorchBackend
 
 VARIANTS = ("avx512", "avx2", "portable")
 LONG_PREFILL = 128  # the tokens from which `prefills_on_torch` applies
 
-_TORCH = TorchBackend()
+_TORCH, _CHECKED_TORCH = TorchBackend(), CheckedTorchBackend()
+_OLDEST_GPU = (8, 0)  # the compute capability that Triton supports; before it, compiling takes minutes
 _WIDE_MODEL = 1024  # the hidden size from which torch's matrix hardware saves a noticeable time in a prefill
 
 
 def choose_backend(model: Any, kernels: bool = True) -> TorchBackend:
     """The native kernels on a CPU, Triton's on a GPU, else torch. `HF_SPECPREFILL_KERNELS` forces one of them."""
     forced = _forced()
-    if not kernels or forced == "torch":
-        return _TORCH
-    if forced == "triton" or (not forced and model.device.type == "cuda"):
+    if kernels and (forced == "triton" or (not forced and model.device.type == "cuda" and _is_recent(model.device))):
         return _triton_backend()
-    if model.device.type not in ("cpu", "meta") or torch.is_autocast_enabled("cpu"):
+    if model.device.type not in ("cpu", "meta", "cuda"):
+        return _CHECKED_TORCH
+    if not kernels or forced == "torch" or model.device.type == "cuda" or torch.is_autocast_enabled("cpu"):
         return _TORCH
     backend = cpu_backend()
     return _TORCH if not forced and _is_outrun(backend, model.dtype) and not has_block_layers(model) else backend
@@ -85,6 +87,14 @@ def runnable_variants() -> list[str]:
 @functools.cache
 def native_backend(variant: str) -> NativeBackend:
     return NativeBackend(variant, _load(variant))
+
+
+@functools.cache
+def _is_recent(device: torch.device) -> bool:
+    if torch.cuda.get_device_capability(device) >= _OLDEST_GPU:
+        return True
+    warnings.warn("hf_specprefill runs on torch, since Triton needs a GPU of compute capability 8.0", stacklevel=2)
+    return False
 
 
 @functools.cache

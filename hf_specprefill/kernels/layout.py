@@ -7,12 +7,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+
+LONGEST_SHORT_CHAIN = 128  # a longer one is a prefill, for which a GPU has FlashAttention
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
     """Numbers or a CPU tensor on a device, without waiting for the work that is queued there."""
     return torch.as_tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")
+
+
+def mask_words(n_tokens: int) -> int:
+    """The 32-bit words that hold a bit for each of so many tokens."""
+    return -(-n_tokens // 32)
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,10 @@ class Segment:
     def n_certain(self) -> int:
         """How many tokens from the first on will be committed, whatever the pass gives."""
         return self.count - self.ends_with_slot if self.parents is None else 1
+
+    @property
+    def is_long_chain(self) -> bool:
+        return self.parents is None and self.count > LONGEST_SHORT_CHAIN
 
     @cached_property
     def depths(self) -> Sequence[int]:
@@ -73,6 +85,25 @@ class Layout:
         self.segments = segments
         self.count = sum(segment.count for segment in segments)
         self.derived: dict[object, Any] = {}  # masks and tables, built by the first layer for all the others
+
+    def as_tables(self, widest: int) -> tuple[np.ndarray, np.ndarray]:
+        """The segments as the GPU kernels take them, in int32. No segment may have more than `widest` tokens.
+
+        The first table has a line for each segment: its cached tokens, its first token in the pass, and its number of
+        tokens. The second has a line for each token: its segment, its depth, and a bit for each token that it sees.
+        """
+        segments: list[tuple[int, int, int]] = []
+        places: list[tuple[int, int]] = []
+        masks, n_bytes = bytearray(), 4 * mask_words(widest)
+        for index, segment in enumerate(self.segments):
+            segments.append((segment.past, len(places), segment.count))
+            seen = {-1: 0}
+            for node, parent in enumerate(segment.parents or range(-1, segment.count - 1)):
+                seen[node] = seen[parent] | 1 << node
+                places.append((index, segment.depths[node]))
+                masks += seen[node].to_bytes(n_bytes, "little")
+        words = np.frombuffer(masks, "<i4").reshape(len(places), -1)
+        return np.array(segments, np.int32), np.concatenate([np.array(places, np.int32), words], 1)
 
     @cached_property
     def as_tuples(self) -> list[tuple[int, int, Sequence[int] | None, int]]:

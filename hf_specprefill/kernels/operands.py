@@ -58,3 +58,8 @@ class Buffers:
     def operands(self) -> tuple[Operand, Operand]:
         """These can be kept, because the buffers belong to a sequence's state alone and never move."""
         return operand(self.keys), operand(self.values)
+
+    @cached_property
+    def addresses(self) -> tuple[int, int, int]:
+        """For the GPU kernels: the addresses of the keys and of the values, and their capacity."""
+        return self.keys.data_ptr(), self.values.data_ptr(), self.keys.shape[1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import avg_pool1d, pad, scaled_dot_product_attention
 
 from . import recurrence
+from .cudnn import WITHOUT_CUDNN
 from .layout import Layout, Segment, upload
 from .operands import Buffers
 from .recurrence import Memory, Steps
@@ -18,6 +20,7 @@ from .recurrence import Memory, Steps
 Top = tuple[Sequence[Sequence[int]], Sequence[Sequence[float]]]
 
 _QUERIES_AT_ONCE = 256  # bounds the mask, and the scores where they have to be materialised
+_LOWER_RIGHT_DEVICES = ("cuda",)  # whose fused kernels can align a causal mask with the last key
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,14 @@ class Scoring:
 class TorchBackend:
     name = "torch"
     description = "the model's own layers with an in-place cache; kernels need a compiler (CPU) or Triton (GPU)"
+    n_stalls = 0
+    """How often a call has had to compile, capture or check something first. Such a pass says nothing of its cost."""
+    may_fuse = True
+    """Whether torch's fused attention kernels may be used."""
+
+    def name_for(self, caches: Sequence[Buffers]) -> str:
+        """The name of the backend that has really attended to a sequence with these layers."""
+        return self.name
 
     def linear_forward(self, module: nn.Module) -> Callable[..., Tensor] | None:
         """A function to run in place of this layer's `forward`, if the backend has a faster one."""
@@ -65,13 +76,15 @@ class TorchBackend:
         """Write `key` and `value` to each segment's cache, then attend. The tensors are [tokens, heads, head_dim]."""
         out = value.new_empty(*query.shape[:2], value.shape[-1])
         first = 0
-        for segment, buffers in zip(layout.segments, caches, strict=True):
-            new, end = slice(first, first + segment.count), segment.past + segment.count
-            keys, values = buffers.keys[:, :end], buffers.values[:, :end]
-            keys[:, segment.past :] = key[new].transpose(0, 1)
-            values[:, segment.past :] = value[new].transpose(0, 1)
-            _attend_segment(query[new].transpose(0, 1), keys, values, segment, layout, rule, out[new].transpose(0, 1))
-            first += segment.count
+        with WITHOUT_CUDNN if query.is_cuda else nullcontext():
+            for segment, buffers in zip(layout.segments, caches, strict=True):
+                new, end = slice(first, first + segment.count), segment.past + segment.count
+                keys, values = buffers.keys[:, :end], buffers.values[:, :end]
+                keys[:, segment.past :] = key[new].transpose(0, 1)
+                values[:, segment.past :] = value[new].transpose(0, 1)
+                own_query, own_out = query[new].transpose(0, 1), out[new].transpose(0, 1)
+                _attend_segment(own_query, keys, values, segment, layout, rule, own_out, self.may_fuse)
+                first += segment.count
         return out
 
     def convolve(
@@ -100,14 +113,14 @@ class TorchBackend:
             recurrence.replay(state, record, rows)
 
     def move(self, layers: Sequence[Buffers], pairs: Sequence[tuple[int, int]]) -> None:
-        """Copy tokens by (source, target) cache index in every layer. Targets ascend, each below its source."""
-        indices: dict[torch.device, Tensor] = {}
+        """Copy tokens by (source, target) cache index in every layer. Targets are consecutive, below their sources."""
+        targets = slice(pairs[0][1], pairs[0][1] + len(pairs))
+        sources: dict[torch.device, Tensor] = {}
         for buffers in layers:
             for buffer in (buffers.keys, buffers.values):
-                if buffer.device not in indices:
-                    indices[buffer.device] = upload(pairs, buffer.device).T
-                sources, targets = indices[buffer.device]
-                buffer.index_copy_(1, targets, buffer.index_select(1, sources))
+                if buffer.device not in sources:
+                    sources[buffer.device] = upload([source for source, _ in pairs], buffer.device)
+                buffer[:, targets] = buffer.index_select(1, sources[buffer.device])
 
     def top(self, logits: Tensor, k: int) -> Top:
         """The `k` likeliest tokens of each row of [tokens, vocabulary], and their probabilities among themselves.
@@ -115,16 +128,25 @@ class TorchBackend:
         The first token is the one that `argmax` gives. Its probability is 0 if the logits are not finite.
         The host waits for the device once.
         """
-        (values, indices), best = logits.topk(k), logits.argmax(-1, keepdim=True)
-        indices = torch.cat([best, indices.where(indices != best, indices[:, :1])[:, 1:]], 1)  # topk orders ties freely
-        tokens, probabilities = torch.stack([indices.float(), values.float().softmax(-1).nan_to_num()]).tolist()
-        return [[*map(int, row)] for row in tokens], probabilities
+        return as_top(top_on_device(logits, k).tolist(), k)
 
     def score(self, queries: Tensor, keys: Tensor, rule: AttentionRule, scoring: Scoring) -> Tensor:
         """One fp32 score for each key in the span. The arguments are those of `attention_rows`."""
         weights = attention_rows(queries, keys, rule, scoring.heads, scoring.keys).mean(1)[:, scoring.span]
         pooled = avg_pool1d(weights, scoring.pooling, 1, scoring.pooling // 2)[:, : weights.shape[1]]
         return pooled.sum(0) if scoring.across == "sum" else pooled.amax(0)
+
+
+def top_on_device(logits: Tensor, k: int) -> Tensor:
+    """[tokens, 2k] in fp32: the tokens of `TorchBackend.top`, and then their probabilities."""
+    (values, indices), best = logits.topk(k), logits.argmax(-1, keepdim=True)
+    indices = torch.cat([best, indices.where(indices != best, indices[:, :1])[:, 1:]], 1)  # topk orders ties freely
+    return torch.cat([indices.float(), values.float().softmax(-1).nan_to_num()], 1)
+
+
+def as_top(rows: Sequence[Sequence[float]], k: int) -> Top:
+    """The rows of `top_on_device`, once they are on the host."""
+    return [[*map(int, row[:k])] for row in rows], [row[k : 2 * k] for row in rows]
 
 
 def is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
@@ -159,33 +181,39 @@ def _softmax(scores: Tensor, visible: Tensor | None, softcap: float | None, sink
 
 
 def _attend_segment(
-    query: Tensor, keys: Tensor, values: Tensor, segment: Segment, layout: Layout, rule: AttentionRule, out: Tensor
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    segment: Segment,
+    layout: Layout,
+    rule: AttentionRule,
+    out: Tensor,
+    may_fuse: bool,
 ) -> None:
     """`query` and `out` are [heads, tokens, head_dim]; `keys` and `values` are [kv_heads, all tokens, head_dim]."""
     heads, count, _ = query.shape
     group = heads // len(keys)
-    plain = rule.softcap is None and rule.sinks is None
-    if plain and segment.past <= count and segment.parents is None and (rule.window or torch.inf) >= keys.shape[1]:
-        # The fused causal kernels of every device need a query for each key, and a key head for each query head. Empty
-        # queries for a short reused prefix and repeated keys both cost little beside a prefill.
-        keys, values = (x.repeat_interleave(group, 0)[None] for x in (keys, values))
-        padded = pad(query, (0, 0, segment.past, 0)) if segment.past else query
-        mixed = scaled_dot_product_attention(padded[None], keys, values, is_causal=True, scale=rule.scale)
-        out[:] = mixed[0, :, segment.past :]
-        return
-    attention: Callable[..., Tensor] = _fused_attention if plain else explicit_attention
+    fuses = may_fuse and rule.softcap is None and rule.sinks is None
+    if fuses and segment.parents is None and (rule.window or torch.inf) >= keys.shape[1]:
+        has_lower_right = segment.is_long_chain and query.device.type in _LOWER_RIGHT_DEVICES
+        if has_lower_right or segment.past <= count:
+            out[:] = _causal_attention(query, keys, values, rule.scale, has_lower_right)
+            return
+    attention: Callable[..., Tensor] = _fused_attention if fuses else explicit_attention
     for start in range(0, count, _QUERIES_AT_ONCE):
         stop = min(start + _QUERIES_AT_ONCE, count)
         newest = segment.past + (start if segment.parents is None else 0)
         visible = range(max(0, newest + 1 - rule.window) if rule.window else 0, segment.past + stop)
         mask = None
         if count > 1 or rule.is_chunked:
-            name = (id(segment), rule.window, rule.is_chunked, group, keys.device)
+            # Once a sliding window is full, every block of a chain has the same mask.
+            repeats = segment.parents is None and visible.start > 0 and not rule.is_chunked
+            name = (None if repeats else id(segment), stop - start, rule.window, rule.is_chunked, group, keys.device)
             if (mask := layout.derived.get(name)) is None:
                 mask = segment.visible(range(start, stop), visible, rule.window, keys.device, rule.is_chunked).repeat(
                     group, 1
                 )
-            if count <= _QUERIES_AT_ONCE:
+            if repeats or count <= _QUERIES_AT_ONCE:
                 layout.derived[name] = mask
         # A group's heads become extra queries of their shared key head, so that keys are not repeated.
         folded = query[:, start:stop].reshape(len(keys), -1, query.shape[-1])
@@ -193,6 +221,21 @@ def _attend_segment(
             folded, keys[:, visible.start : visible.stop], values[:, visible.start : visible.stop], mask, rule
         )
         out[:, start:stop] = mixed.reshape(heads, stop - start, -1)
+
+
+def _causal_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float, has_lower_right: bool) -> Tensor:
+    """A chain's attention in one fused kernel. That needs a key head for each query head, which costs little here."""
+    past = keys.shape[1] - query.shape[1]
+    keys, values = (x.repeat_interleave(len(query) // len(keys), 0)[None] for x in (keys, values))
+    if past and has_lower_right:
+        from torch.nn.attention.bias import causal_lower_right  # which loads torch's compiler
+
+        bias = causal_lower_right(1, 1)  # its constructor would reserve memory for the whole mask
+        bias.seq_len_q, bias.seq_len_kv = query.shape[1], keys.shape[2]
+        return scaled_dot_product_attention(query[None], keys, values, bias, scale=scale)[0]
+    # The causal kernels of other devices need a query for each key, so the cached tokens get empty ones.
+    padded = pad(query, (0, 0, past, 0)) if past else query
+    return scaled_dot_product_attention(padded[None], keys, values, is_causal=True, scale=scale)[0, :, past:]
 
 
 def _fused_attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, rule: AttentionRule) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat.quantisers import may_quantise_activations
+from ..compat.quantisers import is_distributed, may_quantise_activations
 from ..compat.versions import HAS_RECURRENT_SEAMS
 from ..errors import Unsupported
 from .layers import LAYER_TYPES, RECURRENT_TYPES, Layer, are_plain, describe_layers, layer_types, text_config
@@ -33,6 +33,8 @@ FIXED_ROTARY_TYPES = frozenset({"default", "linear", "llama3", "proportional", "
 LENGTH_DEPENDENT_ROTARY_TYPES = frozenset({"dynamic", "longrope"})
 QUANTISATIONS = frozenset({"awq", "bitsandbytes", "gguf", "gptq", "hqq", "mxfp4", "torchao"})
 ATTENTION_IMPLEMENTATIONS = ("eager", "sdpa", "flex_attention", "flash_attention_")
+# Without the flash_attn package, transformers loads the same attention from the Hub, under names that start like these.
+_HUB_ATTENTION = ("kernels-community/flash-attn", "kernels-community/vllm-flash-attn", "kernels-community/metal-flash")
 
 # A subclass or instance that replaces one of these may depend on seeing one token at a time.
 _GENERATION_METHODS = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -53,8 +55,11 @@ def check_model(model: Any) -> None:
         raise Unsupported("the model has recurrent layers, or shared, latent or chunked attention")
 
 
-def check_parts(model: Any) -> None:
-    """Raise `Unsupported` if a part of the model is known to stand in the way. An unlisted one must also be probed."""
+def check_parts(model: Any, *, in_step: bool = False) -> None:
+    """Raise `Unsupported` if a part of the model is known to stand in the way. An unlisted one must also be probed.
+
+    `in_step` says that the caller keeps the processes of a sharded model running the same passes.
+    """
     if model.config.is_encoder_decoder or getattr(model.config, "add_cross_attention", False):
         raise Unsupported("the model is an encoder-decoder")
     if not model.can_generate():
@@ -69,13 +74,13 @@ def check_parts(model: Any) -> None:
     is_bidirectional = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
     if is_bidirectional or not getattr(config, "is_causal", True):
         raise Unsupported("the model's attention is not causal")
-    if not (config._attn_implementation or "eager").startswith(ATTENTION_IMPLEMENTATIONS):
+    if not (config._attn_implementation or "eager").startswith((*ATTENTION_IMPLEMENTATIONS, *_HUB_ATTENTION)):
         raise Unsupported(f"the attention implementation {config._attn_implementation!r} is unknown")
     method = getattr(model, "quantization_method", None)
     if method is not None and (method := getattr(method, "value", method)) not in QUANTISATIONS:
         raise Unsupported(f"{method} quantisation may scale a token by the others in its pass")
-    if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):
-        raise Unsupported("the model is sharded over processes, which would not agree on a tree")
+    if is_sharded(model):
+        _check_sharding(model, in_step)
     for rotary in rotary_parameters(config):
         if rotary["rope_type"] not in FIXED_ROTARY_TYPES | LENGTH_DEPENDENT_ROTARY_TYPES:
             raise Unsupported(f"the rotary type {rotary['rope_type']!r} is unknown")
@@ -93,6 +98,22 @@ def check_parts(model: Any) -> None:
             raise Unsupported(f"the attention layer {cls.__name__} is unknown")
     if model.training and _is_random_in_training(model):
         raise Unsupported("the model is in training mode, with dropout or gradient checkpointing; call model.eval()")
+
+
+def is_sharded(model: Any) -> bool:
+    """Whether several processes each hold a part of the model."""
+    n_stages = getattr(getattr(model.config, "distributed_config", None), "pp_size", None) or 1
+    return n_stages > 1 or any(map(is_distributed, model.parameters()))
+
+
+def _check_sharding(model: Any, in_step: bool) -> None:
+    if not in_step:
+        raise Unsupported("the model is sharded over processes, which would not agree on their passes")
+    tp_size = getattr(getattr(model.config, "distributed_config", None), "tp_size", None)
+    if not torch.distributed.is_initialized() or tp_size != torch.distributed.get_world_size():
+        raise Unsupported("the model is sharded in another way than by tensor parallelism over all processes")
+    if not is_listed(model) or not are_plain(describe_layers(model)):
+        raise Unsupported("tensor parallelism is verified only for listed model types with plain attention")
 
 
 def _is_harmless(method: Any, model: Any, name: str) -> bool:

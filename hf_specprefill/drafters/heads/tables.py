@@ -40,7 +40,9 @@ class Standardiser(nn.Module):
         spread = sample.std(0, correction=0)
         self.scale[:] = 1 / (spread + 0.01 * spread.mean() + 1e-8)
         rank = min(self.basis.shape[1], len(sample))
-        _, strengths, directions = torch.svd_lowrank(((sample - self.mean) * self.scale).transpose(0, 1), rank, 4)
+        scaled = ((sample - self.mean) * self.scale).transpose(0, 1)
+        # Apple's GPUs lack the QR decomposition, or are many times slower at it than the CPU.
+        _, strengths, directions = (part.to(sample.device) for part in torch.svd_lowrank(scaled.cpu(), rank, 4))
         kept = ((strengths[:, -1:] + 1) / (strengths + 1)) ** (2 * _WHITENING)
         self.basis[:, :rank] = directions.mT * (1 - kept).sqrt()[..., None]
         self.scale /= self(sample).square().mean((0, 2)).sqrt()[:, None].clamp(min=0.05)

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -22,35 +21,26 @@ from ..operands import Buffers
 from ..reference import AttentionRule
 from .common import INTERPRETED, NO_WINDOW, key_block, product, scaled_scores, softmax_step
 
-_MOST_SPLITS = 63
+_MOST_PARTS = 64
+# Triton compiles a kernel again for an integer that is 1 or a multiple of 16, and for a table at another alignment.
+# That would stall passes in the middle of an answer.
+_TABLES = ["Caches", "Segments", "Nodes", "node_width"]
 
 
 @dataclass(frozen=True)
 class Tables:
-    """A layout on the device, in int32."""
+    """`Layout.as_tables` on the device."""
 
-    segments: Tensor  # [segments, 3]: cached tokens, first token in the pass, number of tokens
-    nodes: Tensor  # [tokens, 2 + words]: segment, depth, then a bit for each node of the segment that this one sees
+    segments: Tensor
+    nodes: Tensor
     widest: int
 
     @classmethod
     def of(cls, layout: Layout, device: torch.device) -> Tables:
         if ("triton", device) not in layout.derived:
             widest = max(segment.count for segment in layout.segments)
-            words, segments = triton.cdiv(widest, 32), []
-            nodes: list[tuple[int, ...]] = []
-            for index, segment in enumerate(layout.segments):
-                segments.append((segment.past, len(nodes), segment.count))
-                seen = {-1: 0}
-                for node, parent in enumerate(segment.parents or range(-1, segment.count - 1)):
-                    seen[node] = seen[parent] | 1 << node
-                    nodes.append(
-                        (index, segment.depths[node], *(seen[node] >> 32 * w & 0xFFFFFFFF for w in range(words)))
-                    )
-            tables = (
-                upload(np.array(table, np.uint32).view(np.int32), device, torch.int32) for table in (segments, nodes)
-            )
-            layout.derived["triton", device] = cls(next(tables), next(tables), widest)
+            segments, nodes = (upload(table, device, torch.int32) for table in layout.as_tables(widest))
+            layout.derived["triton", device] = cls(segments, nodes, widest)
         return layout.derived["triton", device]
 
 
@@ -70,7 +60,7 @@ def head_buffers(Caches: tl.tensor, Like: tl.tensor, segment: tl.tensor, kv_head
     return keys + offset, values + offset
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_TABLES)
 def append_kernel(
     Key: tl.tensor, Value: tl.tensor, Caches: tl.tensor, Segments: tl.tensor, Nodes: tl.tensor,
     node_width: int, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
@@ -84,7 +74,7 @@ def append_kernel(
     tl.store(Values + target, tl.load(Value + source))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=[*_TABLES, "blocks", "window"])
 def attend_kernel(
     Query: tl.tensor, Caches: tl.tensor, Segments: tl.tensor, Nodes: tl.tensor, Mixed: tl.tensor, LogTotals: tl.tensor,
     node_width: int, blocks: int, window: int, scale: float, softcap: float,
@@ -132,7 +122,7 @@ def attend_kernel(
     tl.store(LogTotals + place, peak + tl.log(total), mask=live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["parts"])
 def combine_kernel(
     Mixed: tl.tensor, LogTotals: tl.tensor, Sinks: tl.tensor, Out: tl.tensor, parts: int,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PARTS: tl.constexpr, SINKS: tl.constexpr,
@@ -157,24 +147,56 @@ def tree_attention(
     query: Tensor, key: Tensor, value: Tensor, caches: Sequence[Buffers], layout: Layout, rule: AttentionRule
 ) -> Tensor:
     """`TorchBackend.attend` in three launches."""
-    (tokens, heads, head_dim), kv_heads = query.shape, key.shape[1]
-    entries = tuple((one.keys.data_ptr(), one.values.data_ptr(), one.keys.shape[1]) for one in caches)
-    capacity = max(entry[2] for entry in entries)
-    tables, group = Tables.of(layout, query.device), heads // kv_heads
-    where, node_width = (_cache_table(entries, query.device), tables.segments, tables.nodes), tables.nodes.shape[1]
+    addresses = tuple(buffers.addresses for buffers in caches)
+    n_keys = max(capacity for _, _, capacity in addresses)
+    return _launch(
+        query, key, value, _cache_table(addresses, query.device), Tables.of(layout, query.device), n_keys, rule
+    )
+
+
+@torch.library.custom_op(
+    "hf_specprefill::tree_attention",
+    mutates_args=(),
+    schema="(Tensor query, Tensor key, Tensor value, Tensor caches, Tensor segments, Tensor nodes, int n_keys, "
+    "float scale, int? window, float? softcap, Tensor? sinks) -> Tensor",
+)
+def attend_from_tables(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    caches: Tensor,
+    segments: Tensor,
+    nodes: Tensor,
+    n_keys: int,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """`tree_attention` as one of torch's operators, for a static pass. A segment may be empty, or hold every token.
+
+    It writes to the addresses in `caches`. `n_keys` is a guess of the longest sequence, and only affects the speed.
+    """
+    rule = AttentionRule(scale, window, softcap, sinks)
+    return _launch(query, key, value, caches, Tables(segments, nodes, len(query)), n_keys, rule)
+
+
+def _launch(
+    query: Tensor, key: Tensor, value: Tensor, caches: Tensor, tables: Tables, n_keys: int, rule: AttentionRule
+) -> Tensor:
+    (tokens, heads, head_dim), kv_heads, n_segments = query.shape, key.shape[1], len(tables.segments)
+    group, where, node_width = heads // kv_heads, (caches, tables.segments, tables.nodes), tables.nodes.shape[1]
     append_kernel[tokens, kv_heads](key.contiguous(), value.contiguous(), *where, node_width, kv_heads, head_dim)
 
     rows = row_block(tables.widest, group, head_dim)
     blocks = triton.cdiv(tables.widest * group, rows)
-    programs = len(layout.segments) * blocks
+    n_busy = min(n_segments * blocks, n_segments + tokens * group // rows)
     # Enough splits to give each multiprocessor a few programs, but none of under 128 keys.
     wanted = 4 * (torch.cuda.get_device_properties(query.device).multi_processor_count if query.is_cuda else 4)
-    parts = 1 + max(
-        1, min(_MOST_SPLITS, wanted // (programs * kv_heads), min(capacity, rule.window or capacity) // 128)
-    )
+    parts = 1 + max(1, min(_MOST_PARTS - 1, wanted // (n_busy * kv_heads), min(n_keys, rule.window or n_keys) // 128))
     mixed = query.new_empty(tokens, heads, parts, head_dim, dtype=torch.float32)
     log_totals = query.new_empty(tokens, heads, parts, dtype=torch.float32)
-    attend_kernel[programs, kv_heads, parts](
+    attend_kernel[n_segments * blocks, kv_heads, parts](
         *(query.contiguous(), *where, mixed, log_totals),
         *(node_width, blocks, rule.window or NO_WINDOW, rule.scale, rule.softcap or 1.0),
         *(kv_heads, group, head_dim, rows, key_block(key)),
@@ -185,6 +207,6 @@ def tree_attention(
     out = query.new_empty(tokens, heads, head_dim)
     sinks = log_totals if rule.sinks is None else rule.sinks
     combine_kernel[(tokens * heads,)](
-        mixed, log_totals, sinks, out, parts, heads, head_dim, triton.next_power_of_2(parts), rule.sinks is not None
+        mixed, log_totals, sinks, out, parts, heads, head_dim, _MOST_PARTS, rule.sinks is not None
     )
     return out

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
+from itertools import groupby
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ..layout import Layout, Segment
+from ..device_check import attention_agrees, attention_form, random_like, rule_for_check
+from ..layout import Layout
 from ..operands import Buffers
 from ..reference import AttentionRule, Scoring, TorchBackend
 from .attention import row_block, tree_attention
@@ -21,7 +23,6 @@ from .scoring import attention_scores
 
 T = TypeVar("T")
 
-_LONGEST_CHAIN = 128  # a longer one is a prefill, for which torch has FlashAttention
 _REFERENCE = TorchBackend()
 
 
@@ -33,20 +34,34 @@ class TritonBackend(TorchBackend):
         self.checked: set[Hashable] = set()
         self.failed: set[str] = set()
 
+    def name_for(self, caches: Sequence[Buffers]) -> str:
+        return self.name if any(map(self.attends_to, caches)) else TorchBackend.name
+
+    def attends_to(self, buffers: Buffers) -> bool:
+        """Whether the kernel takes the decoding passes of a layer with these keys and values."""
+        return "tree attention" not in self.failed and _fit(buffers.keys, buffers.values)
+
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, caches: Sequence[Buffers], layout: Layout, rule: AttentionRule
     ) -> Tensor:
         arguments = (query, key, value, caches, layout, rule)
-        prefill = any(segment.parents is None and segment.count > _LONGEST_CHAIN for segment in layout.segments)
-        if prefill or rule.is_chunked or not _fit(query, key, value, *_tensors(caches)):
+        runs = [] if rule.is_chunked or not _fit(query, key, value, *_tensors(caches)) else _runs(layout)
+        if len(runs) > 1:  # prompts are read beside rows that decode
+            return torch.cat(
+                [
+                    self.attend(query[tokens], key[tokens], value[tokens], caches[rows], run, rule)
+                    for run, rows, tokens in runs
+                ]
+            )
+        if not runs or layout.segments[0].is_long_chain:
             return super().attend(*arguments)
         widest = max(segment.count for segment in layout.segments)
-        form = (*_form(query, key, rule), row_block(widest, query.shape[1] // key.shape[1], query.shape[2]))
+        form = (*attention_form(query, key, rule), row_block(widest, query.shape[1] // key.shape[1], query.shape[2]))
         return self._guarded(
             "tree attention",
             form,
             query.device,
-            lambda: _attention_agrees(query, key, widest, rule),
+            lambda: attention_agrees(tree_attention, query, key, widest, rule),
             lambda: tree_attention(*arguments),
             lambda: _REFERENCE.attend(*arguments),
         )
@@ -56,7 +71,7 @@ class TritonBackend(TorchBackend):
             return super().score(queries, keys, rule, scoring)
         return self._guarded(
             "attention scoring",
-            (*_form(queries.transpose(0, 1), keys.transpose(0, 1), rule), scoring.across),
+            (*attention_form(queries.transpose(0, 1), keys.transpose(0, 1), rule), scoring.across),
             keys.device,
             lambda: _scoring_agrees(queries, keys, rule, scoring),
             lambda: attention_scores(queries, keys, rule, scoring),
@@ -64,9 +79,15 @@ class TritonBackend(TorchBackend):
         )
 
     def move(self, layers: Sequence[Buffers], pairs: Sequence[tuple[int, int]]) -> None:
-        buffers = _tensors(layers)
-        like = buffers[0]
-        if not _fit(*buffers) or any(buffer.shape != like.shape for buffer in buffers):
+        alike: dict[Hashable, list[Buffers]] = defaultdict(list)
+        for layer in layers:
+            alike[layer.keys.device, layer.keys.dtype, layer.keys.shape, layer.values.shape].append(layer)
+        for group in alike.values():
+            self._move_alike(group, pairs)
+
+    def _move_alike(self, layers: Sequence[Buffers], pairs: Sequence[tuple[int, int]]) -> None:
+        buffers, like = _tensors(layers), layers[0].keys
+        if not _fit(like, layers[0].values):
             return super().move(layers, pairs)
         self._guarded(
             "cache compaction",
@@ -90,6 +111,7 @@ class TritonBackend(TorchBackend):
             try:
                 with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
                     if (kernel, form, device) not in self.checked:
+                        self.n_stalls += 1
                         if not agrees():
                             raise ArithmeticError("its result differs from torch's")
                         self.checked.add((kernel, form, device))
@@ -102,6 +124,21 @@ class TritonBackend(TorchBackend):
                     f"hf_specprefill uses torch for {kernel}: Triton's kernel failed ({error!r})", stacklevel=2
                 )
         return reference()
+
+
+def _runs(layout: Layout) -> list[tuple[Layout, slice, slice]]:
+    """The layout in runs of long chains and runs of other segments, each with its segments' and its tokens' places."""
+    if "runs" not in layout.derived:
+        layout.derived["runs"], first_segment, first_token = [], 0, 0
+        for _, members in groupby(layout.segments, lambda segment: segment.is_long_chain):
+            run = Layout(list(members))
+            segments, tokens = (
+                slice(first_segment, first_segment + len(run.segments)),
+                slice(first_token, first_token + run.count),
+            )
+            layout.derived["runs"].append((run, segments, tokens))
+            first_segment, first_token = segments.stop, tokens.stop
+    return layout.derived["runs"]
 
 
 def _tensors(caches: Sequence[Buffers]) -> list[Tensor]:
@@ -118,36 +155,10 @@ def _fit(*tensors: Tensor) -> bool:
     )
 
 
-def _form(query: Tensor, key: Tensor, rule: AttentionRule) -> tuple[Hashable, ...]:
-    """What selects the compiled code, for [tokens, heads, head_dim]."""
-    return query.dtype, *query.shape[1:], key.shape[1], rule.softcap is None, rule.sinks is None, rule.window is None
-
-
-def _random(like: Tensor, *shapes: tuple[int, ...]) -> list[Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(*shape, like.shape[-1], generator=generator, device="cpu").to(like) for shape in shapes]
-
-
-def _for_check(rule: AttentionRule, head_dim: int) -> AttentionRule:
-    """The same form of rule, with a window and a cap that matter on a short random cache."""
-    return dataclasses.replace(rule, scale=head_dim**-0.5, window=rule.window and 270, softcap=rule.softcap and 2.0)
-
-
-def _attention_agrees(query: Tensor, key: Tensor, nodes: int, rule: AttentionRule) -> bool:
-    heads, kv_heads, rule = query.shape[1], key.shape[1], _for_check(rule, query.shape[2])
-    layout = Layout([Segment(301, nodes, [(node - 1) // 2 for node in range(nodes)]), Segment(2, 1)])
-    shapes = [(nodes + 1, heads), *[(nodes + 1, kv_heads)] * 2, *[(2, kv_heads, 301 + nodes)] * 2]
-    q, k, v, *cache = narrow = _random(query, *shapes)
-    wide_q, wide_k, wide_v, *wide_cache = [x.to(torch.float32, copy=True) for x in narrow]
-    ours = [tree_attention(q, k, v, [*map(Buffers, *cache)], layout, rule), *cache]
-    expected = [_REFERENCE.attend(wide_q, wide_k, wide_v, [*map(Buffers, *wide_cache)], layout, rule), *wide_cache]
-    return all(torch.allclose(a.float(), b.float(), rtol=0.02, atol=0.02) for a, b in zip(ours, expected, strict=True))
-
-
 def _scoring_agrees(queries: Tensor, keys: Tensor, rule: AttentionRule, scoring: Scoring) -> bool:
-    queries, keys = _random(keys, (len(queries), 19), (len(keys), 1100))
+    queries, keys = random_like(keys, (len(queries), 19), (len(keys), 1100))
     rule, scoring = (
-        _for_check(rule, keys.shape[-1]),
+        rule_for_check(rule, keys.shape[-1]),
         Scoring([0, len(queries) - 1], 1090, slice(3, None), 4, scoring.across),
     )
     expected = _REFERENCE.score(queries, keys, rule, scoring).float()
@@ -155,7 +166,7 @@ def _scoring_agrees(queries: Tensor, keys: Tensor, rule: AttentionRule, scoring:
 
 
 def _moving_agrees(like: Tensor) -> bool:
-    ours, pairs = _random(like, (3, 9), (3, 9)), [(3, 2), (4, 3), (8, 4)]
+    ours, pairs = random_like(like, (3, 9), (3, 9)), [(3, 2), (4, 3), (8, 4)]
     expected = [buffer.clone() for buffer in ours]
     move_tokens(ours, pairs)
     _REFERENCE.move([Buffers(*expected)], pairs)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..layout import upload
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["buffers", "moves", "capacity"])
 def move_kernel(
     Table: tl.tensor, buffers: int, moves: int, capacity: int, WORDS: tl.constexpr
 ) -> None:  # fmt: skip

@@ -14,7 +14,7 @@ from .common import INTERPRETED, NO_WINDOW, key_block, scaled_scores, softmax_st
 _ROWS, _KEYS_A_PROGRAM, _POOLED_A_PROGRAM = 16, 1024, 256
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count", "total_keys", "limit", "window"])
 def weights_kernel(
     Queries: tl.tensor, Keys: tl.tensor, Heads: tl.tensor, LogTotals: tl.tensor, Weights: tl.tensor,
     key_stride: int, count: int, total_keys: int, limit: int, window: int, scale: float, softcap: float,
@@ -51,7 +51,7 @@ def weights_kernel(
             tl.store(LogTotals + places, peak + tl.log(tl.maximum(total, 1e-30)), mask=live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["Weights", "stride", "heads", "length", "pooling"])
 def pool_kernel(
     Weights: tl.tensor, Out: tl.tensor, stride: int, heads: int, length: int, pooling: int,
     BLOCK: tl.constexpr, MAXIMUM: tl.constexpr,
