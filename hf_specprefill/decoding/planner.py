@@ -53,7 +53,7 @@ def plan(
     A `chain` has no branches. `worth` weighs the rows' tokens, with a mean of 1. `first_stage` runs when the sources
     are ready to guess, and returns the time that it took, which the trees must pay for too.
     """
-    is_full = node_share(len(rows), costs) > _SATURATED
+    is_full = len(rows) > 1 and node_share(len(rows), costs) > _SATURATED
     for row, depth in zip(rows, depths, strict=True):
         row.begin(0 if is_full else depth)
     if is_full:

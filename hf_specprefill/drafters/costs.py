@@ -20,7 +20,7 @@ _WIDTHS = np.diff(np.log(_KNOTS))
 _BASIS = np.column_stack(
     [np.ones(MAX_NODES + 1), np.clip((np.arange(MAX_NODES + 1)[:, None] - _KNOTS[:-1]) / np.diff(_KNOTS), 0, 1)]
 )
-_FIRST_NOISE, _LEAST_NOISE = 0.15**2, 0.05**2  # the variance of one timing's logarithm, which is learned too
+_FIRST_NOISE, _LEAST_NOISE = 0.06**2, 0.05**2  # the variance of one timing's logarithm, which is learned too
 _NOISE_RATE = 0.1
 _LEVEL_RATE, _LARGEST_SURPRISE = 0.2, 0.3  # for following the level between bursts
 _LEVEL_DRIFT, _FORGETTING = 0.03**2, 0.005

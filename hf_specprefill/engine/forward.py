@@ -61,11 +61,11 @@ class ModelForward:
 
 
 def _logits_to_keep(batch: Pass) -> int | list[int]:
-    """This is no tensor, which accelerate would move to the first device while the last one needs it."""
-    if batch.options.taps_all or len(batch.wanted) == len(batch.tokens):
-        return 0
-    is_last = bool(batch.wanted) and batch.wanted[0] == len(batch.tokens) - len(batch.wanted)
-    return len(batch.wanted) if is_last else batch.wanted
+    """A tensor would be moved to the first device by accelerate, though the last one needs it.
+
+    A count would let Gemma 4 leave the other tokens out of its last layers, whose attention is ours and expects them.
+    """
+    return 0 if batch.options.taps_all or len(batch.wanted) == len(batch.tokens) else batch.wanted
 
 
 def _only_wanted(rows: Tensor, batch: Pass) -> Tensor:
