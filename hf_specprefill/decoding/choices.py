@@ -56,10 +56,11 @@ class Choices:
             nodes = [node for node in nodes if node.step < stop]
             self._draw_until(nodes[-1].step, logits.shape[1])
         choices = torch.full((len(logits),), UNCHOSEN, dtype=torch.int64, device=self._device)
+        all_scores = logits.to(self._device)
         for first in range(0, len(nodes), _NODES_AT_ONCE):
             part = nodes[first : first + _NODES_AT_ONCE]
             places = upload([node.place for node in part], self._device)
-            scores = self._processed(part, trees, logits.to(self._device)[places].float())
+            scores = self._processed(part, trees, all_scores[places].float())
             choices[places] = self._sample(part, scores) if transcript.sampled else scores.argmax(-1)
         return choices.to(logits.device)
 

@@ -10,7 +10,6 @@ from ..drafters.base import LOCK, Drafter, Source
 from ..drafters.costs import CostCurve
 from ..drafters.mixture import Mixture
 from ..drafters.neural import NeuralSource
-from ..drafters.self_draft import SelfSource
 from ..drafters.target import Target
 from ..engine.prefixes import PrefixAccess
 from .drafting import Drafting
@@ -31,7 +30,7 @@ class Speculation:
         for source in sources:
             if self.prefixes is not None and isinstance(source, Source):
                 source.use_prefix_cache(self.prefixes)
-        merged = [source for source in sources if not source.exclusive and not isinstance(source, SelfSource)]
+        merged = [source for source in sources if not source.exclusive]
         fresh = Mixture(beside_head=len(merged) > 1 and any(isinstance(source, NeuralSource) for source in merged))
         mixture = self.drafter.mixtures.setdefault("sampled" if sampled else "greedy", fresh)
         standings = self.drafter.standings if self.tree_size is None else None  # a fixed size rests no source

@@ -82,6 +82,7 @@ class SelfSource(Source):
     """It gives the mixture nothing. Where the copy has run, its ranking replaces the mixture's."""
 
     name = "self"
+    exclusive = True
 
     def __init__(self, calibration: Calibration) -> None:
         self._calibration = calibration
