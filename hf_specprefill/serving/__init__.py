@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server of transformers, with our engine in its model process."""
