@@ -6,6 +6,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import pytest
 from langchain_huggingface import HuggingFacePipeline
 from parity import Recorder, stock
 from tiny import TEXT, tiny_inputs
@@ -42,6 +43,40 @@ def test_custom_generate_in_a_models_own_repository(model, tmp_path):
     for _ in range(2):
         assert loaded.generate(**OPTIONS).equal(stock(model, **OPTIONS))
     assert sp.last_stats(loaded).accepted > 25
+
+
+WRAPPER = """
+from hf_specprefill.integration.hub_entry import generate as accelerated
+
+def generate(model, *args, **kwargs):
+    return accelerated(model, *args, **kwargs)
+"""
+
+
+@pytest.mark.parametrize("is_enabled", [False, True])
+@pytest.mark.parametrize("wrapped", ["the method", "in the model's repository", "in another repository"])
+def test_a_wrapper_around_custom_generate_drafts_and_does_not_recurse(model, tmp_path, wrapped, is_enabled):
+    model.save_pretrained(folder := tmp_path / "model")
+    shutil.copytree(REPOSITORY / "custom_generate", folder / "custom_generate")
+    if wrapped != "the method":
+        (folder / "custom_generate/generate.py").write_text(WRAPPER)
+    loaded, options = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True), {}
+    if wrapped == "the method":
+        original = loaded.generate
+        loaded.generate = lambda *args, **kwargs: original(*args, **kwargs)
+    elif wrapped == "in another repository":
+        loaded, options = model, {"custom_generate": str(folder), "trust_remote_code": True}
+    if is_enabled:
+        sp.enable(loaded)
+    expected = stock(model, **OPTIONS)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "hf_specprefill")
+        for _ in range(2):
+            assert loaded.generate(**OPTIONS, **options, tree_size=4).equal(expected)
+            assert sp.last_stats(loaded).fallback is None
+    stats = sp.last_stats(loaded)
+    assert stats.accepted > 20
+    assert stats.drafted <= 3 * stats.target_passes  # our own argument got through the wrapper
 
 
 def test_langchains_pipeline_drafts(model, tokenizer):

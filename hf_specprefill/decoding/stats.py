@@ -49,6 +49,32 @@ class Stats:
     def tokens_per_pass(self) -> float:
         return self.new_tokens / self.target_passes if self.target_passes else 0.0
 
+    @property
+    def tokens_per_second(self) -> float:
+        """The speed of the answer. It leaves out the time in which the prompt was compressed and read."""
+        seconds = self.seconds.get("total", 0.0) - self.seconds.get("compress", 0.0) - self.seconds.get("prefill", 0.0)
+        return self.new_tokens / seconds if seconds > 0 else 0.0
+
+    def __str__(self) -> str:
+        """A few lines for a person to read. `repr` shows every field."""
+        prompt = [f"{self.prompt_tokens:,} tokens", f"{self.reused_tokens:,} reused", f"{self.prefilled_tokens:,} read"]
+        if self.compression is not None:
+            prompt.append(f"{self.prompt_tokens - self.reused_tokens - self.prefilled_tokens:,} cut by compression")
+        answer = f"{self.new_tokens:,} tokens at {self.tokens_per_second:.1f} a second"
+        lines = {"Prompt": ", ".join(prompt), "Answer": answer}
+        if self.fallback is not None:
+            lines["Fallback"] = f"stock generate ran, because {self.fallback}"
+        else:
+            lines["Passes"] = f"{self.target_passes:,} on {self.backend}, with {self.tokens_per_pass:.2f} tokens each"
+        if self.drafted:
+            ranked = sorted(self.by_drafter.items(), key=lambda item: -item[1].accepted)
+            shares = ", ".join(f"{name} {counts.accepted:,}" for name, counts in ranked)
+            lines["Drafts"] = f"{self.accepted:,} of {self.drafted:,} tokens accepted ({shares})"
+        if "total" in self.seconds:
+            phases = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self.seconds.items() if name != "total")
+            lines["Time"] = f"{self.seconds['total']:.2f} s" + (f" ({phases})" if phases else "")
+        return "\n".join(f"{name + ':':<10}{text}" for name, text in lines.items())
+
     def count(self, source: str, *, drafted: int = 0, accepted: int = 0) -> None:
         counts = self.by_drafter.setdefault(source, DraftCounts())
         counts.drafted += drafted

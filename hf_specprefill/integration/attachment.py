@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -36,6 +38,7 @@ class Attachment:
         self.hub_drafters: dict[str | None, Any] = {}  # those that calls through `custom_generate` have loaded
         self._warned: set[str] = set()
         self._latest: Stats | None = None
+        self._latest_streamed: tuple[Stats | None, float] = (None, 0.0)  # with the time at which that call began
         self._by_thread = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,8 +73,14 @@ class Attachment:
             self._warned.add(reason)
             warnings.warn(f"hf_specprefill {consequence}: {reason}.", stacklevel=2)
 
-    def record(self, stats: Stats) -> None:
-        self._latest = self._by_thread.stats = stats
+    def record(self, stats: Stats, *, is_streamed: bool = False) -> None:
+        now = time.perf_counter()
+        self._latest, self._by_thread.latest = stats, (stats, now)
+        if is_streamed:
+            self._latest_streamed = (stats, now - stats.seconds["total"])
 
     def last_stats(self) -> Stats | None:
-        return getattr(self._by_thread, "stats", self._latest)
+        """A streamed call usually runs in a helper thread, for a reader whose own last call is older than it."""
+        own, ended = getattr(self._by_thread, "latest", (self._latest, math.inf))
+        streamed, began = self._latest_streamed
+        return streamed if began > ended else own

@@ -30,6 +30,7 @@ from .accelerated import AcceleratedCall, Request
 from .attachment import Attachment, Defaults
 from .compressed import compress_rows, run_stock_compressed
 from .fallback import count_stock_tokens, run_stock
+from .handover import handed_over
 from .media import has_media, media_arguments
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ MAX_DRAFT_TEXT_TOKENS = 1_000_000
 STOCK_ARGUMENTS = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 HUB_ENTRY = "is_hf_specprefill"  # marks the function that our `custom_generate` repository hands out
 
+_OUR_ARGUMENTS = ("assistant_model", "prompt_compressor", "tree_size", "draft_text", "question")
 _DECODING_METHODS = ("_sample", "_beam_search", "_assisted_decoding")
 _MEDIA_METHOD = "_prepare_multimodal_encoder_kwargs_for_generation"
 
@@ -142,44 +144,91 @@ def _hub_entry(function: Any) -> Any:
 
 def route(model: Any, attachment: Attachment, *args: Any, **kwargs: Any) -> Any:
     """An attached model's `generate`. Our own `custom_generate` repository is not treated as a stranger's."""
-    repository, entry = kwargs.get("custom_generate"), _hub_entry(attachment.replaced.get("generate"))
+    repository, replaced = kwargs.get("custom_generate"), attachment.replaced.get("generate")
+    entry = _hub_entry(replaced)
+    foreign = None if entry else replaced
     if repository is not None:
         trusted = isinstance(repository, str) and kwargs.get("trust_remote_code") is True
         if entry := trusted and _hub_entry(model.load_custom_generate(repository, trust_remote_code=True)):
             del kwargs["custom_generate"], kwargs["trust_remote_code"]
-    return entry(model, *args, **kwargs) if entry else generate(model, attachment, *args, **kwargs)
+    return entry(model, *args, **kwargs) if entry else generate(model, attachment, foreign, *args, **kwargs)
 
 
-def generate(model: Any, attachment: Attachment, *args: Any, **kwargs: Any) -> Any:
+def generate(model: Any, attachment: Attachment, foreign: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a call on our loop, unless it is for `foreign`, a `generate` of someone else's, or names a custom one."""
     if len(args) > STOCK_ARGUMENTS.index("assistant_model"):
         args, kwargs = (), {**dict(zip(STOCK_ARGUMENTS, args, strict=False)), **kwargs}
+    if foreign is None and kwargs.get("custom_generate") is None:
+        return _generate_here(model, attachment, args, kwargs)
+    return _hand_over(model, attachment, foreign or MethodType(type(model).generate, model), args, kwargs)
+
+
+def _hand_over(model: Any, attachment: Attachment, other: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    ours = {name: kwargs[name] for name in _OUR_ARGUMENTS if name in kwargs}
+    kwargs.pop("tree_size", None)  # it needs a drafter, which our entry would bring if the call came back to it
     call = _read_arguments(model, attachment, kwargs)
-    foreign = None if _hub_entry(attachment.replaced.get("generate")) else attachment.replaced.get("generate")
-    custom = foreign is not None or kwargs.get("custom_generate") is not None
-    if call.compressor is not None and (custom or kwargs.get("cache_implementation") == "paged"):
-        raise ValueError("a prompt compressor cannot be combined with a custom generate or a paged cache")
+    if call.compressor is not None:
+        raise ValueError("a prompt compressor cannot be combined with a custom generate")
+    with handed_over(attachment, ours) as handover:
+        try:
+            with call.stats.timing("total"):
+                output = other(*args, **kwargs)
+            if not handover.came_back:
+                _count_stock_tokens(call, args, kwargs, output)
+            return output
+        finally:
+            if not handover.came_back:
+                call.fall_back(call.declined or "a custom generate was given", quiet=bool(call.declined))
+                attachment.record(call.stats)
+
+
+def _generate_here(model: Any, attachment: Attachment, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a call through stock `generate`, with our loop in place of its decoding method."""
+    call = _read_arguments(model, attachment, kwargs)
+    if call.compressor is not None and kwargs.get("cache_implementation") == "paged":
+        raise ValueError("a prompt compressor cannot be combined with a paged cache")
+    if (streamer := kwargs.get("streamer")) is not None:
+        kwargs["streamer"] = _WithoutEnd(streamer)
     try:
         with call.stats.timing("total"):
-            if custom or (call.declined and call.compressor is None):
-                call.fall_back(call.declined or "a custom generate was given", quiet=bool(call.declined))
-                output = (foreign or MethodType(type(model).generate, model))(*args, **kwargs)
+            if call.declined and call.compressor is None:
+                call.fall_back(call.declined, quiet=True)
+                output = type(model).generate(model, *args, **kwargs)
             else:
                 output = type(model).generate(_shell(call), *args, **kwargs)
                 if not call.decoded:
                     call.fall_back("this decoding mode has neither drafting nor compression")
             if not call.decoded:
-                input_ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-                count_stock_tokens(model, input_ids, kwargs.get("attention_mask"), output, call.stats)
+                _count_stock_tokens(call, args, kwargs, output)
             return output
     finally:
-        attachment.record(call.stats)
+        attachment.record(call.stats, is_streamed=streamer is not None)
+        if streamer is not None and kwargs["streamer"].has_ended:
+            streamer.end()
+
+
+class _WithoutEnd:
+    """A streamer whose end is held back, so that whoever reads from it finds the call's statistics complete."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer, self.has_ended = streamer, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._streamer, name)
+
+    def end(self) -> None:
+        self.has_ended = True
+
+
+def _count_stock_tokens(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    input_ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+    count_stock_tokens(call.model, input_ids, kwargs.get("attention_mask"), output, call.stats)
 
 
 def _read_arguments(model: Any, attachment: Attachment, kwargs: dict[str, Any]) -> Call:
     """Take our arguments out of `kwargs`. A per-call argument beats the default, and False turns the default off."""
     defaults = attachment.defaults or Defaults()
-    assistant, compressor = kwargs.pop("assistant_model", None), kwargs.pop("prompt_compressor", None)
-    tree_size, draft_text, question = (kwargs.pop(name, None) for name in ("tree_size", "draft_text", "question"))
+    assistant, compressor, tree_size, draft_text, question = (kwargs.pop(name, None) for name in _OUR_ARGUMENTS)
 
     if compressor is False:
         compressor = question = None

@@ -23,7 +23,7 @@ def with_self_drafter(model: Any, drafter: Any, self_draft: SelfDraft, kernels: 
     """The drafter, or if a 4-bit copy is to draft as well, a hybrid of the two that shares what it has learned."""
     if not self_draft or (drafter is not None and drafter.needs.rounded_copy):
         return drafter
-    if self_draft == "auto" and not _pays(model, kernels):
+    if self_draft == "auto" and not self_draft_pays(model, kernels):
         return drafter
     others = drafter.drafters if type(drafter) is HybridDrafter else () if drafter is None else (drafter,)
     hybrid = HybridDrafter(*others, SelfDrafter())
@@ -34,7 +34,8 @@ def with_self_drafter(model: Any, drafter: Any, self_draft: SelfDraft, kernels: 
     return hybrid
 
 
-def _pays(model: Any, kernels: bool) -> bool:
+def self_draft_pays(model: Any, kernels: bool = True) -> bool:
+    """Whether the model is large enough to gain from a 4-bit copy, and the memory for one is free."""
     try:
         needed = install(model).engine.get(model, kernels).rounded_bytes()
     except Unsupported:
