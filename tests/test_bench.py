@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+import shutil
 import sys
 
 import pytest
@@ -11,9 +13,10 @@ from tiny import TEXT, tiny_model
 from trained import dlite, owl
 
 from hf_specprefill.engine.state import SequenceState
-from hf_specprefill.evaluation import machine, pass_cost, peer, speed_report, sweep, workloads
+from hf_specprefill.evaluation import machine, pass_cost, peer, quick, speed_report, sweep, workloads
 from hf_specprefill.evaluation.setups import STOCK
-from hf_specprefill.evaluation.speed import Run, Settings
+from hf_specprefill.evaluation.speed import Benchmark, Run, Settings
+from hf_specprefill.evaluation.verdict import verdict
 from hf_specprefill.quantisation.gguf_writer import write_gguf
 from hf_specprefill.tree import DraftTree
 
@@ -65,6 +68,74 @@ def test_bench(run, model_folder, tmp_path):
     assert figures["kernels"]["tokens_per_pass"] == 1
     assert report["bandwidth"] > 0
     assert "passes a second" in table
+
+
+def test_bench_alone_leads_with_a_verdict(run, roundable_folder, prompts, monkeypatch):
+    monkeypatch.setattr(quick, "self_draft_pays", lambda model: True)
+    output = run("bench", roundable_folder, *prompts[:2], "--dtype", "bfloat16").out
+    assert re.match(r"\d+\.\d times (faster than|as fast as) stock generate", output)
+    assert re.search(r"Decode, tokens/s \| stock +\| stock-fp32 \| ours +\| ours-self \| ours-q4_0", output)
+    assert "on 2 prompts" in " ".join(output.split())
+    assert "cpu-" in output and "fell back" not in output
+
+
+def test_bench_alone_keeps_to_its_time(run, model_folder, prompts, monkeypatch):
+    clock = iter(range(0, 10**6, 100))
+    monkeypatch.setattr(quick, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    assert "on 1 prompt with answers of up to 24 tokens" in " ".join(
+        run("bench", model_folder, *prompts[:2]).out.split()
+    )
+
+
+@pytest.mark.parametrize(
+    ("seconds", "expected"),
+    [
+        (
+            {"ours": 2, "ours-self": 1.5, "ours-q4_0": 1},
+            r"^3\.0 times faster.*4\.0 times with.*self_draft.*6\.0.*changes",
+        ),
+        ({"ours": 2, "ours-self": 1.9}, r"^3\.0 times faster.*None of the other settings.*trained head"),
+        ({"ours": 12}, r"^0\.5 times as fast as stock"),
+        ({"kernels": 2}, r"^$"),
+    ],
+)
+def test_verdicts(model, seconds, expected):
+    runs = [Run(name, "only", 5, [[1] * 13], 1.0, own, 13) for name, own in {"stock": 6, **seconds}.items()]
+    assert re.search(expected, " ".join(verdict(speed_report.build(model, Settings(), runs)).split()))
+    runs[1].setup, runs[1].fallback = "ours", "it is odd"
+    assert verdict(speed_report.build(model, Settings(), runs[:2])).startswith("No faster")
+
+
+@pytest.mark.parametrize("mode", [[], ["compare"]], ids=["verdict", "compare"])
+def test_ctrl_c_keeps_the_finished_results(run, model_folder, prompts, monkeypatch, tmp_path, mode):
+    measure = Benchmark.measure
+
+    def once(self, batch):
+        if self._measured:
+            raise KeyboardInterrupt
+        return measure(self, batch)
+
+    monkeypatch.setattr(Benchmark, "measure", once)
+    saved = ["--json", tmp_path / "out.json", "--setups", "stock,ours"] if mode else []
+    captured = run("bench", *mode, model_folder, *prompts[:2], *saved, code=130)
+    assert "ours: the same tokens as stock in 1 of 1 rows" in captured.out
+    assert "Stopped with these results" in captured.err
+    assert not mode or len(json.loads(saved[1].read_text())["runs"]) == 2
+
+
+def test_a_subcommand_does_what_its_released_flag_does(run, model_folder):
+    options = ["--nodes", "1,5", "--setups", "stock", "--repeats", 1, "--json", "-"]
+    forms = (["sweep", model_folder, "20"], [model_folder, "--sweep", "20"])
+    new, old = (json.loads(run("bench", *form, *options).out) for form in forms)
+    assert [(row["context"], row["tokens"]) for row in new["passes"]] == [(20, 1), (20, 5)]
+    assert not missing_keys(new, old)
+    assert "--sweep" not in run("bench", "--help").out
+
+
+def test_a_model_s_folder_may_be_named_like_a_subcommand(run, model_folder, prompts, tmp_path, monkeypatch):
+    shutil.copytree(model_folder, tmp_path / "sweep")
+    monkeypatch.chdir(tmp_path)
+    assert json.loads(run("bench", "sweep", *prompts, "--setups", "kernels").out)["model"] == "sweep"
 
 
 def test_bench_in_batches_and_16_bits(run, model_folder, tmp_path):
@@ -226,6 +297,7 @@ def test_peak_memory_is_each_set_up_s_own(run, model_folder, prompts):
         ("--sweep 30 --setups lookup", "not lookup"),
         ("--sweep 30 --memory", "exclude"),
         ("--memory --setups llama.cpp", "leaves out"),
+        ("--seconds 5 --fresh", "does not go with --fresh"),
         ("--top-p 0.9", "--temperature"),
         ("--min-new-tokens 500", "exceed"),
     ],

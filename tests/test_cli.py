@@ -5,17 +5,32 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
+import typer
 from tiny import TEXT, tiny_model
 from transformers import AutoModelForCausalLM
 
 import hf_specprefill as sp
+from hf_specprefill.cli import bench_modes
 from hf_specprefill.cli.main import app
+from hf_specprefill.decoding.transcript import Transcript
 from hf_specprefill.engine.engine import Engine
+from hf_specprefill.evaluation import parity
+
+COMMANDS = dict(typer.main.get_group(app).commands)
+COMMANDS |= {f"bench {name}": mode for name, mode in typer.main.get_group(bench_modes.app).commands.items()}
 
 
-@pytest.mark.parametrize("command", [command.name for command in app.registered_commands])
-def test_help_has_an_example(run, command):
-    assert f"hf-specprefill {command} " in " ".join(run(command, "--help").out.partition("Example")[2].split())
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_is_whole_and_has_an_example_on_one_line(run, name):
+    text = run(*name.split(), "--help").out
+    example = COMMANDS[name].help.partition("Example: ")[2].strip()
+    assert example.startswith(f"hf-specprefill {name} ")
+    assert example in text
+    assert "<list[" not in text.partition("Options:")[2]
+    assert all(parameter.help for parameter in COMMANDS[name].params if not parameter.hidden)
+    listing = " ".join(run(*name.split()[:-1], "--help").out.split())
+    assert f"{name.split()[-1]} {COMMANDS[name].help.splitlines()[0]}" in listing
 
 
 def test_generate(run, model_folder):
@@ -29,17 +44,56 @@ def test_check(run, model_folder, monkeypatch):
     lines = run("check", model_folder).out.splitlines()
     assert "all 2 decoder layers in one native call" in lines[1]
     assert all("the same" in line and " 0 drafts" not in line for line in lines[2:5])
+    assert lines[-1] == "This model is safe to enable: it gave the same tokens as stock generate in all 3 tests."
     run_pass = Engine.run
     monkeypatch.setattr(
         Engine, "run", lambda self, batch: run_pass(self, replace(batch, positions=[0] * len(batch.tokens)))
     )
-    assert "MISMATCH" in run("check", model_folder, code=1).out
+    output = run("check", model_folder, code=1).out
+    assert "MISMATCH" in output
+    assert output.splitlines()[-1].startswith("Do not enable this model")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_check_refuses_a_token_that_is_no_near_tie_though_the_logits_agree(run, model_folder, monkeypatch, dtype):
+    choose = Transcript.choose
+    monkeypatch.setattr(Transcript, "choose", lambda self, rows: [token // 2 + 1 for token in choose(self, rows)])
+    lines = run("check", model_folder, "--dtype", dtype, code=1).out.splitlines()
+    assert all("MISMATCH: a token changed across a logit gap of" in line for line in lines[2:5])
+
+
+@pytest.mark.parametrize(("shift", "fails"), [(0.2, False), (1.5, True)])
+def test_check_tolerates_no_error_near_two_at_logits_of_thirty(tokenizer, monkeypatch, shift, fails):
+    model, choose = tiny_model(dtype=torch.bfloat16), Transcript.choose
+
+    def with_a_lower_runner_up(self, rows):
+        tokens = choose(self, rows)
+        *before, last = self.logits
+        self.logits = (*before, last.scatter_add(1, last.topk(2).indices[:, 1:], torch.full((len(last), 1), -shift)))
+        return tokens
+
+    monkeypatch.setattr(Transcript, "choose", with_a_lower_runner_up)
+    step = parity._rounding_step(model, torch.tensor([[30.0]]))
+    monkeypatch.setattr(parity, "_rounding_step", lambda *_: step)
+    assert next(one for one in parity.check(model, tokenizer) if one.subject == "greedy").failed == fails
+
+
+def test_check_calls_a_choice_between_equal_logits_a_near_tie(tokenizer, monkeypatch):
+    model, choose = tiny_model(), Transcript.choose
+    model.lm_head.weight.data[150:] = model.lm_head.weight.data[:150]
+    monkeypatch.setattr(Transcript, "choose", lambda self, rows: [token % 150 + 150 for token in choose(self, rows)])
+    greedy, sampled, batch = list(parity.check(model, tokenizer))[2:]
+    assert (greedy.outcome.name, batch.outcome.name) == ("NEAR_TIE", "NEAR_TIE")
+    assert sampled.failed  # the two tokens were equally likely, but the noise had decided between them
+    assert "safe to enable: 2 of 2 tests differed" in parity.verdict([greedy, batch])
 
 
 def test_check_says_why_a_model_falls_back(run, tokenizer, tmp_path):
     tiny_model("bloom").save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    assert "cannot be told the positions" in run("check", tmp_path).out
+    output = run("check", tmp_path).out
+    assert "cannot be told the positions" in output
+    assert output.splitlines()[-1].startswith("Enabling this model is harmless but will not speed it up")
 
 
 def test_build_and_merge_ngrams(run, model_folder, tokenizer, tmp_path):

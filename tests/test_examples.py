@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from released_files import RELEASED
+from served import served, skip_without_server
 from tiny import SMALL_MODEL
 
 EXAMPLES = sorted(Path(__file__).parents[1].glob("examples/*.py"))
@@ -14,11 +15,24 @@ CURRENT = {path.read_bytes() for path in EXAMPLES}
 CHANGED = [path for path in sorted(RELEASED.glob("examples/*.py")) if path.read_bytes() not in CURRENT]
 CASES = {
     "agent": ([], r"<tool_call>.*Oban.*accepted [1-9]"),
+    "chat": ([SMALL_MODEL], r"Read \d{3} of \d{3} prompt.*Read \d\d of \d{3} prompt.*Read \d\d of \d{3} prompt"),
     "code_edit": ([SMALL_MODEL], r"def mean.*accepted [1-9]\d"),
     "compress_for_an_api": ([], r"held at customs.*Kept [1-8]\d of"),
     "long_document_qa": ([SMALL_MODEL], r"lifebuoy.*Read \d{3} of \d{4} tokens; accepted [1-9]"),
+    "served_agent": (
+        ["URL"],
+        r"^Calling timetable with \{'harbour': 'Oban'\}\n.*7:40.*Calling timetable with \{'harbour': 'Uig'\}"
+        r".*\d{3} of \d{3,} prompt tokens were cached\)\n$",
+    ),
     "train_publish_load": ([SMALL_MODEL, "team/head"], r"team/head/commit.*accepted [1-9]"),
 }
+
+
+@pytest.fixture
+def granite_server():
+    skip_without_server()
+    with served("ibm-granite/granite-4.0-350m") as url:
+        yield url
 
 
 @pytest.mark.download
@@ -31,6 +45,8 @@ def test_example(path, tmp_path, monkeypatch, capsys, request):
             part.save_pretrained(tmp_path / "model")
         arguments = [str(tmp_path / "model"), "team/head"]
         request.getfixturevalue("hub_server")
+    if "URL" in arguments:
+        arguments = [request.getfixturevalue("granite_server")]
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [path.name, *arguments])
     runpy.run_path(str(path), run_name="__main__")

@@ -12,18 +12,24 @@ def command(
     model: Annotated[str, typer.Argument(help="The model whose tokenizer to use.", show_default=False)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.", show_default=False)],
     corpus: Annotated[
-        list[Path] | None, typer.Argument(help="Text or JSON Lines files, plain or gzip, and folders of them.")
+        list[Path] | None,
+        typer.Argument(metavar="[PATH]...", help="Text or JSON Lines files, plain or gzip, and folders of them."),
     ] = None,
-    merge: Annotated[list[str] | None, typer.Option(help="A saved table to add; may be repeated.")] = None,
+    merge: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="A saved table to add; may be repeated.")
+    ] = None,
     order: Annotated[int, typer.Option(min=2, max=5, help="The longest n-gram.")] = 5,
-    max_mb: Annotated[float, typer.Option(min=0.001, help="The rarest n-grams are dropped to fit.")] = 128,
+    max_mb: Annotated[float, typer.Option(min=0.001, help="The largest size; the rarest n-grams are dropped.")] = 128,
     field: Annotated[str | None, typer.Option(help="The JSON field to read. [default: text, or messages]")] = None,
     all_roles: Annotated[
         bool, typer.Option("--all-roles", help="Count every message, not only the assistant's.")
     ] = False,
 ) -> None:
-    """Build an n-gram table for load_drafter(model, FOLDER) from text like the model's future answers.
+    """Build a drafter's n-gram table from your own text.
 
+    The text should be like the model's future answers. Pass the folder to enable or load_drafter.
+
+    \b
     Example: hf-specprefill build-ngrams HuggingFaceTB/SmolLM2-135M-Instruct logs/ -o my-ngrams
     """
     from tqdm import tqdm

@@ -18,18 +18,22 @@ def command(
         str | None, typer.Option(help="For a .gguf file: the 16-bit model that it was made from.")
     ] = None,
 ) -> None:
-    """Show which paths a model takes, and compare its tokens with stock generation. Exits with 1 on a mismatch.
+    """Say whether a model is safe to enable.
 
+    It shows which paths the model takes, and compares greedy, sampled and batched answers with those of stock
+    generate. The exit code is 1 if they differ by more than rounding.
+
+    \b
     Example: hf-specprefill check HuggingFaceTB/SmolLM2-135M-Instruct
     """
     from ..evaluation.divergence import all_logits, divergence, sample_texts
-    from ..evaluation.parity import check
+    from ..evaluation.parity import check, verdict
 
     loaded, tokenizer = load_model(model, dtype, device, quantize=quantize)
-    failed = False
+    findings = []
     for finding in check(loaded, tokenizer):
         print(f"{finding.subject:<14}{finding.text}", flush=True)
-        failed |= finding.failed
+        findings.append(finding)
     if original := reference or (quantize and model):
         logits = all_logits(loaded, texts := sample_texts(loaded, tokenizer))
         del loaded  # so that only one of the two is in memory
@@ -37,4 +41,5 @@ def command(
         if unrounded.config.get_text_config().vocab_size != logits.shape[-1]:
             raise ValueError(f"{original} has another vocabulary than {model}")
         print(f"{'quantising':<14}{divergence(all_logits(unrounded, texts), logits)}")
-    raise typer.Exit(int(failed))
+    print(f"\n{verdict(findings)}")
+    raise typer.Exit(int(any(finding.failed for finding in findings)))

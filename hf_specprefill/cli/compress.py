@@ -13,13 +13,19 @@ from .models import Device, choose_device
 def command(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(help="Text, HTML or PDF files, or folders of them; standard input for - or none."),
+        typer.Argument(
+            metavar="[PATH]...", help="Text, HTML or PDF files, or folders of them; standard input for - or none."
+        ),
     ] = None,
-    question: Annotated[str, typer.Option("--question", "-q", help="Without one, all parts are sampled.")] = "",
+    question: Annotated[
+        str, typer.Option("--question", "-q", help="What the text should answer. Without it, all parts are sampled.")
+    ] = "",
     keep: Annotated[float | None, typer.Option(help="The share of tokens to keep, such as 0.25.")] = None,
     budget: Annotated[int | None, typer.Option(help="The number of tokens to keep.")] = None,
-    pin: Annotated[list[str] | None, typer.Option(help="Text that must stay; repeat for several.")] = None,
-    method: Annotated[str, typer.Option(help="auto, specprefill or ehpc.")] = "auto",
+    pin: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Text that must stay; repeat for several.")
+    ] = None,
+    method: Annotated[str, typer.Option(help="The method: auto, specprefill or ehpc.")] = "auto",
     scorer: Scorer = None,
     heads: Annotated[str | None, typer.Option(help="A file or repository written by find-heads.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="Count tokens as this model does, not as the scorer.")] = None,
@@ -31,8 +37,11 @@ def command(
     ] = None,
     only_kept: Annotated[bool, typer.Option("--only-kept", help="Leave dropped text out of that page.")] = False,
 ) -> None:
-    """Shorten a text to what a question needs, for any model or API.
+    """Shorten a text to what a question needs.
 
+    The result is plain text, for any model or API. This is lossy.
+
+    \b
     Example: hf-specprefill compress report.txt --question "Who signed the lease?" --keep 0.1 --html kept.html
     """
     from .. import hub

@@ -14,7 +14,9 @@ from .models import Device, Dtype, Quantize, choose_device, load_model
 def command(
     tasks: Annotated[
         list[str],
-        typer.Argument(help="LongBench-format JSONL files, or needle, needles, tracking, aggregation, bug."),
+        typer.Argument(
+            metavar="TASK...", help="LongBench-format JSONL files, or needle, needles, tracking, aggregation, bug."
+        ),
     ],
     model: Annotated[
         str | None, typer.Option(help="The target. Without one, only the survival of the answer is measured.")
@@ -27,7 +29,7 @@ def command(
         ),
     ] = "full,auto,bm25,truncate,random",
     keep: Annotated[
-        list[float] | None, typer.Option(help="The share kept, 0.25 by default; repeat for several.")
+        list[float] | None, typer.Option(metavar="NUMBER", help="The share kept, 0.25 by default; repeat for several.")
     ] = None,
     rows: Annotated[int, typer.Option(min=1, help="The most rows taken from each task.")] = 50,
     max_characters: Annotated[int | None, typer.Option(min=1, help="Skip rows with a longer context.")] = None,
@@ -46,8 +48,11 @@ def command(
     out: Annotated[Path | None, typer.Option(help="Save each result here; the same command then resumes.")] = None,
     quantize: Quantize = None,
 ) -> None:
-    """Measure what compression costs in answers, against the full prompt and simple baselines.
+    """Measure what compression costs in accuracy.
 
+    It compares the answers with those to the full prompt, and with simple baselines.
+
+    \b
     Example: hf-specprefill eval hotpotqa.jsonl needle --model HuggingFaceTB/SmolLM2-360M-Instruct --out run.jsonl
     """
     from ..compat.loading import load_tokenizer

@@ -17,13 +17,17 @@ def command(
     out: Annotated[Path, typer.Argument(help="A new or empty folder, or an earlier export.", show_default=False)],
     architectures: Annotated[
         list[str] | None,
-        typer.Option("--architecture", help="A model class that vLLM may serve it with. [default: the target's]"),
+        typer.Option(
+            "--architecture", metavar="TEXT", help="A model class that vLLM may serve it with. [default: the target's]"
+        ),
     ] = None,
 ) -> None:
-    """Write an OWL head as an Arctic LSTM speculator, for vLLM with the ArcticInference plugin.
+    """Export an OWL head for vLLM.
 
+    It is written as an Arctic LSTM speculator, which vLLM runs with the ArcticInference plugin.
     The head must have been trained with --set borrow=false. Its [SPEC] token is left out.
 
+    \b
     Example: hf-specprefill export my-head my-speculator
     """
     from ..drafters.heads.export import export_arctic

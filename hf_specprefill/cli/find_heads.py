@@ -17,8 +17,11 @@ def command(
     pages: Annotated[int, typer.Option(min=1, max=1000, help="Pages of facts to read, with six questions each.")] = 8,
     device: Device = None,
 ) -> None:
-    """Find the attention heads with which a model looks up evidence, and save them as evaluator_heads.json.
+    """Prepare a model to be a compressor's scorer.
 
+    It finds the attention heads with which the model looks up evidence, and saves them as evaluator_heads.json.
+
+    \b
     Example: hf-specprefill find-heads HuggingFaceTB/SmolLM2-360M-Instruct --out heads.json
     """
     from ..compression.loading import in_fast_precision, make_reader

@@ -9,7 +9,8 @@ import typer
 
 from .colours import coloured
 from .inputs import Scorer, list_files, read_documents
-from .models import Device, DrafterSource, Dtype, Model, Quantize, SelfDraft, load_model
+from .models import Device, Dtype, MaxNewTokens, Model, Quantize, Seed, Temperature, load_model
+from .speedups import DrafterSource, SelfDraft, Speedups
 
 _SELF_DRAFT_TOKENS = 1000  # a shorter answer hardly makes up for the time in which the copy is made
 
@@ -19,16 +20,18 @@ def command(
     prompt: Annotated[str, typer.Argument(help="The user's message.", show_default=False)],
     files: Annotated[
         list[Path] | None,
-        typer.Option("--file", help="A document or a folder to ask about; - is standard input. May be repeated."),
+        typer.Option(
+            "--file", metavar="PATH", help="A document or a folder to ask about; - is standard input. May be repeated."
+        ),
     ] = None,
     keep: Annotated[
-        float | None, typer.Option(help="The share of it to keep; 1 never compresses. [default: as much as fits]")
+        float | None, typer.Option(help="The share of the files to keep; 1 never compresses. [default: all that fits]")
     ] = None,
-    budget: Annotated[int | None, typer.Option(help="The number of its tokens to keep.")] = None,
+    budget: Annotated[int | None, typer.Option(help="The number of the files' tokens to keep.")] = None,
     scorer: Scorer = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
-    seed: int | None = None,
+    max_new_tokens: MaxNewTokens = 256,
+    temperature: Temperature = 0.0,
+    seed: Seed = None,
     drafter: DrafterSource = None,
     colour: Annotated[
         bool, typer.Option("--colour", "--color", help="Print at the end, each token coloured by its drafter.")
@@ -38,8 +41,11 @@ def command(
     quantize: Quantize = None,
     self_draft: SelfDraft = None,
 ) -> None:
-    """Stream a model's answer, then print its speed to standard error.
+    """Answer one prompt.
 
+    The answer is streamed to standard output, and its speed then goes to standard error.
+
+    \b
     Example: hf-specprefill generate HuggingFaceTB/SmolLM2-360M-Instruct "Who signed the lease?" --file report.txt
     """
     import torch
@@ -49,7 +55,7 @@ def command(
     from ..checks import check_unicode
     from ..compression.options import Options
     from ..evaluation.workloads import encode, sampling_options
-    from ..integration.api import enable, last_stats, load_compressor, load_drafter
+    from ..integration.api import last_stats, load_compressor
     from ..models.families import max_positions
 
     if not prompt.strip():
@@ -60,12 +66,7 @@ def command(
     Options(keep=keep, budget=budget)
     documents = read_documents(list_files(files or []), allow_empty=False)
     loaded, tokenizer = load_model(model, dtype, device, quantize=quantize)
-    drafters = load_drafter(loaded, drafter, tokenizer=tokenizer)
-    if self_draft is False:  # a saved drafter may ask for the copy itself
-        drafters.drafters = tuple(part for part in drafters.drafters if not part.needs.rounded_copy)
-    elif self_draft is None and max_new_tokens < _SELF_DRAFT_TOKENS:
-        self_draft = False
-    enable(loaded, drafters, self_draft="auto" if self_draft is None else self_draft)
+    Speedups(drafter, self_draft, is_brief=max_new_tokens < _SELF_DRAFT_TOKENS).enable(loaded, tokenizer)
     chat = _chat(documents, prompt)
     prompt_ids = token_ids(chat, tokenizer) if documents and keep != 1 else []
     if prompt_ids and (limit := _limit(len(prompt_ids), max_positions(loaded), max_new_tokens, keep, budget)):
@@ -87,7 +88,7 @@ def command(
         typer.echo(f"Drafted by: {legend or 'nothing'}", err=True, color=True)
     if stats.prompt_tokens < len(prompt_ids):
         typer.echo(f"The model read {stats.prompt_tokens:,} of {len(prompt_ids):,} prompt tokens.", err=True)
-    typer.echo(_summary(stats), err=True)
+    typer.echo(speed_line(stats), err=True)
 
 
 def _chat(documents: list[str], prompt: str) -> list[dict[str, str]]:
@@ -130,8 +131,7 @@ def _limit(
     return {"max_prompt_tokens": room}
 
 
-def _summary(stats: Any) -> str:
-    waited = stats.seconds.get("prefill", 0.0)
+def speed_line(stats: Any) -> str:
     detail = f"stock generate: {stats.fallback}" if stats.fallback else f"{stats.tokens_per_pass:.2f} tokens per pass"
-    rate = stats.new_tokens / (stats.seconds["total"] - waited)
-    return f"{stats.new_tokens} tokens, {rate:.1f} tokens/s, {detail} ({stats.backend})"
+    reused = f", {stats.reused_tokens:,} prompt tokens reused" if stats.reused_tokens else ""
+    return f"{stats.new_tokens} tokens, {stats.tokens_per_second:.1f} tokens/s, {detail} ({stats.backend}){reused}"

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from . import bench, build_ngrams, check, compress, evaluate, export, find_heads, generate, publish, train
+from . import bench, build_ngrams, chat, check, compress, evaluate, export, find_heads, generate, publish, serve, train
 
 app = typer.Typer(
     help="Faster generation for Hugging Face transformers: lossless drafting and prompt compression.",
@@ -16,7 +16,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("generate")(generate.command)
-app.command("bench")(bench.command)
+app.command("chat")(chat.command)
+app.command("serve")(serve.command)
+app.command("bench", cls=bench.WithModes)(bench.command)
 app.command("check")(check.command)
 app.command("build-ngrams")(build_ngrams.command)
 app.command("train")(train.command)

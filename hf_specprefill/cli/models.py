@@ -12,14 +12,14 @@ from ..checks import require
 Model = Annotated[
     str, typer.Argument(help="A causal language model: a Hub name, a folder or a .gguf file.", show_default=False)
 ]
-Dtype = Annotated[str, typer.Option(help="auto (as stored), bfloat16, float16 or float32.")]
+Dtype = Annotated[str, typer.Option(help="The model's dtype: auto (as stored), bfloat16, float16 or float32.")]
 Device = Annotated[str | None, typer.Option(help="A torch device. [default: the accelerator if there is one]")]
 Quantize = Annotated[str | None, typer.Option(help="Round the weights to q4_0 or q8_0, on the CPU. This is lossy.")]
-SelfDraft = Annotated[
-    bool | None,
-    typer.Option(help="Let a 4-bit copy of the model draft. [default: where it pays and the memory is free]"),
+MaxNewTokens = Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")]
+Temperature = Annotated[
+    float, typer.Option(min=0, help="The sampling temperature; 0 always takes the likeliest token.")
 ]
-DrafterSource = Annotated[str | None, typer.Option("--drafter", help="A saved drafter to use: a folder or Hub name.")]
+Seed = Annotated[int | None, typer.Option(help="A seed that makes sampled answers repeatable.")]
 
 
 def choose_device(name: str | None) -> Any:

@@ -15,8 +15,11 @@ def command(
         bool, typer.Option("--private", help="Create it as private, and refuse to upload if it exists and is public.")
     ] = False,
 ) -> None:
-    """Check that a saved drafter loads, and upload it with its model card. Log in first with `hf auth login`.
+    """Upload a saved drafter to the Hub.
 
+    It checks that the drafter loads, and uploads it with its model card. Log in first with `hf auth login`.
+
+    \b
     Example: hf-specprefill publish model_cards/dlite-smollm2-360m-instruct YOUR-NAME/dlite-smollm2-360m-instruct
     """
     from ..drafters.stored import StoredDrafter, upload_drafter

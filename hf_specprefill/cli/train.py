@@ -11,7 +11,7 @@ from .models import Device, Dtype, Model, Quantize, load_model
 
 
 def command(
-    head: Annotated[str, typer.Argument(help="owl or dlite.", show_default=False)],
+    head: Annotated[str, typer.Argument(help="The kind of head: owl or dlite.", show_default=False)],
     model: Model,
     data: Annotated[Path, typer.Option(help="Prompts or chats: JSON Lines, JSON, or text.", show_default=False)],
     out: Annotated[Path | None, typer.Option(help="The head's folder. [default: HEAD-MODEL]")] = None,
@@ -29,8 +29,11 @@ def command(
     device: Device = None,
     quantize: Quantize = None,
 ) -> None:
-    """Train a draft head for a model. Run the same command again to resume.
+    """Train a draft head for a model.
 
+    Run the same command again to resume.
+
+    \b
     Example: hf-specprefill train dlite HuggingFaceTB/SmolLM2-360M-Instruct --data prompts.jsonl --minutes 60
     """
     from accelerate import PartialState

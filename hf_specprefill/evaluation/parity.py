@@ -1,10 +1,16 @@
-"""Comparing a model's accelerated output with stock generation."""
+"""Comparing a model's accelerated output with stock generation.
+
+Our kernels add up in another order than torch's, so the logits differ by rounding, and a token can change where two
+are almost equally likely. Both are judged by the logit gap: how far one token's logit lies below the best token's.
+"""
 
 from __future__ import annotations
 
+import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -17,9 +23,15 @@ from ..integration.api import enable, last_stats
 from ..kernels.matrix import has_block_layers
 from .workloads import encode
 
-_NEAR_TIE = 8  # steps of the model's dtype at the largest logit; rounding alone reaches about three in bf16
-_NEW_TOKENS, _SECONDS = 24, 8.0  # for each stock answer; a slow model gives fewer tokens
+_NEW_TOKENS, _FEWEST_TOKENS, _SECONDS = 24, 8, 8.0  # for each stock answer; a slow model gives fewer tokens
 _PROMPTS = ("List the days of the week, twice.", "What is rain?")
+_LIKELY_TOKENS = 10
+# In rounding steps. On real models, the worst of a test's several hundred gaps is off by up to three steps.
+_NEAR_TIE, _LARGEST_ERROR = 2, 4
+# Rounding in the layers adds up to more than one step of fp32, and does not vanish where the logits are small.
+_FINEST_PRECISION, _SMALLEST_LOGIT = 1e-5, 16.0
+# Every token can be drawn, so that the gap between two tokens says how close the draw was.
+_SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": None}
 
 
 @dataclass(frozen=True)
@@ -30,11 +42,24 @@ class Difference:
     """How far the reference's logit for its own token was above that for the other token."""
 
 
+class Outcome(Enum):
+    SAME = auto()
+    NEAR_TIE = auto()
+    MISMATCH = auto()
+    FALLBACK = auto()
+
+
 @dataclass(frozen=True)
 class Finding:
     subject: str
     text: str
-    failed: bool = False
+    outcome: Outcome | None = None
+    gap: float = 0.0
+    """The largest logit gap between stock's token and ours."""
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome is Outcome.MISMATCH
 
 
 def first_differences(
@@ -58,7 +83,7 @@ def check(model: Any, tokenizer: Any) -> Iterator[Finding]:
     try:
         engine = Engine(model)
     except Unsupported as reason:
-        yield Finding("drafting", f"no, every call runs stock generate: {reason}")
+        yield Finding("drafting", f"no, every call runs stock generate: {reason}", Outcome.FALLBACK)
         return
     yield Finding("kernels", f"{engine.backend.name}: {engine.description}")
     enable(model, None, prefix_cache=0)
@@ -69,10 +94,28 @@ def check(model: Any, tokenizer: Any) -> Iterator[Finding]:
             yield _compare(subject, model, encode(rows, tokenizer, model), sampled)
 
 
+def verdict(findings: Sequence[Finding]) -> str:
+    """What the findings mean to a user, in one sentence."""
+    compared = [finding for finding in findings if finding.outcome not in (None, Outcome.FALLBACK)]
+    near_ties = [finding for finding in compared if finding.outcome is Outcome.NEAR_TIE]
+    if any(finding.failed for finding in compared):
+        return "Do not enable this model: it differs from stock generate by more than rounding, so please report it."
+    if not compared:
+        return "Enabling this model is harmless but will not speed it up, because its calls run stock generate."
+    if near_ties:
+        return (
+            f"This model is safe to enable: {len(near_ties)} of {len(compared)} tests differed from stock generate, "
+            f"but only where two tokens were almost equally likely (a logit gap of at most "
+            f"{max(finding.gap for finding in near_ties):.2g})."
+        )
+    return f"This model is safe to enable: it gave the same tokens as stock generate in all {len(compared)} tests."
+
+
 def _compare(subject: str, model: Any, inputs: dict[str, Tensor], sampled: bool) -> Finding:
-    options = {**inputs, "do_sample": sampled, "return_dict_in_generate": True, "output_logits": True}
+    options = {**inputs, **(_SAMPLING if sampled else {"do_sample": False})}
+    options |= {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
     torch.manual_seed(0)
-    stock = type(model).generate(model, **options, max_new_tokens=_NEW_TOKENS, max_time=_SECONDS)
+    stock = type(model).generate(model, **options, max_new_tokens=_NEW_TOKENS, stopping_criteria=[_in_time(inputs)])
     expected = stock.sequences[:, inputs["input_ids"].shape[1] :].tolist()
     # Stock's answer as the draft makes sure that drafts are accepted, and so that trees are what is compared.
     draft = [row[-len(expected[0]) - 1 :] for row in stock.sequences.tolist()]
@@ -83,16 +126,51 @@ def _compare(subject: str, model: Any, inputs: dict[str, Tensor], sampled: bool)
     stats = last_stats(model)
     assert stats is not None
     if stats.fallback is not None:
-        return Finding(subject, f"runs stock generate: {stats.fallback}")
-    differences = first_differences(expected, ours.sequences[:, inputs["input_ids"].shape[1] :].tolist(), stock.logits)
-    compared = min((difference.step + 1 for difference in differences), default=len(stock.logits))
-    theirs = torch.stack(stock.logits[:compared])
-    error = float((theirs - torch.stack(ours.logits[:compared])).nan_to_num().abs().max())
-    step = max(torch.finfo(model.dtype).eps, 1 / 127 if has_block_layers(model) else 0)  # of int8 activations
-    tolerance = max(_NEAR_TIE * step, 1e-4) * float(theirs.nan_to_num(neginf=0).abs().max())
-    detail = f"logits within {error:.2g}, {stats.accepted} drafts accepted"
-    if error > tolerance:
-        return Finding(subject, f"MISMATCH: {detail}. Do not enable this model, and please report it.", failed=True)
+        return Finding(subject, f"runs stock generate: {stats.fallback}", Outcome.FALLBACK)
+    actual = ours.sequences[:, inputs["input_ids"].shape[1] :].tolist()
+    differences = first_differences(expected, actual, _with_noise(stock.scores) if sampled else stock.scores)
+    n_compared = min([difference.step + 1 for difference in differences] + [len(stock.logits), len(ours.logits)])
+    theirs = torch.stack(stock.logits[:n_compared])
+    error, step = _gap_error(theirs, torch.stack(ours.logits[:n_compared])), _rounding_step(model, theirs)
+    # The rows of a batch end together, so one may be longer than stock's only because another has changed.
+    gap = max((difference.gap for difference in differences if difference.gap is not None), default=None)
+    detail = f"logit gaps within {error:.2g} of stock's, {stats.accepted} drafts accepted"
     if differences:
-        return Finding(subject, f"rounding decided a near-tie at token {compared}; {detail}")
-    return Finding(subject, f"the same {stats.new_tokens} tokens as stock; {detail}")
+        cause = "the answer has another length" if gap is None else f"a token changed across a logit gap of {gap:.2g}"
+        detail = f"{cause}; {detail}"
+    if not error <= _LARGEST_ERROR * step or (differences and (gap is None or not abs(gap) <= _NEAR_TIE * step)):
+        return Finding(subject, f"MISMATCH: {detail}; one rounding step is {step:.2g}", Outcome.MISMATCH)
+    if gap is not None:
+        return Finding(subject, f"a near-tie: {detail}", Outcome.NEAR_TIE, gap)
+    return Finding(subject, f"the same {stats.new_tokens} tokens as stock; {detail}", Outcome.SAME)
+
+
+def _in_time(inputs: dict[str, Tensor]) -> Callable[..., Tensor]:
+    """A stopping criterion that ends a slow answer early, but not before there is something to compare."""
+    deadline, shortest = time.monotonic() + _SECONDS, inputs["input_ids"].shape[1] + _FEWEST_TOKENS
+
+    def is_late(input_ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        should_stop = input_ids.shape[1] >= shortest and time.monotonic() > deadline
+        return torch.full((len(input_ids),), should_stop, device=input_ids.device)
+
+    return is_late
+
+
+def _with_noise(scores: Sequence[Tensor]) -> list[Tensor]:
+    """Stock's scores with the noise that it drew: `torch.multinomial` takes the best probability / exponential."""
+    torch.manual_seed(0)
+    return [step - torch.empty_like(step).exponential_().log() for step in scores]
+
+
+def _gap_error(theirs: Tensor, ours: Tensor) -> float:
+    """By how much the gaps below stock's best token differ, among the likely tokens of either. Shapes: [..., vocab]."""
+    likely = torch.cat([logits.topk(min(_LIKELY_TOKENS, logits.shape[-1])).indices for logits in (theirs, ours)], -1)
+    theirs, ours = theirs.gather(-1, likely), ours.gather(-1, likely)
+    errors = (theirs - theirs[..., :1]) - (ours - ours[..., :1])
+    return float(errors.masked_fill(theirs.isneginf() & ours.isneginf(), 0).abs().max())
+
+
+def _rounding_step(model: Any, logits: Tensor) -> float:
+    """What one rounding can change in the largest logit. Quantised layers round their inputs to int8."""
+    precision = max(torch.finfo(model.dtype).eps, 1 / 127 if has_block_layers(model) else _FINEST_PRECISION)
+    return precision * max(float(logits.max(-1).values.abs().max()), _SMALLEST_LOGIT)

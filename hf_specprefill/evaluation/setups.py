@@ -25,7 +25,7 @@ from ..integration.api import load_drafter
 from .peer import PEERS
 
 STOCK = ("stock", "stock-fp32", "lookup", "assistant")
-_WHOLE = (*STOCK, *PEERS, "kernels", "ours", "ours-q4_0", "compressed", "wrong")  # these are not parts of a sum
+_WHOLE = (*STOCK, *PEERS, "kernels", "ours", "ours-self", "ours-q4_0", "compressed", "wrong")  # not parts of a sum
 
 _FREE: dict[str, Callable[[Target], list[Drafter]]] = {
     "default": default_drafters,
@@ -60,8 +60,8 @@ class WrongDrafter(Drafter, Source):
 
 def make_drafter(name: str, model: Any, tokenizer: Any, sources: Sequence[str]) -> Drafter:
     """The drafter of a set-up, which shares nothing with another's. `ours` takes the first of the saved `sources`."""
-    if name in ("ours", "ours-q4_0", "compressed"):
-        return load_drafter(model, sources[0] if sources else None, tokenizer=tokenizer)
+    if name in ("ours", "ours-self", "ours-q4_0", "compressed"):
+        return load_drafter(model, sources[0] if sources else None, tokenizer=tokenizer, self_draft=name == "ours-self")
     if name == "wrong":
         return WrongDrafter()
     target = Target.of(model, tokenizer)

@@ -15,10 +15,22 @@ from ..quantisation.layers import Packed
 from .machine import hardware, weight_bytes
 from .peer import LOOKUPS, Q4_LOOKUPS
 from .speed import Run, Settings
+from .verdict import verdict
 
 FORMAT, VERSION = "hf_specprefill.bench", 1
 
 _RIVALS = {"speedup": ("stock", "stock-fp32"), "against_llama_cpp": LOOKUPS, "against_llama_cpp_q4_0": Q4_LOOKUPS}
+
+_TABLES = {
+    "first_token_seconds": ("Time to first token, s", "{:.2f}"),
+    "request_seconds": ("Whole request, s", "{:.2f}"),
+    "tokens_per_second": ("Decode, tokens/s", "{:.1f}"),
+    "speedup": ("Against the faster stock", "{:.2f}x"),
+    "against_llama_cpp": ("Against the fastest llama.cpp", "{:.2f}x"),
+    "against_llama_cpp_q4_0": ("Against its fastest in Q4_0", "{:.2f}x"),
+    "tokens_per_pass": ("Tokens per pass", "{:.2f}"),
+    "draft_milliseconds": ("Drafting, ms per pass", "{:.2f}"),
+}
 
 Summary = dict[str, dict[str, dict[str, Any]]]  # group -> set-up -> figure
 
@@ -78,20 +90,16 @@ def _figures(runs: Sequence[Run]) -> dict[str, Any]:
     }
 
 
-def render(report: dict[str, Any]) -> str:
+def render(report: dict[str, Any], *, brief: bool = False) -> str:
+    """The verdict, and then a table for each figure. A brief report has only those of the two speeds."""
     summary, runs = report["summary"], report["runs"]
     backends = ", ".join(sorted({run["backend"] for run in runs}))
+    figures = ("first_token_seconds", "tokens_per_second") if brief else _TABLES
     parts = [
+        verdict(report),
         f"{title(report)} ({backends})",
         _limit(report),
-        _table("Time to first token, s", summary, "first_token_seconds", "{:.2f}"),
-        _table("Whole request, s", summary, "request_seconds", "{:.2f}"),
-        _table("Decode, tokens/s", summary, "tokens_per_second", "{:.1f}"),
-        _table("Against the faster stock", summary, "speedup", "{:.2f}x"),
-        _table("Against the fastest llama.cpp", summary, "against_llama_cpp", "{:.2f}x"),
-        _table("Against its fastest in Q4_0", summary, "against_llama_cpp_q4_0", "{:.2f}x"),
-        _table("Tokens per pass", summary, "tokens_per_pass", "{:.2f}"),
-        _table("Drafting, ms per pass", summary, "draft_milliseconds", "{:.2f}"),
+        *(_table(summary, figure) for figure in figures),
         *_parity(runs),
         *sorted({f"{run['setup']} fell back: {run['fallback']}" for run in runs if run["fallback"]}),
     ]
@@ -107,7 +115,8 @@ def _limit(report: dict[str, Any]) -> str:
     )
 
 
-def _table(heading: str, summary: Summary, figure: str, form: str) -> str:
+def _table(summary: Summary, figure: str) -> str:
+    heading, form = _TABLES[figure]
     columns: dict[str, list[float | None]] = {}
     for setups in summary.values():
         for name, figures in setups.items():

@@ -65,6 +65,15 @@ def load_gguf(
     return model.eval(), tokenizer
 
 
+def load_gguf_configs(path: Path) -> tuple[Any, Any]:
+    """The config and the generation config of the model in a file, without reading its weights."""
+    with _errors_of(path):
+        model, is_foreign = _empty_model(path, reader := open_gguf(path), None)
+    if is_foreign:
+        model.generation_config.eos_token_id = end_tokens(reader, load_tokenizer(path)) or None
+    return model.config, model.generation_config
+
+
 @contextmanager
 def _errors_of(path: Path) -> Iterator[None]:
     try:

@@ -66,6 +66,16 @@ def quantize(model: Any, format: str = "q4_0") -> Any:
     return model
 
 
+def can_quantize(model: Any) -> bool:
+    """Whether `quantize` would take this model."""
+    try:
+        check_family(model)
+        _layers_by_weight(model)
+    except ValueError:
+        return False
+    return isinstance(cpu_backend(), NativeBackend)
+
+
 def check_format(name: Any) -> None:
     if not isinstance(name, str) or name.lower() not in TARGET_FORMATS:
         raise ValueError(f"the format must be {' or '.join(TARGET_FORMATS)}, not {name!r}")

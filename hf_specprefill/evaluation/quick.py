@@ -1,0 +1,72 @@
+"""The speed benchmark fitted to a budget of time, with the set-ups that matter to someone who has one model."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..engine.memory import free_bytes
+from ..integration.self_draft import self_draft_pays
+from ..quantisation.quantize import can_quantize
+from .speed import Benchmark, Run, Settings
+from .workloads import Prompt
+
+_PROBE_TOKENS = 4
+_FEWEST_TOKENS = 24  # in a shorter answer, drafters hardly get going
+_WANTED_PROMPTS = 6
+
+
+def setups_for(model: Any) -> list[str]:
+    """Stock and ours, and whichever other set-ups this model allows and the free memory holds."""
+    setups = ["stock", "ours"]
+    if model.device.type != "cpu":
+        return setups
+    size, room = sum(parameter.nbytes for parameter in model.parameters()), free_bytes(model.device) / 2
+    is_plain = can_quantize(model)
+    if self_draft_pays(model):
+        setups.append("ours-self")
+    if is_plain and size <= room:  # it starts as a whole copy
+        setups.append("ours-q4_0")
+    # Many CPUs run fp32 faster than 16 bits, and the verdict is against the faster of the two.
+    if is_plain and model.dtype != torch.float32 and 3 * size <= room:
+        setups.insert(1, "stock-fp32")
+    return setups
+
+
+class QuickBenchmark(Benchmark):
+    def __init__(self, model: Any, tokenizer: Any, temperature: float, drafters: Sequence[str] | None) -> None:
+        super().__init__(model, tokenizer, setups_for(model), Settings(temperature=temperature), drafters)
+
+    def within(self, seconds: float, prompts: Sequence[Prompt]) -> Iterator[list[Run]]:
+        """The runs on the first prompt, and on each later one that is likely to end in time."""
+        deadline = time.monotonic() + seconds
+        self.expect([[prompt] for prompt in prompts])
+        share = seconds / min(len(prompts), _WANTED_PROMPTS)
+        affordable = int(share / 2 / self._seconds_per_token())  # the other half is for reading the prompt
+        most = min(self.settings.max_new_tokens, max(_FEWEST_TOKENS, affordable))
+        self.settings = replace(self.settings, max_new_tokens=most)
+        runs: list[Run] = []
+        n_measured = 0
+        for prompt in prompts:
+            if runs and time.monotonic() + self._expected_seconds(prompt, runs, n_measured) > deadline:
+                continue  # a shorter one may still fit
+            runs += (new := self.measure([prompt]))
+            n_measured += 1
+            yield new
+
+    def _seconds_per_token(self) -> float:
+        """What one more token costs in all set-ups together. Ours are taken to add up to half of stock's time."""
+        inputs = self._encode([Prompt("", [{"role": "user", "content": "Hello"}])])
+        inputs = {name: tensor[:, -1:] for name, tensor in inputs.items()}
+        start = time.monotonic()
+        type(self.model).generate(self.model, **inputs, max_new_tokens=_PROBE_TOKENS, min_new_tokens=_PROBE_TOKENS)
+        return (time.monotonic() - start) / _PROBE_TOKENS * (1.5 + ("stock-fp32" in self._setups))
+
+    def _expected_seconds(self, prompt: Prompt, runs: Sequence[Run], n_measured: int) -> float:
+        n_read = sum(run.prompt_tokens for run in runs) / len(self._setups)
+        reading = sum(run.first_token_seconds for run in runs) / n_read * self._encode([prompt])["input_ids"].shape[1]
+        return reading + sum(run.decode_seconds for run in runs) / n_measured
