@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..speed_report import markdown
 from .journal import Result
 from .runner import FULL
 
@@ -42,10 +43,7 @@ def table(results: Sequence[Result]) -> str:
     header = ["task", "method", "keep", "rows", "tokens", "answer kept %"]
     if any(result.reply is not None for result in results):
         header += ["correct %", "% of full", "metric"]
-    rows = [header, *([*key[:2], f"{key[2]:g}", *_cells(group, full)] for key, group in groups.items())]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+    return markdown([header, *([*key[:2], f"{key[2]:g}", *_cells(group, full)] for key, group in groups.items())])
 
 
 def _cells(group: list[Result], full: dict[str, float | None]) -> list[str]:
