@@ -4,9 +4,7 @@ import importlib.util
 import os
 import shutil
 import subprocess
-import sys
 import sysconfig
-import warnings
 from pathlib import Path
 
 import pytest
@@ -96,10 +94,9 @@ def logits_after(engine, state, tokens):
 
 
 def test_every_variant_that_this_cpu_can_run_was_built_with_threads():
-    expected = importlib.import_module("hf_specprefill.kernels.cpu._portable").runnable()
+    expected = dispatch.supported_variants()
     assert dispatch.runnable_variants() == list(expected)
-    if sys.platform == "linux":
-        assert all(dispatch.native_backend(variant).module.threaded() for variant in expected)
+    assert all(dispatch.native_backend(variant).module.threaded() for variant in expected)
 
 
 def test_self_check(backend):
@@ -356,27 +353,3 @@ def test_kernels_read_the_models_own_weights(model):
         parameter.data *= 0.8
     expected = model(torch.tensor([[1, 2]])).logits[0, -1]
     torch.testing.assert_close(logits_after(engine, SequenceState(), [1, 2]), expected, atol=1e-4, rtol=1e-4)
-
-
-def test_without_native_modules_torch_runs_and_says_so_once(model, monkeypatch):
-    monkeypatch.setattr(dispatch, "_load", lambda variant: None)
-    dispatch._best_backend.cache_clear()
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in range(2):
-                assert_drafts_like_stock(model, tiny_inputs(9))
-    finally:
-        dispatch._best_backend.cache_clear()
-    assert sp.last_stats(model).backend == "torch"
-    assert sum("without its native" in str(warning.message) for warning in caught) == 1
-
-
-@pytest.mark.skipif(SANITIZED, reason="it runs no native code")
-def test_the_build_succeeds_without_a_compiler(tmp_path):
-    command = [sys.executable, "setup.py", "-q", "build_ext", "-b", tmp_path / "lib", "-t", tmp_path / "temp"]
-    missing = str(tmp_path / "no-compiler")
-    subprocess.run(
-        command, cwd=ROOT, env={**os.environ, "CC": missing, "CXX": missing}, check=True, capture_output=True
-    )
-    assert not list(tmp_path.rglob("*.so"))

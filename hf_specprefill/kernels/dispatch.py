@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.util
 import os
+import sys
 import time
 import warnings
 from typing import Any
@@ -71,22 +72,37 @@ def prefills_on_torch(model: Any, backend: TorchBackend) -> bool:
     return getattr(torch.cpu, probe, bool)()
 
 
-def _load(variant: str) -> Any:
-    try:
-        return importlib.import_module(f"{__package__}.cpu._{variant}")
-    except ImportError:
-        return None
+def _module_name(variant: str) -> str:
+    return f"{__package__}.cpu._{variant}"
+
+
+def supported_variants() -> tuple[str, ...]:
+    """The native variants that this CPU can run, fastest first. Importing another one could crash the process."""
+    best = torch.backends.cpu.get_cpu_capability().lower()
+    return VARIANTS[VARIANTS.index(best if best in VARIANTS else "portable") :]
 
 
 def runnable_variants() -> list[str]:
-    """The native variants that were built and that this CPU can run, fastest first."""
-    portable = _load("portable")
-    return [variant for variant in portable.runnable() if _load(variant)] if portable else []
+    """Those of the supported variants that were built and can be loaded."""
+    return [variant for variant in supported_variants() if _loads(variant)]
+
+
+def _is_built(variant: str) -> bool:
+    return importlib.util.find_spec(_module_name(variant)) is not None
+
+
+@functools.cache
+def _loads(variant: str) -> bool:
+    try:
+        return _is_built(variant) and bool(importlib.import_module(_module_name(variant)))
+    except ImportError as error:
+        warnings.warn(f"hf_specprefill: the {variant} kernels were built, but cannot be loaded: {error}", stacklevel=2)
+        return False
 
 
 @functools.cache
 def native_backend(variant: str) -> NativeBackend:
-    return NativeBackend(variant, _load(variant))
+    return NativeBackend(variant, importlib.import_module(_module_name(variant)))
 
 
 @functools.cache
@@ -117,7 +133,7 @@ def _verified(variant: str) -> NativeBackend | None:
 
 @functools.cache
 def _is_outrun(backend: TorchBackend, dtype: torch.dtype) -> bool:
-    """Whether these are kernels that were built without threads, and torch with its threads is clearly faster."""
+    """Whether these are kernels that found no OpenMP runtime, and torch with its own threads is clearly faster."""
     if not isinstance(backend, NativeBackend) or backend.module.threaded():
         return False
     x, weight = (torch.ones(rows, 1024, dtype=dtype, device="cpu") for rows in (4, 1024))
@@ -136,9 +152,15 @@ def _best_backend() -> TorchBackend:
         if backend := _verified(variant):
             return backend
     if not variants:
-        warnings.warn(
-            "hf_specprefill was installed without its native CPU kernels and runs on torch, which is slower. "
-            "To get them, reinstall with a C++17 compiler (g++ or clang++) on the PATH.",
-            stacklevel=2,
-        )
+        warnings.warn(f"hf_specprefill runs on torch, which is slower. {_why_no_kernels()}", stacklevel=2)
     return _TORCH
+
+
+def _why_no_kernels() -> str:
+    if any(map(_is_built, supported_variants())):
+        return "Its native CPU kernels cannot be loaded, for the reason in the warning before this one."
+    if any(map(_is_built, VARIANTS)):
+        return "Its native kernels were built for another CPU. To get them, reinstall it on this machine."
+    compilers = {"win32": "MinGW-w64's g++ on the PATH", "darwin": "Apple's compiler (xcode-select --install)"}
+    compiler = compilers.get(sys.platform, "g++ or clang++, and Python's headers")
+    return f"It was installed without its native CPU kernels. To get them, reinstall it with {compiler}."

@@ -181,10 +181,8 @@ void share_out(const Thread& thread, const Matrix& matrix, const T* x, Index n_t
                                  matrix.has_blocks() ? STREAMS : 1);
     const Index shares = (panels + share - 1) / share;
     std::optional<Tokens> tokens;
-#ifdef _OPENMP
-#pragma omp for schedule(dynamic) nowait
-#endif
-    for (Index item = 0; item < (n_tokens + block - 1) / block * shares; item++) {
+    auto take = thread.on_demand((n_tokens + block - 1) / block * shares);
+    for (Index item; (item = take()) >= 0;) {
         if (!tokens || first != item / shares * block) {
             first = item / shares * block;
             tokens.emplace(thread.scratch, matrix, x + first * matrix.columns, std::min(block, n_tokens - first));

@@ -31,24 +31,28 @@ PyObject* py_scan(Value arguments) {
     return none();
 }
 
-// The instruction sets that this CPU runs, best first. It is only safe to call this on the portable build.
-PyObject* py_runnable(Value) {
-#if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl"))
-        return Py_BuildValue("(sss)", "avx512", "avx2", "portable");
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        return Py_BuildValue("(ss)", "avx2", "portable");
-#endif
-    return Py_BuildValue("(s)", "portable");
-}
+PyObject* py_threaded(Value) { return PyBool_FromLong(openmp.omp_get_num_threads != nullptr); }
 
-PyObject* py_threaded(Value) {
-#ifdef _OPENMP
-    return PyBool_FromLong(1);
-#else
-    return PyBool_FromLong(0);
-#endif
+// Fill `openmp` from openmp.py. On failure, Python's error is set.
+bool find_openmp() {
+    PyObject* finder = PyImport_ImportModule("hf_specprefill.kernels.cpu.openmp");
+    PyObject* addresses = finder ? PyObject_CallMethod(finder, "functions", nullptr) : nullptr;
+    Py_XDECREF(finder);
+    if (!addresses) return false;
+    auto bind = [&](auto& function, const char* name) {
+        PyObject* address = PyDict_GetItemString(addresses, name);
+        function = (std::decay_t<decltype(function)>)(address ? PyLong_AsVoidPtr(address) : nullptr);
+    };
+    bind(openmp.omp_get_thread_num, "omp_get_thread_num");
+    bind(openmp.omp_get_num_threads, "omp_get_num_threads");
+    bind(openmp.GOMP_parallel, "GOMP_parallel");
+    bind(openmp.GOMP_barrier, "GOMP_barrier");
+    bind(openmp.kmpc_global_thread_num, "__kmpc_global_thread_num");
+    bind(openmp.kmpc_push_num_threads, "__kmpc_push_num_threads");
+    bind(openmp.kmpc_fork_call, "__kmpc_fork_call");
+    bind(openmp.kmpc_barrier, "__kmpc_barrier");
+    Py_DECREF(addresses);
+    return !PyErr_Occurred();
 }
 
 template <PyObject* (*kernel)(Value)>
@@ -74,7 +78,6 @@ PyMethodDef methods[] = {
     method<py_head_step>("head_step"),
     method<py_head_top>("head_top"),
     method<py_scan>("scan"),
-    method<py_runnable>("runnable"),
     method<py_threaded>("threaded"),
     {nullptr, nullptr, 0, nullptr},
 };
@@ -89,4 +92,4 @@ PyModuleDef definition = {
 
 }  // namespace
 
-PyMODINIT_FUNC JOIN(PyInit_, SP_MODULE)() { return PyModule_Create(&definition); }
+PyMODINIT_FUNC JOIN(PyInit_, SP_MODULE)() { return find_openmp() ? PyModule_Create(&definition) : nullptr; }
