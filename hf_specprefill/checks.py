@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import shlex
 from importlib import import_module
 from numbers import Integral, Real
 from typing import Any
@@ -42,7 +44,9 @@ def require(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise ImportError(f"{error.name} is not installed: pip install 'hf-specprefill[{extra}]'") from None
+        run = os.environ.get("HF_SPECPREFILL_RUN")  # set by ./run, whose environment the user's own pip does not reach
+        command = f"{shlex.quote(run)} install {extra}" if run else f"pip install 'hf-specprefill[{extra}]'"
+        raise ImportError(f"{error.name} is not installed: {command}") from None
 
 
 def check_flag(name: str, value: Any) -> bool:
