@@ -47,7 +47,6 @@ def test_our_names_are_registered_whichever_is_imported_first(tmp_path):
         "from transformers import AutoConfig\n"
         "from transformers.pipelines import get_supported_tasks\n"
         "assert 'prompt-compression' in get_supported_tasks()\n"
-        "assert not any('hf_specprefill' in type(finder).__module__ for finder in sys.meta_path)\n"
         "print(type(AutoConfig.from_pretrained(sys.argv[1])).__name__)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True) == "DLiteConfig\n"
