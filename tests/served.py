@@ -37,7 +37,7 @@ def served(*arguments):
                 yield ready[1]
             os.killpg(process.pid, signal.SIGINT)
             assert process.wait(60) in (0, 130)
-            assert "Traceback" not in log.read_text(), log.read_text()
+            assert not re.search("Traceback|leaked", log.read_text()), log.read_text()
         finally:
             process.kill()
             process.wait()

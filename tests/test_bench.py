@@ -79,6 +79,11 @@ def test_bench_alone_leads_with_a_verdict(run, roundable_folder, prompts, monkey
     assert "cpu-" in output and "fell back" not in output
 
 
+def test_only_a_model_that_can_be_rounded_is_timed_in_q4_0():
+    assert "ours-q4_0" in quick.setups_for(tiny_model("mixtral", hidden_size=64, intermediate_size=96, head_dim=16))
+    assert quick.setups_for(tiny_model("gpt2", hidden_size=64)) == ["stock", "ours"]
+
+
 def test_bench_alone_keeps_to_its_time(run, model_folder, prompts, monkeypatch):
     clock = iter(range(0, 10**6, 100))
     monkeypatch.setattr(quick, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))

@@ -10,7 +10,7 @@ from tiny import TEXT, tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_specprefill.cli import conversation
-from hf_specprefill.engine.prefill import Prefill
+from hf_specprefill.engine.engine import Engine
 
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"  # noqa: E501
 
@@ -102,15 +102,19 @@ def test_ctrl_c_stops_an_answer_and_not_the_program(chat, folder, monkeypatch):
 
 
 def test_ctrl_c_while_the_prompt_is_read_keeps_the_file_for_the_next_message(chat, folder, tmp_path, monkeypatch):
-    prefill = Prefill.run
+    run_pass, interrupted = Engine.run, []
 
-    def interrupt_once(self):
-        monkeypatch.setattr(Prefill, "run", prefill)
-        signal.raise_signal(signal.SIGINT)
+    def interrupt_once(self, batch):
+        if batch.is_prefill and not interrupted:
+            interrupted.append(len(batch.tokens))
+            signal.raise_signal(signal.SIGINT)
+        return run_pass(self, batch)
 
-    monkeypatch.setattr(Prefill, "run", interrupt_once)
+    monkeypatch.setattr(Engine, "run", interrupt_once)
+    monkeypatch.setattr(conversation, "_CHUNK_TOKENS", 16)
     (tmp_path / "notes.txt").write_text(TEXT)
     output, messages = chat("One", "Two", options=["--file", tmp_path / "notes.txt"])
+    assert interrupted == [16]
     assert "Stopped before the answer began" in output.err
     assert asked(messages) == [f"{TEXT}\n\nTwo"]
     assert_answers_are_stock(folder, messages)

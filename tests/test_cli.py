@@ -62,8 +62,11 @@ def test_check_refuses_a_token_that_is_no_near_tie_though_the_logits_agree(run, 
     assert all("MISMATCH: a token changed across a logit gap of" in line for line in lines[2:5])
 
 
-@pytest.mark.parametrize(("shift", "fails"), [(0.2, False), (1.5, True)])
-def test_check_tolerates_no_error_near_two_at_logits_of_thirty(tokenizer, monkeypatch, shift, fails):
+@pytest.mark.parametrize(
+    ("logit", "shift", "start"),
+    [(30, 0.2, "This model is safe"), (30, 1.5, "Do not"), (230, 1.5, "This model's logits")],
+)
+def test_check_tolerates_no_error_near_two(tokenizer, monkeypatch, logit, shift, start):
     model, choose = tiny_model(dtype=torch.bfloat16), Transcript.choose
 
     def with_a_lower_runner_up(self, rows):
@@ -73,9 +76,9 @@ def test_check_tolerates_no_error_near_two_at_logits_of_thirty(tokenizer, monkey
         return tokens
 
     monkeypatch.setattr(Transcript, "choose", with_a_lower_runner_up)
-    step = parity._rounding_step(model, torch.tensor([[30.0]]))
+    step = parity._rounding_step(model, torch.tensor([[logit]]))
     monkeypatch.setattr(parity, "_rounding_step", lambda *_: step)
-    assert next(one for one in parity.check(model, tokenizer) if one.subject == "greedy").failed == fails
+    assert parity.verdict(list(parity.check(model, tokenizer))).startswith(start)
 
 
 def test_check_calls_a_choice_between_equal_logits_a_near_tie(tokenizer, monkeypatch):

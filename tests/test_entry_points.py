@@ -1,5 +1,6 @@
 """Other ways into drafting: a `custom_generate` repository, and LangChain's pipeline."""
 
+import functools
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from trained import dlite
 from transformers import AutoModelForCausalLM, pipeline
 
 import hf_specprefill as sp
+from hf_specprefill.evaluation.accuracy.baselines import PassageBM25
 
 REPOSITORY = Path(__file__).parents[1] / "model_cards/custom-generate"
 CUSTOM = {"custom_generate": str(REPOSITORY), "trust_remote_code": True}
@@ -49,26 +51,38 @@ WRAPPER = """
 from hf_specprefill.integration.hub_entry import generate as accelerated
 
 def generate(model, *args, **kwargs):
-    return accelerated(model, *args, **kwargs)
+    return accelerated(model, *args, **{**kwargs, "repetition_penalty": 1.5})
 """
+WRAPPED = ["a function", "a partial", "wraps", "stock", "the model's repository", "another repository"]
 
 
 @pytest.mark.parametrize("is_enabled", [False, True])
-@pytest.mark.parametrize("wrapped", ["the method", "in the model's repository", "in another repository"])
-def test_a_wrapper_around_custom_generate_drafts_and_does_not_recurse(model, tmp_path, wrapped, is_enabled):
+@pytest.mark.parametrize("wrapped", WRAPPED)
+def test_a_wrapper_around_custom_generate_drafts_and_does_not_recurse(model, tokenizer, tmp_path, wrapped, is_enabled):
     model.save_pretrained(folder := tmp_path / "model")
     shutil.copytree(REPOSITORY / "custom_generate", folder / "custom_generate")
-    if wrapped != "the method":
+    if wrapped.endswith("repository"):
         (folder / "custom_generate/generate.py").write_text(WRAPPER)
     loaded, options = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True), {}
-    if wrapped == "the method":
-        original = loaded.generate
-        loaded.generate = lambda *args, **kwargs: original(*args, **kwargs)
-    elif wrapped == "in another repository":
+    if wrapped == "stock":
+        loaded, options = AutoModelForCausalLM.from_pretrained(folder), CUSTOM
+    original = loaded.generate
+
+    def wrapper(*args, **kwargs):
+        return original(*args, **kwargs, repetition_penalty=1.5)
+
+    if wrapped in ("a function", "stock"):
+        loaded.generate = wrapper
+    elif wrapped == "a partial":
+        loaded.generate = functools.partial(original, repetition_penalty=1.5)
+    elif wrapped == "wraps":
+        loaded.generate = functools.wraps(original.func)(wrapper)
+    elif wrapped == "another repository":
         loaded, options = model, {"custom_generate": str(folder), "trust_remote_code": True}
     if is_enabled:
         sp.enable(loaded)
-    expected = stock(model, **OPTIONS)
+    expected = stock(model, **OPTIONS, repetition_penalty=1.5)
+    assert not expected.equal(stock(model, **OPTIONS))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "hf_specprefill")
         for _ in range(2):
@@ -77,6 +91,9 @@ def test_a_wrapper_around_custom_generate_drafts_and_does_not_recurse(model, tmp
     stats = sp.last_stats(loaded)
     assert stats.accepted > 20
     assert stats.drafted <= 3 * stats.target_passes  # our own argument got through the wrapper
+    compressor = sp.load_compressor(tokenizer, scorer=PassageBM25())
+    assert loaded.generate(**OPTIONS, **options, prompt_compressor=compressor).equal(expected)
+    assert "compress" in sp.last_stats(loaded).seconds
 
 
 def test_langchains_pipeline_drafts(model, tokenizer):

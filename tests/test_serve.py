@@ -18,7 +18,7 @@ skip_without_server()
 
 import openai  # noqa: E402
 
-from hf_specprefill.serving.tool_calls import tagged_call_template  # noqa: E402
+from hf_specprefill.serving.tool_calls import parse_what_is_whole, tagged_call_template  # noqa: E402
 
 WINDOW = 200_000  # an answer that fills it would take far longer than any client here waits
 TEMPLATE = (
@@ -52,8 +52,12 @@ def name(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(name):
-    with served(name) as url, openai.OpenAI(base_url=url, api_key="none", timeout=60, max_retries=0) as client:
-        yield client
+    with served(name) as url:
+        yield (client := openai.OpenAI(base_url=url, api_key="none", timeout=60, max_retries=0))
+        # Ctrl-C does not wait for an answer that is being written.
+        unfinished = client.chat.completions.create(model=name, messages=user("Hi"), max_tokens=WINDOW, stream=True)
+        assert next(unfinished)
+    client.close()
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +125,8 @@ def test_options_in_the_forms_that_clients_send(client, name, expected):
     assert ask(client, name, user(TEXT), logit_bias={"65": 100})[0] == expected(
         user(TEXT), sequence_bias={(65,): 100.0}
     )
+    penalised = ask(client, name, user(TEXT), extra_body={"generation_config": '{"repetition_penalty": 2}'})[0]
+    assert penalised == expected(user(TEXT), repetition_penalty=2.0)
     assert ask(client, name, user([{"type": "text", "text": TEXT}]), tools=TOOLS)[0] == expected(user(TEXT))
 
 
@@ -188,13 +194,19 @@ def test_a_client_that_hangs_up_frees_the_model(client, name, expected, stream):
         ({"seed": 2**70}, 400, "seed"),
         ({"stop": [""]}, 400, "stop"),
         ({"frequency_penalty": -2}, 400, "frequency_penalty"),
-        ({"logit_bias": {"300": 1}}, 400, "up to 299"),
+        ({"logit_bias": {"300": 1}}, 400, "0 to 299"),
         ({"tools": "look"}, 400, "tools"),
         ({"stream_options": True}, 400, "stream_options"),
         ({"chat_template_kwargs": {"tokenize": False}}, 400, "tokenize"),
-        ({"generation_config": "{"}, 400, "JSON object"),
+        ({"generation_config": "{"}, 400, "Invalid JSON"),
         ({"generation_config": '{"custom_generate": "a/b"}'}, 400, "custom_generate"),
         ({"generation_config": '{"num_return_sequences": 1000}'}, 400, "num_return_sequences"),
+        ({"generation_config": '{"num_beams": "2"}'}, 400, "num_beams"),
+        ({"generation_config": '{"eos_token_id": 999}'}, 400, "eos_token_id"),
+        ({"generation_config": {"do_sample": True}}, 400, "generation_config"),
+        ({"chat_template_kwargs": {"chat_template": ""}}, 400, "cannot replace the chat template"),
+        ({"temperature": 1e-45}, 400, "too small"),
+        ({"logit_bias": {"5": 1e300}}, 400, "logit_bias"),
         ({"colour": "blue"}, 422, "colour"),
     ],
     ids=lambda value: str(value)[:40],
@@ -214,6 +226,7 @@ def test_a_bad_request_is_refused_and_the_next_one_works(client, name, changes, 
         ("chat/completions", [], 422),
         ("completions", {"prompt": ""}, 400),
         ("completions", {"prompt": [1, 2]}, 400),
+        ("audio/transcriptions", {}, 404),
         ("responses", {}, 400),
         ("responses", {"input": [*user("Hello"), {"type": "function_call"}]}, 400),
     ],
@@ -281,6 +294,19 @@ def test_a_response_template_is_made_only_for_tagged_json():
         TEMPLATE.replace("function | tojson", "function.name"),
     ):
         assert tagged_call_template(chat_tokenizer(other), ends) is None
+
+
+@pytest.mark.parametrize(
+    ("ending", "content", "n_calls"),
+    [('<tool_call>{"name": "wa', "Wait.", 1), ("<tool_call>{oh}</tool_call>", None, 0), ("<end>", "Wait.", 1)],
+    ids=["cut off", "not JSON", "whole"],
+)
+def test_a_broken_call_does_not_fail_the_request(ending, content, n_calls):
+    template = tagged_call_template(tokenizer := chat_tokenizer(), GenerationConfig())
+    text = 'Wait.<tool_call>{"name": "look", "arguments": {}}</tool_call>' + ending
+    message = parse_what_is_whole(tokenizer, tokenizer.encode(text), template, prefix=tokenizer.encode("[assistant]"))
+    assert message["content"] == (content or text)
+    assert [call["function"]["name"] for call in message.get("tool_calls", [])] == ["look"] * n_calls
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """How `Stats` prints, and when it can be read."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from tiny import tiny_inputs, tiny_model
@@ -46,18 +47,14 @@ def test_stats_are_ready_when_a_streamer_ends(tokenizer, family):
     assert seen == (7, 12, True, family == "llama")
 
 
-def test_a_stream_that_overlaps_a_thread_s_own_call_does_not_replace_its_stats(model, tokenizer):
-    has_begun, may_go_on = threading.Event(), threading.Event()
+def test_a_stream_that_another_thread_reads_does_not_replace_a_thread_s_stats(model, tokenizer):
+    def stream():
+        model.generate(**tiny_inputs(7), max_new_tokens=12, streamer=(streamer := TextIteratorStreamer(tokenizer)))
+        assert "".join(streamer)
+        assert "get" not in vars(streamer.text_queue)
+        return sp.last_stats(model).new_tokens
 
-    class Streamer(TextIteratorStreamer):
-        def put(self, value):
-            has_begun.set()
-            may_go_on.wait(30)
-
-    options = {**tiny_inputs(7), "max_new_tokens": 12, "streamer": Streamer(tokenizer)}
-    (thread := threading.Thread(target=sp.enable(model).generate, kwargs=options)).start()
-    has_begun.wait(30)
-    model.generate(**tiny_inputs(5), max_new_tokens=3)
-    may_go_on.set()
-    thread.join()
+    sp.enable(model).generate(**tiny_inputs(5), max_new_tokens=3)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(stream).result() == 12
     assert sp.last_stats(model).new_tokens == 3

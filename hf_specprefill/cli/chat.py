@@ -67,10 +67,10 @@ def command(
     speedups = Speedups(drafter, self_draft, cache_size(prefix_cache))
     chat = _Chat(history, read_history(history) if history else [])
     chat.attach(files or [])
+    chat.save()  # so that a file which cannot be written costs no answer
     if system is not None:
         check_unicode("the system prompt", system)
         chat.messages = [{"role": "system", "content": system}, *chat.turns]
-    chat.save()  # so that a file which cannot be written costs no answer
     loaded, tokenizer = load_model(model, dtype, device, quantize=quantize)
     speedups.enable(loaded, tokenizer)
     if seed is not None:
@@ -113,7 +113,7 @@ class _Chat:
         _note("Type /help for commands. Ctrl-C stops an answer, and Ctrl-D leaves.")
         while True:
             try:
-                if (text := _read_message()) in (None, "/exit"):
+                if (text := _read_message()) is None or text.split()[:1] == ["/exit"]:
                     return
                 if text and not self._obey(text, model):
                     self._ask(text, model, answerer)

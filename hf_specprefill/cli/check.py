@@ -28,9 +28,10 @@ def command(
     """
     from ..evaluation.divergence import all_logits, divergence, sample_texts
     from ..evaluation.parity import check, verdict
+    from ..kernels.matrix import has_block_layers
 
     loaded, tokenizer = load_model(model, dtype, device, quantize=quantize)
-    findings = []
+    findings, is_quantised = [], has_block_layers(loaded)
     for finding in check(loaded, tokenizer):
         print(f"{finding.subject:<14}{finding.text}", flush=True)
         findings.append(finding)
@@ -41,5 +42,5 @@ def command(
         if unrounded.config.get_text_config().vocab_size != logits.shape[-1]:
             raise ValueError(f"{original} has another vocabulary than {model}")
         print(f"{'quantising':<14}{divergence(all_logits(unrounded, texts), logits)}")
-    print(f"\n{verdict(findings)}")
+    print(f"\n{verdict(findings, is_quantised=is_quantised)}")
     raise typer.Exit(int(any(finding.failed for finding in findings)))

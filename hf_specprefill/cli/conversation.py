@@ -16,11 +16,13 @@ from transformers import TextStreamer
 
 from .. import hub
 from ..chats import Messages, read_messages, token_ids
+from ..errors import Unsupported
 from ..integration.api import clear_cache
-from ..models.families import max_positions
+from ..models.families import check_model, check_positions, max_positions
 from ..textfiles import read_json, read_text
 
 FORMAT, VERSION = "hf_specprefill.chat", 1
+_CHUNK_TOKENS = 256
 
 
 def read_history(path: Path) -> Messages:
@@ -86,6 +88,11 @@ class Answerer:
     ) -> None:
         self._model, self._tokenizer, self._options, self._load_compressor = model, tokenizer, options, load_compressor
         self._window = max_positions(model)
+        with suppress(Unsupported):  # in which case the chunks might change the answer
+            check_model(model)
+            check_positions(model.config, 1, self._window or 1)
+            if model.device.type == "cpu":  # Ctrl-C cannot interrupt a native call, so each one reads only a chunk
+                self._options = {**options, "prefill_chunk_size": _CHUNK_TOKENS}
         # An answer may take up to half of the window before the conversation has to be cut for it.
         self._room = self._window and max(self._window - options["max_new_tokens"], self._window // 2)
         self._compressor = load_compressor(max_prompt_tokens=self._room) if always_compress else None

@@ -28,6 +28,8 @@ _PROMPTS = ("List the days of the week, twice.", "What is rain?")
 _LIKELY_TOKENS = 10
 # In rounding steps. On real models, the worst of a test's several hundred gaps is off by up to three steps.
 _NEAR_TIE, _LARGEST_ERROR = 2, 4
+# In logits. Where rounding could explain more than this, a fault would pass for it.
+_WIDEST_NEAR_TIE, _WIDEST_ERROR = 0.5, 1.0
 # Rounding in the layers adds up to more than one step of fp32, and does not vanish where the logits are small.
 _FINEST_PRECISION, _SMALLEST_LOGIT = 1e-5, 16.0
 # Every token can be drawn, so that the gap between two tokens says how close the draw was.
@@ -45,6 +47,7 @@ class Difference:
 class Outcome(Enum):
     SAME = auto()
     NEAR_TIE = auto()
+    UNDECIDED = auto()
     MISMATCH = auto()
     FALLBACK = auto()
 
@@ -94,7 +97,7 @@ def check(model: Any, tokenizer: Any) -> Iterator[Finding]:
             yield _compare(subject, model, encode(rows, tokenizer, model), sampled)
 
 
-def verdict(findings: Sequence[Finding]) -> str:
+def verdict(findings: Sequence[Finding], *, is_quantised: bool = False) -> str:
     """What the findings mean to a user, in one sentence."""
     compared = [finding for finding in findings if finding.outcome not in (None, Outcome.FALLBACK)]
     near_ties = [finding for finding in compared if finding.outcome is Outcome.NEAR_TIE]
@@ -102,13 +105,18 @@ def verdict(findings: Sequence[Finding]) -> str:
         return "Do not enable this model: it differs from stock generate by more than rounding, so please report it."
     if not compared:
         return "Enabling this model is harmless but will not speed it up, because its calls run stock generate."
+    if any(finding.outcome is Outcome.UNDECIDED for finding in compared):
+        return "This model's logits are rounded too coarsely to rule out a fault, so check it unquantised in float32."
+    opening = "This model is safe to enable:"
+    if is_quantised:
+        opening = "Quantising changes answers, but the quantised model is safe to enable:"
     if near_ties:
         return (
-            f"This model is safe to enable: {len(near_ties)} of {len(compared)} tests differed from stock generate, "
+            f"{opening} {len(near_ties)} of {len(compared)} tests differed from stock generate, "
             f"but only where two tokens were almost equally likely (a logit gap of at most "
             f"{max(finding.gap for finding in near_ties):.2g})."
         )
-    return f"This model is safe to enable: it gave the same tokens as stock generate in all {len(compared)} tests."
+    return f"{opening} it gave the same tokens as stock generate in all {len(compared)} tests."
 
 
 def _compare(subject: str, model: Any, inputs: dict[str, Tensor], sampled: bool) -> Finding:
@@ -140,6 +148,8 @@ def _compare(subject: str, model: Any, inputs: dict[str, Tensor], sampled: bool)
         detail = f"{cause}; {detail}"
     if not error <= _LARGEST_ERROR * step or (differences and (gap is None or not abs(gap) <= _NEAR_TIE * step)):
         return Finding(subject, f"MISMATCH: {detail}; one rounding step is {step:.2g}", Outcome.MISMATCH)
+    if error > _WIDEST_ERROR or abs(gap or 0) > _WIDEST_NEAR_TIE:
+        return Finding(subject, f"undecided: {detail}; one rounding step is {step:.2g}", Outcome.UNDECIDED)
     if gap is not None:
         return Finding(subject, f"a near-tie: {detail}", Outcome.NEAR_TIE, gap)
     return Finding(subject, f"the same {stats.new_tokens} tokens as stock; {detail}", Outcome.SAME)

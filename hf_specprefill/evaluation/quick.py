@@ -26,12 +26,12 @@ def setups_for(model: Any) -> list[str]:
     if model.device.type != "cpu":
         return setups
     size, room = sum(parameter.nbytes for parameter in model.parameters()), free_bytes(model.device) / 2
-    is_plain = can_quantize(model)
     if self_draft_pays(model):
         setups.append("ours-self")
-    if is_plain and size <= room:  # it starts as a whole copy
+    if can_quantize(model) and size <= room:  # it starts as a whole copy
         setups.append("ours-q4_0")
     # Many CPUs run fp32 faster than 16 bits, and the verdict is against the faster of the two.
+    is_plain = all(type(one) is torch.nn.Parameter and one.is_floating_point() for one in model.parameters())
     if is_plain and model.dtype != torch.float32 and 3 * size <= room:
         setups.insert(1, "stock-fp32")
     return setups

@@ -8,17 +8,17 @@ from typing import Any
 
 _NOTABLE = 1.1  # a smaller ratio may be noise
 _SETTINGS = {
-    "ours-self": "with sp.enable(model, self_draft=True), which gives the same answers and takes 28% more memory",
+    "ours-self": "with sp.enable(model, self_draft=True), which gives the same answers and takes more memory",
     "ours-q4_0": 'after sp.quantize(model, "q4_0"), which saves memory but changes the answers',
 }
 
 
 def verdict(report: dict[str, Any]) -> str:
-    """It is empty unless the report holds both stock generation and ours."""
+    """It is empty unless the report holds both stock generation and ours, with the trees that users get."""
     ours = [run for run in report["runs"] if run["setup"] == "ours"]
     if ours and all(run["fallback"] for run in ours):
         return textwrap.fill(f"No faster: this model runs stock generate, because {ours[0]['fallback']}.", 100)
-    if (speedup := _speedup(report, "ours")) is None:
+    if (speedup := _speedup(report, "ours")) is None or report["settings"]["tree_size"]:
         return ""
     baseline = "stock generate"
     if any(run["setup"] == "stock-fp32" for run in report["runs"]) and report["dtype"] != "float32":
@@ -26,7 +26,7 @@ def verdict(report: dict[str, Any]) -> str:
     n_prompts, longest = sum(len(run["tokens"]) for run in ours), report["settings"]["max_new_tokens"]
     sentences = [
         f"{speedup:.1f} times {'faster than' if speedup >= _NOTABLE else 'as fast as'} {baseline}. That is the speed "
-        f"of the answer after sp.enable(model), on {n_prompts} prompt{'s' * (n_prompts != 1)} with answers of up to "
+        f"at which answers are written, on {n_prompts} prompt{'s' * (n_prompts != 1)} with answers of up to "
         f"{longest} tokens."
     ]
     tried = {name: ratio for name in _SETTINGS if (ratio := _speedup(report, name)) is not None}
@@ -35,7 +35,9 @@ def verdict(report: dict[str, Any]) -> str:
     if tried and not faster:
         sentences.append("None of the other settings that were tried was clearly faster.")
     if not faster.keys() - {"ours-q4_0"}:
-        sentences.append("A trained head may add to it without changing the answers: see hf-specprefill train --help.")
+        sentences.append(
+            "If this model has no head yet, a trained head may add to it: see hf-specprefill train --help."
+        )
     return "\n".join(textwrap.fill(sentence, 100, break_on_hyphens=False) for sentence in sentences)
 
 

@@ -149,7 +149,7 @@ def load_compressor(target: Any = None, **options: Any) -> Compressor:
 def last_stats(model: Any) -> Stats | None:
     """What this thread's latest `generate` call on the model did, or else the model's latest. None before any.
 
-    A later call with a streamer counts as this thread's too, and its result is ready when the streamer ends.
+    A call also counts as that of the thread which has read its `TextIteratorStreamer` to the end.
     """
     attachment = attachment_of(unwrap(model))
     return None if attachment is None else attachment.last_stats()

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import threading
-import time
 import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -36,9 +34,9 @@ class Attachment:
         self.defaults: Defaults | None = None  # None unless the model is enabled
         self.engine, self.prefixes = EngineHolder(in_step=True), PrefixCache(0)
         self.hub_drafters: dict[str | None, Any] = {}  # those that calls through `custom_generate` have loaded
+        self.has_met_hub_entry = False  # if so, a `generate` of someone else's may be a wrapper around ours
         self._warned: set[str] = set()
         self._latest: Stats | None = None
-        self._latest_streamed: tuple[Stats | None, float] = (None, 0.0)  # with the time at which that call began
         self._by_thread = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -73,14 +71,11 @@ class Attachment:
             self._warned.add(reason)
             warnings.warn(f"hf_specprefill {consequence}: {reason}.", stacklevel=2)
 
-    def record(self, stats: Stats, *, is_streamed: bool = False) -> None:
-        now = time.perf_counter()
-        self._latest, self._by_thread.latest = stats, (stats, now)
-        if is_streamed:
-            self._latest_streamed = (stats, now - stats.seconds["total"])
+    def record(self, stats: Stats) -> None:
+        self._latest = self._by_thread.stats = stats
+
+    def remember_in_this_thread(self, stats: Stats) -> None:
+        self._by_thread.stats = stats
 
     def last_stats(self) -> Stats | None:
-        """A streamed call usually runs in a helper thread, for a reader whose own last call is older than it."""
-        own, ended = getattr(self._by_thread, "latest", (self._latest, math.inf))
-        streamed, began = self._latest_streamed
-        return streamed if began > ended else own
+        return getattr(self._by_thread, "stats", self._latest)

@@ -32,6 +32,7 @@ from .compressed import compress_rows, run_stock_compressed
 from .fallback import count_stock_tokens, run_stock
 from .handover import handed_over
 from .media import has_media, media_arguments
+from .streamers import HeldStreamer
 
 if TYPE_CHECKING:
     from ..compression import Compressor
@@ -138,8 +139,10 @@ def check_compressor(compressor: Any) -> None:
 
 
 def _hub_entry(function: Any) -> Any:
-    function = function.func if isinstance(function, functools.partial) else function
-    return function if getattr(function, HUB_ENTRY, False) is True else None
+    """Our entry, if this is nothing more. `functools.wraps` copies the mark, so the mark names its function."""
+    if isinstance(function, functools.partial) and not function.args and function.keywords.keys() <= {"model"}:
+        function = function.func
+    return function if function is not None and getattr(function, HUB_ENTRY, None) is function else None
 
 
 def route(model: Any, attachment: Attachment, *args: Any, **kwargs: Any) -> Any:
@@ -147,7 +150,7 @@ def route(model: Any, attachment: Attachment, *args: Any, **kwargs: Any) -> Any:
     repository, replaced = kwargs.get("custom_generate"), attachment.replaced.get("generate")
     entry = _hub_entry(replaced)
     foreign = None if entry else replaced
-    if repository is not None:
+    if repository is not None and foreign is None:
         trusted = isinstance(repository, str) and kwargs.get("trust_remote_code") is True
         if entry := trusted and _hub_entry(model.load_custom_generate(repository, trust_remote_code=True)):
             del kwargs["custom_generate"], kwargs["trust_remote_code"]
@@ -167,13 +170,16 @@ def _hand_over(model: Any, attachment: Attachment, other: Any, args: tuple[Any, 
     ours = {name: kwargs[name] for name in _OUR_ARGUMENTS if name in kwargs}
     kwargs.pop("tree_size", None)  # it needs a drafter, which our entry would bring if the call came back to it
     call = _read_arguments(model, attachment, kwargs)
-    if call.compressor is not None:
-        raise ValueError("a prompt compressor cannot be combined with a custom generate")
+    refusal = "a prompt compressor cannot be combined with a custom generate"
+    if call.compressor is not None and not attachment.has_met_hub_entry:
+        raise ValueError(refusal)
     with handed_over(attachment, ours) as handover:
         try:
             with call.stats.timing("total"):
                 output = other(*args, **kwargs)
             if not handover.came_back:
+                if call.compressor is not None:
+                    raise ValueError(refusal)
                 _count_stock_tokens(call, args, kwargs, output)
             return output
         finally:
@@ -188,7 +194,7 @@ def _generate_here(model: Any, attachment: Attachment, args: tuple[Any, ...], kw
     if call.compressor is not None and kwargs.get("cache_implementation") == "paged":
         raise ValueError("a prompt compressor cannot be combined with a paged cache")
     if (streamer := kwargs.get("streamer")) is not None:
-        kwargs["streamer"] = _WithoutEnd(streamer)
+        kwargs["streamer"] = HeldStreamer(streamer)
     try:
         with call.stats.timing("total"):
             if call.declined and call.compressor is None:
@@ -202,22 +208,9 @@ def _generate_here(model: Any, attachment: Attachment, args: tuple[Any, ...], kw
                 _count_stock_tokens(call, args, kwargs, output)
             return output
     finally:
-        attachment.record(call.stats, is_streamed=streamer is not None)
-        if streamer is not None and kwargs["streamer"].has_ended:
-            streamer.end()
-
-
-class _WithoutEnd:
-    """A streamer whose end is held back, so that whoever reads from it finds the call's statistics complete."""
-
-    def __init__(self, streamer: Any) -> None:
-        self._streamer, self.has_ended = streamer, False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._streamer, name)
-
-    def end(self) -> None:
-        self.has_ended = True
+        attachment.record(call.stats)
+        if streamer is not None:
+            kwargs["streamer"].release(functools.partial(attachment.remember_in_this_thread, call.stats))
 
 
 def _count_stock_tokens(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:

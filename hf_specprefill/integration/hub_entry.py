@@ -15,6 +15,7 @@ def generate(model: Any, *args: Any, drafter: str | None = None, **kwargs: Any) 
     """Draft in this call. `drafter` names a saved one to merge with the default. The model's defaults do not change."""
     attachment = install(model := unwrap(model))
     kwargs = {name: value for name, value in kwargs.items() if value is not None or name not in call.STOCK_ARGUMENTS}
+    attachment.has_met_hub_entry = True
     kwargs = take_back(attachment) | kwargs
     if "assistant_model" in kwargs and drafter is not None:
         raise ValueError("give drafter or assistant_model, not both")
@@ -26,4 +27,4 @@ def generate(model: Any, *args: Any, drafter: str | None = None, **kwargs: Any) 
     return call.generate(model, attachment, None, *args, **kwargs)
 
 
-vars(generate)[call.HUB_ENTRY] = True
+vars(generate)[call.HUB_ENTRY] = generate

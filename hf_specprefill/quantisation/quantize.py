@@ -67,13 +67,15 @@ def quantize(model: Any, format: str = "q4_0") -> Any:
 
 
 def can_quantize(model: Any) -> bool:
-    """Whether `quantize` would take this model."""
+    """Whether `quantize` would take this model, and round most of its weights."""
     try:
         check_family(model)
-        _layers_by_weight(model)
+        groups = _layers_by_weight(model)
     except ValueError:
         return False
-    return isinstance(cpu_backend(), NativeBackend)
+    names = {names[0] for names in groups}  # of layers, or of the parameters of experts
+    rounded = sum(one.numel() for name, one in model.named_parameters() if name.removesuffix(".weight") in names)
+    return isinstance(cpu_backend(), NativeBackend) and 2 * rounded > model.num_parameters()
 
 
 def check_format(name: Any) -> None:

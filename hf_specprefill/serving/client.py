@@ -6,14 +6,15 @@ import copy
 import math
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from transformers.cli.serving.model_manager import EngineClient
 from transformers.cli.serving.utils import GenerationState, get_response_template, prompt_length
 
 from ..compression.options import MAX_CHARACTERS
-from .model_process import Finished, Loader
-from .tool_calls import tagged_call_template
+from .model_process import Finished, Loader, tokenizer_in
+from .tool_calls import parse_what_is_whole, tagged_call_template
 
 _CHARACTERS_PER_TOKEN = 32  # ordinary text has about four
 
@@ -34,18 +35,18 @@ class Client(EngineClient):
     def __init__(self, model_id: str, loader: Loader, state: GenerationState, *, compresses: bool) -> None:
         super().__init__(model_id, loader, state)
         self.compresses, self.context_window = compresses, state.context_length(self.model_config)
-        if get_response_template(self.processor, self.model_config) is None:
-            template = tagged_call_template(
-                getattr(self.processor, "tokenizer", self.processor), self.generation_config
-            )
-            if template is not None:
-                self._tool_processor = copy.deepcopy(self.processor)
-                getattr(self._tool_processor, "tokenizer", self._tool_processor).response_template = template
+        if get_response_template(self.processor, self.model_config) is None and (
+            template := tagged_call_template(tokenizer_in(self.processor), self.generation_config)
+        ):
+            self._tool_processor = copy.deepcopy(self.processor)
+            tokenizer_in(self._tool_processor).response_template = template
+        for tokenizer in map(tokenizer_in, (self._processor, self._tool_processor)):
+            tokenizer.parse_response = partial(parse_what_is_whole, tokenizer)
 
     @property
     def max_characters(self) -> float:
         """The limit on a request, so that a text far beyond the context window is not even tokenized."""
-        if hasattr(self._processor, "tokenizer"):  # the request may hold images or audio
+        if tokenizer_in(self._processor) is not self._processor:  # the request may hold images or audio
             return math.inf
         if self.compresses or self.context_window is None:
             return MAX_CHARACTERS

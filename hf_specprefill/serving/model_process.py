@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
 from transformers import AutoConfig, AutoProcessor
 from transformers.cli.serving import model_manager
 from transformers.cli.serving.utils import GenerateRunner
@@ -25,6 +27,10 @@ class Finished:
 
     result: Any
     reused_tokens: int
+
+
+def tokenizer_in(processor: Any) -> Any:
+    return getattr(processor, "tokenizer", processor)
 
 
 class Loader(model_manager.ModelLoader):
@@ -46,8 +52,10 @@ class Loader(model_manager.ModelLoader):
     def load_model_and_processor(self, model_id: str, on_progress: Any = None) -> tuple[Any, Any]:
         # transformers makes the runner right after this call, by this name. The process holds nothing else.
         model_manager.GenerateRunner = partial(Runner, private=self._private)
+        tqdm.set_lock(threading.RLock())  # its own is a semaphore, which would be reported as leaked at the end
         try:
-            return self._load_enabled(), self.load_processor(model_id)
+            # The runner passes this on as `generate`'s tokenizer, where a multimodal processor would not do.
+            return self._load_enabled(), tokenizer_in(self.load_processor(model_id))
         except (ValueError, OSError, ImportError):
             model_manager.logger.disabled = True  # the command prints such an error in one line, without a traceback
             raise

@@ -12,12 +12,9 @@ from starlette.middleware import Middleware
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from transformers.cli.serving.model_manager import ModelManager
 from transformers.cli.serving.server import build_server
-from transformers.cli.serving.systemone import SystemOneHandler
-from transformers.cli.serving.transcription import TranscriptionHandler
 from transformers.cli.serving.utils import (
     GenerationState,
     canonical_model_id,
-    freeze_garbage_collector,
     set_serve_log_level,
 )
 
@@ -26,6 +23,7 @@ from .handlers import Chats, Completions, Responses
 from .model_process import Loader
 
 MAX_REQUEST_BYTES = 64 << 20
+_NOT_FOR_TEXT_MODELS = ("/v1/audio/transcriptions", "/v1/systemone")
 
 
 class OneModel(ModelManager):
@@ -47,6 +45,14 @@ class OneModel(ModelManager):
             raise ValueError(message if kind.isidentifier() and message else str(error)) from None
 
 
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """An answer may take minutes, so it is not waited for. Hanging up cancels it as if its client had left."""
+        for connection in list(self.server_state.connections):
+            connection.transport.close()
+        await super().shutdown(sockets)
+
+
 def listen(host: str, port: int) -> socket.socket:
     """A listening socket. It is opened before the model loads, so that a port that is taken costs no time."""
     try:
@@ -66,18 +72,18 @@ def serve(manager: OneModel, listener: socket.socket, *, cors: bool) -> None:
         Chats(**shared),
         completion_handler=Completions(**shared),
         response_handler=Responses(**shared),
-        transcription_handler=TranscriptionHandler(manager),
-        systemone_handler=SystemOneHandler(**shared),
+        transcription_handler=None,
+        systemone_handler=None,
         enable_cors=cors,
     )
+    app.router.routes = [route for route in app.router.routes if route.path not in _NOT_FOR_TEXT_MODELS]
     # It has to be the innermost. transformers reads the body in a task of its own, where the refusal would be lost.
     app.user_middleware.append(Middleware(RequestBodyLimitMiddleware, max_body_size=MAX_REQUEST_BYTES))
 
     async def stop_without_a_model() -> None:
         server.should_exit |= manager.is_dead
 
-    server = uvicorn.Server(uvicorn.Config(app, callback_notify=stop_without_a_model, timeout_notify=1))
-    freeze_garbage_collector()
+    server = _Server(uvicorn.Config(app, callback_notify=stop_without_a_model, timeout_notify=1))
     server.run([listener])
     if manager.is_dead:
         raise OSError(manager.client.fatal_error)
