@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import warnings
@@ -127,7 +128,11 @@ case "$*" in
   setup.py*)
     echo build $HF_SPECPREFILL_BUILD >>"$CALLS"
     for module in ${COMPILES-$HF_SPECPREFILL_BUILD}; do touch hf_specprefill/_$module.abi3.so; done ;;
-  *) echo "$@" >>"$CALLS"; echo "noise from pip"; exit ${PIP_STATUS:-0} ;;
+  *)
+    echo "$@" >>"$CALLS"
+    echo "noise from pip"
+    [ -z "$CTRL_C" ] || { trap 'exit 1' INT; kill -INT 0; }
+    exit ${PIP_STATUS:-0} ;;
 esac
 """
 
@@ -148,7 +153,15 @@ def clone(tmp_path):
     def run(*arguments, **variables):
         calls.write_text("")
         environment = {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}", "CALLS": str(calls), **variables}
-        result = subprocess.run(["./run", *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True)
+        result = subprocess.run(
+            ["./run", *arguments],
+            cwd=tmp_path,
+            env=environment,
+            capture_output=True,
+            text=True,
+            start_new_session=True,  # as in a terminal of its own, where Ctrl-C reaches nothing else
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
         return result, calls.read_text().replace(str(tmp_path), "ROOT")
 
     return run
@@ -189,6 +202,13 @@ def test_run_shows_the_log_of_a_failed_install_and_tries_again(clone):
     result, _ = clone("generate", PIP_STATUS="1")
     assert (result.returncode, result.stdout) == (1, "") and "noise from pip" in result.stderr
     assert "--editable" in clone("generate")[1]
+
+
+@on_linux
+def test_ctrl_c_stops_the_install_without_a_second_try_or_a_log(clone):
+    result, calls = clone("generate", CTRL_C="1")
+    assert (result.returncode, result.stdout, calls.count("pip install")) == (130, "", 1)
+    assert "noise" not in result.stderr
 
 
 @on_linux
