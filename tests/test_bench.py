@@ -72,11 +72,18 @@ def test_bench(run, model_folder, tmp_path):
 
 def test_bench_alone_leads_with_a_verdict(run, roundable_folder, prompts, monkeypatch):
     monkeypatch.setattr(quick, "self_draft_pays", lambda model: True)
+    monkeypatch.setattr(quick, "_CLEARLY", math.inf)
     output = run("bench", roundable_folder, *prompts[:2], "--dtype", "bfloat16").out
     assert re.match(r"\d+\.\d times (faster than|as fast as) stock generate", output)
     assert re.search(r"Decode, tokens/s \| stock +\| stock-fp32 \| ours +\| ours-self \| ours-q4_0", output)
     assert "on 2 prompts" in " ".join(output.split())
     assert "cpu-" in output and "fell back" not in output
+
+
+def test_fp32_is_left_out_where_it_is_clearly_the_slower_stock(run, model_folder, prompts, monkeypatch):
+    monkeypatch.setattr(quick.QuickBenchmark, "_seconds_per_token", lambda self, name: 1 + (name == "stock-fp32"))
+    output = run("bench", model_folder, *prompts[:2], "--dtype", "bfloat16").out
+    assert "| stock " in output and "stock-fp32" not in output
 
 
 def test_only_a_model_that_can_be_rounded_is_timed_in_q4_0():

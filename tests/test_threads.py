@@ -41,6 +41,17 @@ def test_busy_cores_are_left_alone_until_they_are_free_again(machine):
     assert [machine(*load) for load in loads] == [4, 4, 4, 3, 3, 2, 1, 4]
 
 
+@pytest.mark.parametrize(("own", "expected"), [(0.5, 2), (60, 1)], ids=["while we waited", "during a long pass"])
+def test_a_load_counts_only_if_we_were_working(monkeypatch, own, expected):
+    usages = iter([Usage(0, 0, [0, 0]), Usage(60, own, [60, 60])])
+    monkeypatch.setattr(threads, "_INTERVAL", 0)
+    monkeypatch.setattr(threads, "quota", lambda: 2)
+    monkeypatch.setattr(threads, "_usable_cores", lambda *_: {0, 1})
+    monkeypatch.setattr(Usage, "now", lambda: next(usages))
+    load = threads._Load()
+    assert [load.limit(2), load.limit(2)] == [2, expected]
+
+
 def test_a_load_on_cores_that_we_cannot_use_does_not_count():
     before, after = Usage(0, 0, [0, 0, 0, 0]), Usage(1, 2, [1, 1, 1, 1])
     assert free_cores(before, after, {0, 1}) == 2

@@ -12,12 +12,14 @@ import torch
 from ..engine.memory import free_bytes
 from ..integration.self_draft import self_draft_pays
 from ..quantisation.quantize import can_quantize
+from .setups import STOCK
 from .speed import Benchmark, Run, Settings
 from .workloads import Prompt
 
 _PROBE_TOKENS = 4
 _FEWEST_TOKENS = 24  # in a shorter answer, drafters hardly get going
 _WANTED_PROMPTS = 6
+_CLEARLY = 1.25
 
 
 def setups_for(model: Any) -> list[str]:
@@ -46,7 +48,12 @@ class QuickBenchmark(Benchmark):
         deadline = time.monotonic() + seconds
         self.expect([[prompt] for prompt in prompts])
         share = seconds / min(len(prompts), _WANTED_PROMPTS)
-        affordable = int(share / 2 / self._seconds_per_token())  # the other half is for reading the prompt
+        seconds_of = {name: self._seconds_per_token(name) for name in self._setups if name in STOCK}
+        if seconds_of.get("stock-fp32", 0) > _CLEARLY * seconds_of["stock"]:  # it would only use up the time
+            self._setups.remove("stock-fp32")
+            del seconds_of["stock-fp32"]
+        # Our set-ups together are taken to need half of stock's time, and half of the share is for reading the prompt.
+        affordable = int(share / 2 / (sum(seconds_of.values()) + seconds_of["stock"] / 2))
         most = min(self.settings.max_new_tokens, max(_FEWEST_TOKENS, affordable))
         self.settings = replace(self.settings, max_new_tokens=most)
         runs: list[Run] = []
@@ -58,13 +65,13 @@ class QuickBenchmark(Benchmark):
             n_measured += 1
             yield new
 
-    def _seconds_per_token(self) -> float:
-        """What one more token costs in all set-ups together. Ours are taken to add up to half of stock's time."""
+    def _seconds_per_token(self, setup: str) -> float:
+        model = self._models[setup]
         inputs = self._encode([Prompt("", [{"role": "user", "content": "Hello"}])])
         inputs = {name: tensor[:, -1:] for name, tensor in inputs.items()}
         start = time.monotonic()
-        type(self.model).generate(self.model, **inputs, max_new_tokens=_PROBE_TOKENS, min_new_tokens=_PROBE_TOKENS)
-        return (time.monotonic() - start) / _PROBE_TOKENS * (1.5 + ("stock-fp32" in self._setups))
+        type(model).generate(model, **inputs, max_new_tokens=_PROBE_TOKENS, min_new_tokens=_PROBE_TOKENS)
+        return (time.monotonic() - start) / _PROBE_TOKENS
 
     def _expected_seconds(self, prompt: Prompt, runs: Sequence[Run], n_measured: int) -> float:
         n_read = sum(run.prompt_tokens for run in runs) / len(self._setups)

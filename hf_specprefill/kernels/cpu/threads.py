@@ -21,6 +21,7 @@ import torch
 
 _INTERVAL = 0.2  # seconds between two looks at the load, which the system counts in hundredths of a second
 _TOLERATED_LOAD = 0.35  # of one core; below this, a thread still gains more than its stalls cost
+_PAUSE = 1.0  # seconds
 _CGROUP = Path("/sys/fs/cgroup")
 # A container's time in each period and the length of a period, in version 2 and in version 1 of Linux's control groups.
 _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
@@ -71,9 +72,15 @@ class _Load:
             before, self._due, self._limit = self._usage, now + _INTERVAL, quota()
             with suppress(OSError):  # some sandboxes hide the load
                 after = self._usage = Usage.now()
-                if before is not None and after.clock > before.clock and after.busy:
+                if before is not None and after.clock > before.clock and after.busy and not _paused(before, after):
                     self._limit = min(self._limit, free_cores(before, after, _usable_cores(wanted, len(after.busy))))
         return self._limit
+
+
+def _paused(before: Usage, after: Usage) -> bool:
+    """Whether we mostly waited, as for an agent's tool. What others did meanwhile says nothing of the coming prefill."""
+    elapsed = after.clock - before.clock
+    return elapsed > _PAUSE and after.own - before.own < elapsed / 2
 
 
 def _usable_cores(wanted: int, n_cores: int) -> Collection[int]:
