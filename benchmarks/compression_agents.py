@@ -1,7 +1,4 @@
-"""Replays an agent's recorded episodes, and counts the tool calls that compression would have left without a value.
-
-It uses the public interface alone, so it also measures an earlier release that is first on PYTHONPATH.
-"""
+"""Replays an agent's recorded episodes, and counts the tool calls that compression would have left without a value."""
 
 import json
 import re

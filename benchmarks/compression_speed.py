@@ -1,20 +1,16 @@
 """The timings in docs/compression-results.md. Run one command at a time on an otherwise idle machine."""
 
-import copy
-import functools
 import gzip
 import json
 import multiprocessing
 import random
 import resource
 import statistics
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
 import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -45,36 +41,9 @@ def timed(function, *arguments, **options):
     return time.perf_counter() - start
 
 
-def opening_of(book: Path, tokenizer: Any, tokens: int, skipped: int = 0) -> str:
+def opening_of(book: Path, tokenizer: Any, tokens: int) -> str:
     ids = tokenizer.encode(gzip.decompress(book.read_bytes()).decode(), verbose=False)
-    return tokenizer.decode(ids[skipped : skipped + tokens])
-
-
-@functools.cache
-def _default_compressor() -> Any:
-    return sp.load_compressor(keep=0.1)
-
-
-def _time_compress(text: str, question: str) -> float:
-    _default_compressor().reset()
-    return timed(_default_compressor().compress, text, question)
-
-
-@app.command()
-def scoring(book: Path, baseline: Path, tokens: int = 2500) -> None:
-    """compress() on stretches of a gzipped book, in turn with the release that is checked out at BASELINE."""
-    tokenizer = AutoTokenizer.from_pretrained(SMALL)
-    sys.path.insert(0, str(baseline))  # for the worker, which imports the package anew
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-        worker.submit(_time_compress, opening_of(book, tokenizer, 300), "Who?").result()
-        _time_compress(opening_of(book, tokenizer, 300), "Who?")
-        times = []
-        for number, question in enumerate(QUESTIONS):
-            text = opening_of(book, tokenizer, tokens, number * 500)
-            times.append((worker.submit(_time_compress, text, question).result(), _time_compress(text, question)))
-            print(f"{times[-1][0]:.2f} s, now {times[-1][1]:.2f} s: {question}", flush=True)
-    before, now = map(statistics.mean, zip(*times, strict=True))
-    print(f"mean {before:.2f} s, now {now:.2f} s: {before / now:.1f}x")
+    return tokenizer.decode(ids[:tokens])
 
 
 @app.command()
@@ -106,7 +75,7 @@ def first_token(book: Path, model: str = LARGE, tokens: int = 4000, keep: float 
 
 @app.command()
 def questions(squad: Path, model: str = SMALL, tokens: int = 2500, keep: float = 0.1):
-    """Ten questions on one SQuAD article (gzipped JSON Lines of title, text, qas), against stock prefix caching."""
+    """Ten questions on one SQuAD article (gzipped JSON Lines of title, text, qas), against prefix reuse."""
     tokenizer = AutoTokenizer.from_pretrained(model)
     with gzip.open(squad, "rt") as lines:
         paragraphs = []
@@ -114,24 +83,18 @@ def questions(squad: Path, model: str = SMALL, tokens: int = 2500, keep: float =
             paragraphs.append(json.loads(next(lines)))
     asked = random.Random(0).sample([pair["question"] for row in paragraphs for pair in row["qas"]], 10)
     prompts = [chat(tokenizer, f"{document}\n\nQuestion: {question}") for question in asked]
-    columns = zip(*(prompt.input_ids[0].tolist() for prompt in prompts), strict=False)
-    shared = next(place for place, column in enumerate(columns) if len(set(column)) > 1)
-    ours, stock = (AutoModelForCausalLM.from_pretrained(model, dtype=dtype) for dtype in ("auto", "float32"))
-    compressor = sp.load_compressor(ours, keep=keep)
-    start = time.perf_counter()
-    with torch.no_grad():
-        output = stock(prompts[0].input_ids[:, :shared], use_cache=True, logits_to_keep=1)
-    prefill = time.perf_counter() - start
-    name, cache = next((name, value) for name, value in output.items() if name != "logits")
-    fast, slow = [], []
+    whole, shortened = (sp.enable(AutoModelForCausalLM.from_pretrained(model)) for _ in range(2))
+    compressor = sp.load_compressor(shortened, keep=keep)
+    for warmed in (whole, shortened):
+        warmed.generate(**chat(tokenizer, "Hello."), max_new_tokens=1)
+    compressed, reused = [], []
     for inputs in prompts:
-        fast.append(timed(ours.generate, **inputs, max_new_tokens=1, prompt_compressor=compressor))
-        slow.append(timed(stock.generate, **inputs, max_new_tokens=1, **{name: copy.deepcopy(cache)}))
-    slow[0] += prefill
-    for label, times in (("compressed", fast), ("stock fp32, prefix cached", slow)):
+        compressed.append(timed(shortened.generate, **inputs, max_new_tokens=1, prompt_compressor=compressor))
+        reused.append(timed(whole.generate, **inputs, max_new_tokens=1))
+    for label, times in (("compressed", compressed), ("prefix reuse", reused)):
         later = statistics.median(times[1:])
         print(f"{label}: first {times[0]:.1f} s, later {later:.2f} s each, all ten {sum(times):.1f} s")
-    print(f"the document has {shared} tokens, and the scorer read {compressor.scorer.tokens_read} in all")
+    print(f"the last question reused {sp.last_stats(whole).reused_tokens} tokens")
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Draw the README's picture, with a panel for each run of `hf-specprefill bench --json`. It needs matplotlib.
+"""Draw the README's picture, with a panel for each run of `hf-specprefill bench compare`. It needs matplotlib.
 
 python benchmarks/plot_speed.py large.json docs/speed.svg
 """

@@ -31,7 +31,7 @@ _INTRODUCTION = """\
 config of each causal model type and of some multimodal ones, gives the model random weights, and compares a padded
 batch with stock generation in fp32. {n_accelerated} types are accelerated. The others give stock's tokens through a
 fallback. Other settings can lead a model to another path, which `hf-specprefill check MODEL` shows.
-[Compatibility](compatibility.md#families) says which families have met real weights.
+[Compatibility](compatibility.md#families) says which families have been tried with real weights.
 """
 
 

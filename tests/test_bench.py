@@ -84,6 +84,8 @@ def test_fp32_is_left_out_where_it_is_clearly_the_slower_stock(run, model_folder
     monkeypatch.setattr(quick.QuickBenchmark, "_seconds_per_token", lambda self, name: 1 + (name == "stock-fp32"))
     output = run("bench", model_folder, *prompts[:2], "--dtype", "bfloat16").out
     assert "| stock " in output and "stock-fp32" not in output
+    monkeypatch.setattr(quick, "_SHORT_PROMPT", 10)
+    assert "stock-fp32" in run("bench", model_folder, *prompts[:2], "--dtype", "bfloat16").out
 
 
 def test_only_a_model_that_can_be_rounded_is_timed_in_q4_0():

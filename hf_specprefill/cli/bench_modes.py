@@ -94,7 +94,7 @@ def compare(
     device: Device = None,
     quantize: Quantize = None,
 ) -> None:
-    """Time any set-ups on every prompt, and compare their tokens.
+    """Time any set-ups on the same prompts, and compare their tokens.
 
     The set-ups take turns on each prompt. By default they are stock generate, its prompt lookup, llama.cpp if it is
     installed, our kernels alone, and ours with drafting.

@@ -19,7 +19,7 @@ from .workloads import Prompt
 _PROBE_TOKENS = 4
 _FEWEST_TOKENS = 24  # in a shorter answer, drafters hardly get going
 _WANTED_PROMPTS = 6
-_CLEARLY = 1.25
+_CLEARLY, _SHORT_PROMPT = 1.25, 256
 
 
 def setups_for(model: Any) -> list[str]:
@@ -49,7 +49,9 @@ class QuickBenchmark(Benchmark):
         self.expect([[prompt] for prompt in prompts])
         share = seconds / min(len(prompts), _WANTED_PROMPTS)
         seconds_of = {name: self._seconds_per_token(name) for name in self._setups if name in STOCK}
-        if seconds_of.get("stock-fp32", 0) > _CLEARLY * seconds_of["stock"]:  # it would only use up the time
+        # Where fp32 is the slower stock, it would only use up the time. After a long prompt it can be the faster again.
+        is_short = all(self._encode([prompt])["input_ids"].shape[1] <= _SHORT_PROMPT for prompt in prompts)
+        if is_short and seconds_of.get("stock-fp32", 0) > _CLEARLY * seconds_of["stock"]:
             self._setups.remove("stock-fp32")
             del seconds_of["stock-fp32"]
         # Our set-ups together are taken to need half of stock's time, and half of the share is for reading the prompt.

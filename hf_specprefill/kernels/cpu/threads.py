@@ -78,7 +78,7 @@ class _Load:
 
 
 def _paused(before: Usage, after: Usage) -> bool:
-    """Whether we mostly waited, as for an agent's tool. What others did meanwhile says nothing of the coming prefill."""
+    """Whether we mostly waited, as for an agent's tool. What others did meanwhile says nothing of what comes next."""
     elapsed = after.clock - before.clock
     return elapsed > _PAUSE and after.own - before.own < elapsed / 2
 
