@@ -88,6 +88,17 @@ def test_fp32_is_left_out_where_it_is_clearly_the_slower_stock(run, model_folder
     assert "stock-fp32" in run("bench", model_folder, *prompts[:2], "--dtype", "bfloat16").out
 
 
+def test_the_converted_copies_leave_the_model_as_it_was(tokenizer):
+    model = tiny_model(
+        hidden_size=64, intermediate_size=96, head_dim=16, dtype=torch.bfloat16, tie_word_embeddings=True
+    )
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    benchmark = Benchmark(model, tokenizer, ["stock", "stock-fp32", "ours-q4_0"], Settings())
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    wide = benchmark._models["stock-fp32"]
+    assert (wide.dtype, wide.lm_head.weight is wide.model.embed_tokens.weight) == (torch.float32, True)
+
+
 def test_only_a_model_that_can_be_rounded_is_timed_in_q4_0():
     assert "ours-q4_0" in quick.setups_for(tiny_model("mixtral", hidden_size=64, intermediate_size=96, head_dim=16))
     assert quick.setups_for(tiny_model("gpt2", hidden_size=64)) == ["stock", "ours"]

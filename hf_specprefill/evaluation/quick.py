@@ -30,7 +30,7 @@ def setups_for(model: Any) -> list[str]:
     size, room = sum(parameter.nbytes for parameter in model.parameters()), free_bytes(model.device) / 2
     if self_draft_pays(model):
         setups.append("ours-self")
-    if can_quantize(model) and size <= room:  # it starts as a whole copy
+    if can_quantize(model) and size / 2 <= room:
         setups.append("ours-q4_0")
     # Many CPUs run fp32 faster than 16 bits, and the verdict is against the faster of the two.
     is_plain = all(type(one) is torch.nn.Parameter and one.is_floating_point() for one in model.parameters())

@@ -68,6 +68,12 @@ class Clock:
         pass
 
 
+def _copy_to_convert(model: Any) -> Any:
+    """A copy whose parameters share the model's memory until a conversion replaces them, which saves many seconds."""
+    plain = [parameter for parameter in model.parameters() if type(parameter) is torch.nn.Parameter]
+    return copy.deepcopy(model, {id(one): torch.nn.Parameter(one.data, one.requires_grad) for one in plain})
+
+
 class Benchmark:
     """`assistant` is the small model of the set-up of that name, and `compressor` that of `compressed`."""
 
@@ -94,13 +100,13 @@ class Benchmark:
         self._setups = [name for name in setups if narrow or name != "stock-fp32" or "stock" not in setups]
         # A CPU runs several tokens at once faster in fp32, so stock's own drafting gets that.
         self._in_fp32 = {"stock-fp32", *_STOCK_DRAFTING} if model.device.type == "cpu" else {"stock-fp32"}
-        self._wide = copy.deepcopy(model).float() if narrow and self._in_fp32 & set(setups) else model
+        self._wide = _copy_to_convert(model).float() if narrow and self._in_fp32 & set(setups) else model
         self._assistant = assistant
         if not set(setups) <= set(STOCK) or settings.share_prefill:
             enable(model, None, prefix_cache=0)  # every set-up has to read the prompt
         self._models = dict.fromkeys(setups, model) | dict.fromkeys(self._in_fp32, self._wide)
         if "ours-q4_0" in setups:
-            self._models["ours-q4_0"] = quantize(copy.deepcopy(model), "q4_0")
+            self._models["ours-q4_0"] = quantize(_copy_to_convert(model), "q4_0")
         sources = [drafter] if isinstance(drafter, str) else drafter or []
         drafting = [name for name in setups if name not in (*STOCK, *PEERS, "kernels")]
         self._drafters = {name: make_drafter(name, self._models[name], tokenizer, sources) for name in drafting}
