@@ -9,12 +9,11 @@ if not torch.cuda.is_available():
 from hub_server import local_hub
 from huggingface_hub import hf_api
 from hypothesis import HealthCheck, settings
-from parity import snapshot
+from parity import simulate_pass_times, snapshot
 from tiny import SMALL_MODEL, tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, dynamic_module_utils
 
 from hf_specprefill.cli.main import main
-from hf_specprefill.drafters.costs import CostCurve
 from hf_specprefill.integration import install
 
 settings.register_profile(
@@ -31,11 +30,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def steady_clock(monkeypatch):
-    """The planner sees simulated pass times, so that what gets drafted does not depend on the machine's load."""
-    record = CostCurve.record
-    monkeypatch.setattr(CostCurve, "record", lambda self, tokens, seconds: record(self, tokens, 1 + 0.05 * tokens))
-    monkeypatch.setattr(CostCurve, "share_of", lambda self, other: 0.1)
-    monkeypatch.setattr("hf_specprefill.decoding.ledger._NEGLIGIBLE", float("inf"))
+    simulate_pass_times(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

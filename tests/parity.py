@@ -7,6 +7,15 @@ import weakref
 import torch
 
 import hf_specprefill as sp
+from hf_specprefill.drafters.costs import CostCurve
+
+
+def simulate_pass_times(monkeypatch):
+    """The planner sees simulated pass times, so that what gets drafted does not depend on the machine's load."""
+    record = CostCurve.record
+    monkeypatch.setattr(CostCurve, "record", lambda self, tokens, seconds: record(self, tokens, 1 + 0.05 * tokens))
+    monkeypatch.setattr(CostCurve, "share_of", lambda self, other: 0.1)
+    monkeypatch.setattr("hf_specprefill.decoding.ledger._NEGLIGIBLE", float("inf"))
 
 
 def stock(model, seed=0, **options):

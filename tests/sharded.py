@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 from devices import on
-from parity import Scripted, ours, stock
+from parity import Scripted, ours, simulate_pass_times, stock
 from tiny import tiny_inputs
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
@@ -17,6 +17,7 @@ import hf_specprefill as sp
 from hf_specprefill.drafters import Needs
 
 warnings.filterwarnings("error", "hf_specprefill")
+simulate_pass_times(pytest.MonkeyPatch())
 folder = Path(sys.argv[1])
 whole = AutoModelForCausalLM.from_pretrained(folder)
 model = AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
