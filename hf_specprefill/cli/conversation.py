@@ -20,6 +20,7 @@ from ..errors import Unsupported
 from ..integration.api import clear_cache
 from ..models.families import check_model, check_positions, max_positions
 from ..textfiles import read_json, read_text
+from .speedups import room_for_prompt
 
 FORMAT, VERSION = "hf_specprefill.chat", 1
 _CHUNK_TOKENS = 256
@@ -93,8 +94,7 @@ class Answerer:
             check_positions(model.config, 1, self._window or 1)
             if model.device.type == "cpu":  # Ctrl-C cannot interrupt a native call, so each one reads only a chunk
                 self._options = {**options, "prefill_chunk_size": _CHUNK_TOKENS}
-        # An answer may take up to half of the window before the conversation has to be cut for it.
-        self._room = self._window and max(self._window - options["max_new_tokens"], self._window // 2)
+        self._room = self._window and room_for_prompt(self._window, options["max_new_tokens"])
         self._compressor = load_compressor(max_prompt_tokens=self._room) if always_compress else None
 
     def answer(self, messages: Messages) -> tuple[str, bool]:

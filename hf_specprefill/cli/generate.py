@@ -10,7 +10,7 @@ import typer
 from .colours import coloured
 from .inputs import Scorer, list_files, read_documents
 from .models import Device, Dtype, MaxNewTokens, Model, Quantize, Seed, Temperature, load_model
-from .speedups import DrafterSource, SelfDraft, Speedups
+from .speedups import DrafterSource, SelfDraft, Speedups, room_for_prompt
 
 _SELF_DRAFT_TOKENS = 1000  # a shorter answer hardly makes up for the time in which the copy is made
 
@@ -121,7 +121,7 @@ def _limit(
             f"Compressing the prompt of {tokens:,} tokens, as asked. The model will not see all of it.", err=True
         )
         return {"keep": keep, "budget": budget}
-    if context_window is None or tokens <= (room := max(context_window - new_tokens, context_window // 2)):
+    if context_window is None or tokens <= (room := room_for_prompt(context_window, new_tokens)):
         return {}
     typer.echo(
         f"The prompt has {tokens:,} tokens, and only {room:,} fit in the model's window beside the answer. "

@@ -80,10 +80,12 @@ def command(
         serve(manager, listener, cors=enable_cors)
 
 
-def _load_enabled(load: Callable[[], tuple[Any, Any]], speedups: Speedups, compression: dict[str, Any] | None) -> Any:
+def _load_enabled(
+    load: Callable[[], tuple[Any, Any]], speedups: Speedups, compression: dict[str, Any] | None
+) -> tuple[Any, Any]:
     """It runs in the model's process."""
     from ..integration.api import load_compressor
 
     model, tokenizer = load()
     compressor = None if compression is None else load_compressor(model, tokenizer=tokenizer, **compression)
-    return speedups.enable(model, tokenizer, compressor)
+    return speedups.enable(model, tokenizer, compressor), tokenizer

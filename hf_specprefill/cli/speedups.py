@@ -48,6 +48,11 @@ class Speedups:
         return enable(model, drafter, compressor, prefix_cache=self.prefix_cache, self_draft=self_draft)
 
 
+def room_for_prompt(context_window: int, new_tokens: int) -> int:
+    """A longer prompt has to be compressed. The answer may claim up to half of the window."""
+    return max(context_window - new_tokens, context_window // 2)
+
+
 def cache_size(text: str) -> int | Literal["auto"]:
     from accelerate.utils import convert_file_size_to_int
 

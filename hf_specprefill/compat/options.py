@@ -60,3 +60,9 @@ def check_options(config: Any, arguments: dict[str, Any], stored: Any) -> None:
     for name, value in arguments.items():
         if name not in _INPUTS and value is not None and value is not False:
             raise Unsupported(f"the argument {name} is left to stock generation")
+
+
+def end_token_ids(generation_config: Any) -> list[int]:
+    """A generation config may name one end token, a list of them, or none."""
+    ends = getattr(generation_config, "eos_token_id", None)
+    return [ends] if isinstance(ends, int) else list(ends or ())

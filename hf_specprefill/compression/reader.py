@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from ..compat.options import end_token_ids
 from ..engine.engine import EngineHolder
 from ..engine.prefixes import PrefixCache
 from ..errors import Unsupported
@@ -38,8 +39,7 @@ class Reader:
         self._engine, self.cache = EngineHolder(), PrefixCache(cache_bytes)
         self.tokens_read = 0
         tokenizer = vocabulary.tokenizer
-        ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-        self.end_tokens = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        self.end_tokens = {tokenizer.eos_token_id, *end_token_ids(getattr(model, "generation_config", None))}
         if tokenizer.chat_template:
             turn = [{"role": "user", "content": _PLACEHOLDER}]
             prompt = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)

@@ -59,12 +59,10 @@ class QuickBenchmark(Benchmark):
         most = min(self.settings.max_new_tokens, max(_FEWEST_TOKENS, affordable))
         self.settings = replace(self.settings, max_new_tokens=most)
         runs: list[Run] = []
-        n_measured = 0
         for prompt in prompts:
-            if runs and time.monotonic() + self._expected_seconds(prompt, runs, n_measured) > deadline:
+            if runs and time.monotonic() + self._expected_seconds(prompt, runs) > deadline:
                 continue  # a shorter one may still fit
             runs += (new := self.measure([prompt]))
-            n_measured += 1
             yield new
 
     def _seconds_per_token(self, setup: str) -> float:
@@ -75,7 +73,7 @@ class QuickBenchmark(Benchmark):
         type(model).generate(model, **inputs, max_new_tokens=_PROBE_TOKENS, min_new_tokens=_PROBE_TOKENS)
         return (time.monotonic() - start) / _PROBE_TOKENS
 
-    def _expected_seconds(self, prompt: Prompt, runs: Sequence[Run], n_measured: int) -> float:
+    def _expected_seconds(self, prompt: Prompt, runs: Sequence[Run]) -> float:
         n_read = sum(run.prompt_tokens for run in runs) / len(self._setups)
         reading = sum(run.first_token_seconds for run in runs) / n_read * self._encode([prompt])["input_ids"].shape[1]
-        return reading + sum(run.decode_seconds for run in runs) / n_measured
+        return reading + sum(run.decode_seconds for run in runs) / self._measured

@@ -11,6 +11,7 @@ import torch
 from transformers import DynamicCache, pipeline
 
 from ..chats import Messages
+from ..compat.options import end_token_ids
 from ..compat.versions import CACHE
 from ..drafters.suffix import common_prefix
 from ..integration.api import enable, last_stats
@@ -126,8 +127,7 @@ class _LlamaCpp:
 
     def __init__(self, name: str, model: Any, longest: int) -> None:
         self._peer, self._lookup = LlamaCpp(model, longest, flash=name == "llama.cpp-flash"), LOOKUPS.get(name, 0)
-        end_tokens = model.generation_config.eos_token_id
-        self._end_tokens = [end_tokens] if isinstance(end_tokens, int) else end_tokens or []
+        self._end_tokens = end_token_ids(model.generation_config)
 
     def answer(self, turn: Turn) -> Answer:
         self._peer.rewind(reused := common_prefix(self._peer.tokens, turn.prompt[:-1]))

@@ -13,7 +13,7 @@ from transformers.cli.serving.model_manager import EngineClient
 from transformers.cli.serving.utils import GenerationState, get_response_template, prompt_length
 
 from ..compression.options import MAX_CHARACTERS
-from .model_process import Finished, Loader, tokenizer_in
+from .model_process import Finished, Loader
 from .tool_calls import parse_what_is_whole, tagged_call_template
 
 _CHARACTERS_PER_TOKEN = 32  # ordinary text has about four
@@ -29,6 +29,10 @@ class Exchange:
 
 EXCHANGE: ContextVar[Exchange | None] = ContextVar("exchange", default=None)
 """The request that this task is handling. The task that waits for a streamed answer inherits it."""
+
+
+def tokenizer_in(processor: Any) -> Any:
+    return getattr(processor, "tokenizer", processor)
 
 
 class Client(EngineClient):

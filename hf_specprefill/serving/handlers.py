@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 from transformers.cli.serving.chat_completion import ChatCompletionHandler
 from transformers.cli.serving.completion import CompletionHandler
 from transformers.cli.serving.response import ResponseHandler
-from transformers.cli.serving.utils import BaseHandler
+from transformers.cli.serving.utils import BaseHandler, prompt_length
 
 from .client import EXCHANGE, Client, Exchange
 from .requests import ChatRequest, CompletionRequest, ResponseRequest, checked
@@ -39,7 +39,7 @@ class _Handler(BaseHandler):
         return JSONResponse(_with_usage(json.loads(response.body), exchange))
 
     def _check_prompt_length(self, engine: Client, inputs: dict[str, Any]) -> None:
-        length = inputs["input_ids"].shape[-1]
+        length = prompt_length(inputs)
         if not engine.compresses and engine.context_window is not None and length >= engine.context_window:
             raise ValueError(
                 f"the prompt has {length:,} tokens, but the model's context window holds {engine.context_window:,}, "

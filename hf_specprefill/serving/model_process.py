@@ -29,12 +29,8 @@ class Finished:
     reused_tokens: int
 
 
-def tokenizer_in(processor: Any) -> Any:
-    return getattr(processor, "tokenizer", processor)
-
-
 class Loader(model_manager.ModelLoader):
-    """Loads the one model that is served. `load_enabled` is called in the model's process, and returns the model."""
+    """Loads the one model that is served. In the model's process, `load_enabled` gives the model and its tokenizer."""
 
     def __init__(self, name: str, load_enabled: Callable[[], Any], *, private: bool) -> None:
         super().__init__()
@@ -54,8 +50,8 @@ class Loader(model_manager.ModelLoader):
         model_manager.GenerateRunner = partial(Runner, private=self._private)
         tqdm.set_lock(threading.RLock())  # its own is a semaphore, which would be reported as leaked at the end
         try:
-            # The runner passes this on as `generate`'s tokenizer, where a multimodal processor would not do.
-            return self._load_enabled(), tokenizer_in(self.load_processor(model_id))
+            # The runner passes the second on as `generate`'s tokenizer, where a multimodal processor would not do.
+            return self._load_enabled()
         except (ValueError, OSError, ImportError):
             model_manager.logger.disabled = True  # the command prints such an error in one line, without a traceback
             raise
@@ -81,9 +77,9 @@ class Runner(GenerateRunner):
         return Finished(result, 0 if stats is None else stats.reused_tokens)
 
     def _forget(self) -> None:
+        """Resetting the drafter also forgets any prefixes."""
         attachment = attachment_of(self.model)
         assert attachment is not None and attachment.defaults is not None
-        attachment.prefixes.clear()
         for part in (attachment.defaults.drafter, attachment.defaults.compressor):
             if part is not None:
                 part.reset()

@@ -10,10 +10,11 @@ import json
 import re
 from typing import Any
 
-import torch
 from jinja2 import TemplateError
 from transformers.cli.serving.utils import ReasoningText, ToolCall, response_events_to_chunks
 from transformers.utils.chat_parsing import ResponseParser
+
+from ..compat.options import end_token_ids
 
 _QUESTION = {"role": "user", "content": "Is it open?"}
 _CALL = {"name": "opening_hours", "arguments": {"day": "Monday"}}
@@ -48,8 +49,7 @@ def tagged_call_template(tokenizer: Any, generation_config: Any) -> dict[str, An
         return None
     if calls != [_CALL] or prompt == asked or not prompt.startswith(asked):
         return None
-    end_ids = generation_config.eos_token_id
-    ends = tokenizer.convert_ids_to_tokens(torch.tensor([] if end_ids is None else end_ids).flatten().tolist())
+    ends = tokenizer.convert_ids_to_tokens(end_token_ids(generation_config))
     return {
         "defaults": {"role": "assistant"},
         "start_anchor": prompt[len(asked) :],

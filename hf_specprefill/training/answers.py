@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.options import end_token_ids
 from ..engine.engine import Engine
 from ..engine.passes import Pass, PassOptions
 from ..engine.prefixes import PrefixCache
@@ -51,8 +52,7 @@ def answer(
 ) -> Iterator[Answer]:
     """Fill in each of `prompts`, and yield it as soon as it is complete. A finished row makes way for the next."""
     engine, prefixes = Engine(model), PrefixCache(0 if keeps_prompts else _KEPT_BYTES)
-    ends = model.generation_config.eos_token_id
-    ends = {ends} if isinstance(ends, int) else set(ends or ())
+    ends = end_token_ids(model.generation_config)
     waiting = iter(prompts)
     running: list[tuple[Answer, SequenceState]] = []
     while True:
