@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 import hf_specprefill as sp
 from hf_specprefill.compat.versions import CACHE
+from hf_specprefill.engine.cache.state import SequenceState
 from hf_specprefill.engine.engine import Engine
 from hf_specprefill.engine.passes import Pass
-from hf_specprefill.engine.state import SequenceState
 from hf_specprefill.evaluation.machine import Bandwidth, hardware, timed, weight_bytes
 from hf_specprefill.kernels.linears import native_linears
 from hf_specprefill.tree import DraftTree

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 
 import hf_specprefill as sp
 from hf_specprefill import hub
-from hf_specprefill.drafters import Context, Guess, States, Target, Verified, mixture
+from hf_specprefill.drafters import Context, Guess, States, Target, Verified, ranker
 from hf_specprefill.drafters.base import CONTEXT
 from hf_specprefill.drafters.default import default_drafters
 from hf_specprefill.drafters.stored import StoredDrafter
@@ -31,7 +31,7 @@ from hf_specprefill.training.prompts import read_chats
 
 NEW_TOKENS = 128
 
-Example = tuple[mixture.Evidence, int]
+Example = tuple[ranker.Evidence, int]
 
 
 class Recorder(sp.Drafter, sp.Source):
@@ -87,7 +87,7 @@ def replay(rows: list[Any], drafter: sp.Drafter, target: Target) -> Iterator[Exa
                 end = len(row["prompt"]) + step
                 context = tuple(text[max(0, end - CONTEXT) : end])
                 yield (
-                    [(source.mixture_prior or source.name, source.guess(context, step - done)) for source in sources],
+                    [(source.ranker_prior or source.name, source.guess(context, step - done)) for source in sources],
                     text[end],
                 )
             for source in sources:
@@ -165,7 +165,7 @@ def main(name: str, prompts: str, recording: str, *sources: str) -> None:
     merged += [([evidence[0], evidence[-1]], actual) for evidence, actual in merged[::8]]  # the suffix and a head
     weights = {**fit(examples), **fit([example for run in of_heads for example in run])}
     stored = {"format": "hf_specprefill.mixture", "format_version": 1, "weights": weights, "beside_head": fit(merged)}
-    hub.write_text(Path(mixture.__file__).parent / "data/mixture.json", json.dumps(stored) + "\n")
+    hub.write_text(Path(ranker.__file__).parent / "data/mixture.json", json.dumps(stored) + "\n")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-SLOT = -(2**31)
+SPEC_TOKEN = -(2**31)
 """In place of a token, a leaf that is given the drafter's own input embedding, as OWL's [SPEC]. None is accepted."""
 
 

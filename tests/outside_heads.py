@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 import hf_specprefill as sp
 from hf_specprefill.drafters import Node, Proposer, States
 from hf_specprefill.drafters.weights import Weights
-from hf_specprefill.engine.passes import Stretch
-from hf_specprefill.engine.state import SequenceState, token_codes
+from hf_specprefill.engine.cache.state import SequenceState, pack_tokens
+from hf_specprefill.engine.passes import HiddenSpan
 from hf_specprefill.kernels.dispatch import choose_backend
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -26,16 +26,16 @@ def chain_logits(drafter, model, tokens, features, position, depths, kernels=Tru
     """[depths, vocabulary]: the logits along `tokens`, once the target has given `features` up to `position`."""
     weights = Weights(model, choose_backend(model, kernels))
     layers = dict(zip(drafter.target_layers, features.chunk(len(drafter.target_layers), -1), strict=True))
-    sequence = SequenceState(token_codes(tokens[: position + 1], range(position + 1)))
+    sequence = SequenceState(pack_tokens(tokens[: position + 1], range(position + 1)))
 
-    def stretch(start, stop):
+    def span(start, stop):
         own = {layer: states[start:stop] for layer, states in layers.items()}
-        return Stretch(sequence, start, own, tokens[start + 1 : stop + 1], range(start + 1, stop + 1))
+        return HiddenSpan(sequence, start, own, tokens[start + 1 : stop + 1], range(start + 1, stop + 1))
 
     if split := position // 2:  # the prefill reads the first half, and a pass accepts the rest
-        drafter.needs.readers[0](stretch(0, split), weights)
+        drafter.needs.readers[0](span(0, split), weights)
     (source,) = drafter.start(tokens[: position + 1], drafter.target)
-    source.read(States({}, weights, None, stretch(split, position + 1)))
+    source.read(States({}, weights, None, span(split, position + 1)))
     source.extend([tokens[position + 1]])
     source.prepare(depths)
     paths = [tuple(tokens[position + 2 :][:depth]) for depth in range(depths)]
@@ -53,7 +53,7 @@ def watch(monkeypatch):
         def noted(nodes):
             result = top(nodes)
             for (source, path), *guess in zip(nodes, *result, strict=True):
-                read = (source.states.stretch.sequence.codes & 0xFFFFFFFF).tolist()
+                read = (source.states.span.sequence.token_keys & 0xFFFFFFFF).tolist()
                 seen[(*read, source.newest), path] = guess
             return result
 

@@ -15,7 +15,7 @@ def simulate_pass_times(monkeypatch):
     record = CostCurve.record
     monkeypatch.setattr(CostCurve, "record", lambda self, tokens, seconds: record(self, tokens, 1 + 0.05 * tokens))
     monkeypatch.setattr(CostCurve, "share_of", lambda self, other: 0.1)
-    monkeypatch.setattr("hf_specprefill.decoding.ledger._NEGLIGIBLE", float("inf"))
+    monkeypatch.setattr("hf_specprefill.decoding.throttle._NEGLIGIBLE", float("inf"))
 
 
 def stock(model, seed=0, **options):

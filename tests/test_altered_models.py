@@ -13,8 +13,8 @@ from transformers import DynamicCache
 import hf_specprefill as sp
 from hf_specprefill.compat.versions import CACHE
 from hf_specprefill.engine.engine import Engine
-from hf_specprefill.engine.view import View
-from hf_specprefill.training.slots import SlotReader
+from hf_specprefill.engine.runners.view import View
+from hf_specprefill.training.spec_tokens import SpecTokenReader
 
 pytestmark = pytest.mark.filterwarnings("ignore:hf_specprefill is using stock")
 
@@ -89,7 +89,7 @@ def test_a_wrapped_forward_keeps_its_gradients(model, tokenizer, use):
             "A fox. A dog. " * 9, "Who?"
         )
     else:
-        SlotReader(model).states([1, 2, 3], 2, torch.ones(48))
+        SpecTokenReader(model).states([1, 2, 3], 2, torch.ones(48))
     assert [name for name, module in model.named_modules() if "forward" in vars(module)] == ["model.layers.0.mlp"]
     model(OPTIONS["input_ids"], labels=OPTIONS["input_ids"]).loss.backward()
     assert all(parameter.grad is not None for parameter in model.parameters())

@@ -12,7 +12,7 @@ from released_files import RELEASED, missing_keys, released_report
 from tiny import TEXT, tiny_model
 from trained import dlite, owl
 
-from hf_specprefill.engine.state import SequenceState
+from hf_specprefill.engine.cache.state import SequenceState
 from hf_specprefill.evaluation import machine, pass_cost, peer, quick, speed_report, sweep, workloads
 from hf_specprefill.evaluation.setups import STOCK
 from hf_specprefill.evaluation.speed import Benchmark, Run, Settings

@@ -18,17 +18,17 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import hf_specprefill as sp
 from hf_specprefill.drafters import Needs
 from hf_specprefill.drafters.costs import CostCurve
-from hf_specprefill.engine import graphs
+from hf_specprefill.engine.cache.state import SequenceState
 from hf_specprefill.engine.engine import Engine
 from hf_specprefill.engine.passes import Pass, PassOptions
-from hf_specprefill.engine.state import SequenceState
+from hf_specprefill.engine.runners import graphs
 from hf_specprefill.errors import Unsupported
 from hf_specprefill.kernels import dispatch
 from hf_specprefill.kernels.reference import TorchBackend
 from hf_specprefill.tree import DraftTree
 
 pytest.importorskip("triton")
-from hf_specprefill.engine.static import SIZES, StaticPass
+from hf_specprefill.engine.runners.static import SIZES, StaticPass
 
 pytestmark = pytest.mark.filterwarnings("error:hf_specprefill")
 
@@ -125,13 +125,13 @@ def test_the_planner_fills_its_sizes_and_learns_nothing_from_a_capture(recorded,
     assert all(size in SIZES for size in loaded[:-2])  # the last trees are cut short by the end of the answer
 
 
-def test_a_head_gets_its_hidden_states_from_the_graph_and_no_slot(recorded):
+def test_a_head_gets_its_hidden_states_from_the_graph_and_no_spec_token(recorded):
     class Reading(Scripted):
-        needs = Needs(layers=frozenset({0}), slot=torch.zeros(48))
+        needs = Needs(layers=frozenset({0}), spec_token=torch.zeros(48))
 
         def start(self, prompt, target):
             (source,) = super().start(prompt, target)
-            source.slot_gain, source.read = math.inf, lambda states: seen.append(states.layers[0])
+            source.spec_token_gain, source.read = math.inf, lambda states: seen.append(states.layers[0])
             return [source]
 
     model, options, seen = small_model(num_hidden_layers=1), {**on(DEVICE, tiny_inputs(6)), "max_new_tokens": 8}, []

@@ -19,7 +19,7 @@ from tiny import tiny_inputs, tiny_model
 from transformers import DynamicCache
 
 import hf_specprefill as sp
-from hf_specprefill.compat.versions import CACHE, HAS_RECURRENT_SEAMS
+from hf_specprefill.compat.versions import CACHE, CAN_PATCH_RECURRENCES
 
 pytestmark = pytest.mark.filterwarnings("ignore:hf_specprefill is using stock")
 
@@ -100,7 +100,7 @@ def test_the_page_lists_every_case():
 @pytest.mark.usefixtures("models_stay_as_they_were")
 @pytest.mark.parametrize("name", ROWS)
 def test_row(name, tmp_path):
-    if name in RECENT and not HAS_RECURRENT_SEAMS:
+    if name in RECENT and not CAN_PATCH_RECURRENCES:
         pytest.skip("this needs transformers 5.27")
     model = MODELS[name](tmp_path) if name in MODELS else tiny_model(attention="eager")
     options = {**tiny_inputs(5), "max_new_tokens": 6, "tree_size": 3, **OPTIONS.get(name, {})}

@@ -12,8 +12,8 @@ from tiny import TEXT, VOCAB, tiny_inputs, tiny_model, tiny_tokenizer
 
 import hf_specprefill as sp
 from hf_specprefill.drafters import Target, Verified, native, suffix
-from hf_specprefill.drafters.mixture import MAX_KINDS, Mixture
 from hf_specprefill.drafters.ngram_table import NgramCounter
+from hf_specprefill.drafters.ranker import MAX_KINDS, DraftRanker
 from hf_specprefill.drafters.suffix import SuffixIndex
 
 TEXTS = st.lists(st.integers(0, 4), min_size=1, max_size=120)
@@ -99,12 +99,12 @@ def test_compiled_loops_equal_their_python_twins(text, other):
     table = counter.table(10**6)
 
     def run():
-        mixture, seen = Mixture(), []
+        ranker, seen = DraftRanker(), []
         for end in range(1, len(other)):
             context = tuple(other[:end])
             evidence = [("suffix", index.guess(context)), ("ngram", table.guess(context)), ("new", [(1, [2], [0.5])])]
-            ranked = mixture.rank(evidence)
-            mixture.learn(evidence, ranked, other[end])
+            ranked = ranker.rank(evidence)
+            ranker.learn(evidence, ranked, other[end])
             seen.append((evidence, {token: probability for probability, token in ranked}))
         return seen
 
@@ -115,30 +115,30 @@ def test_compiled_loops_equal_their_python_twins(text, other):
 
 
 @pytest.mark.parametrize("truth", [0.1, 0.5, 0.9])
-def test_the_mixture_calibrates_an_overconfident_source(truth):
-    mixture, generator, estimates = Mixture(), random.Random(0), []
+def test_the_ranker_calibrates_an_overconfident_source(truth):
+    ranker, generator, estimates = DraftRanker(), random.Random(0), []
     evidence = [("custom", [("guess", [1], [1.0])])]
     for _ in range(1500):
-        ranked = mixture.rank(evidence)
+        ranked = ranker.rank(evidence)
         estimates.append(ranked[0][0])
-        mixture.learn(evidence, ranked, int(generator.random() < truth))
+        ranker.learn(evidence, ranked, int(generator.random() < truth))
     assert sum(estimates[500:]) / 1000 == pytest.approx(truth, abs=0.05)
 
 
 def test_agreement_raises_a_token():
-    mixture = Mixture()
-    ranked = mixture.rank([("suffix", [(21, [1, 2], [0.5, 0.5])]), ("ngram", [(33, [2, 3], [0.5, 0.5])])])
+    ranker = DraftRanker()
+    ranked = ranker.rank([("suffix", [(21, [1, 2], [0.5, 0.5])]), ("ngram", [(33, [2, 3], [0.5, 0.5])])])
     assert ranked[0][1] == 2
     assert sum(probability for probability, _ in ranked) < 1
 
 
-def test_the_mixture_is_bounded_and_refuses_nonsense():
-    mixture = Mixture()
+def test_the_ranker_is_bounded_and_refuses_nonsense():
+    ranker = DraftRanker()
     for kind in range(2 * MAX_KINDS):
-        mixture.rank([("custom", [(kind, [1], [0.5])])])
-    assert len(mixture.state()["sources"]["custom"]) <= MAX_KINDS + 1
+        ranker.rank([("custom", [(kind, [1], [0.5])])])
+    assert len(ranker.state()["sources"]["custom"]) <= MAX_KINDS + 1
     with pytest.raises(ValueError, match="probability"):
-        mixture.rank([("custom", [(0, [1], [float("nan")])])])
+        ranker.rank([("custom", [(0, [1], [float("nan")])])])
 
 
 def test_a_model_that_agrees_gets_its_drafts_accepted(monkeypatch):

@@ -17,7 +17,7 @@ from transformers.models.llama import modeling_llama as llama
 
 import hf_specprefill as sp
 from hf_specprefill.compression import CompressedPrompt
-from hf_specprefill.decoding import drafting
+from hf_specprefill.decoding import tree_builder
 from hf_specprefill.drafters import Target
 from hf_specprefill.drafters.base import LOCK
 from hf_specprefill.drafters.heads.cached import CachedProposer
@@ -169,11 +169,11 @@ def test_a_text_beyond_the_limit_keeps_as_much_as_fits_with_the_head():
 
 
 def test_a_head_that_has_rested_catches_up(monkeypatch):
-    def rest_often(ledger, seconds, tokens):
-        ledger.resting = ledger.resting - 1 if ledger.resting else 3
+    def rest_often(throttle, seconds, tokens):
+        throttle.paused = throttle.paused - 1 if throttle.paused else 3
 
-    monkeypatch.setattr(drafting.Ledger, "settle", rest_often)
-    monkeypatch.setattr(drafting.Ledger, "proposal_price", -1.0)
+    monkeypatch.setattr(tree_builder.Throttle, "settle", rest_often)
+    monkeypatch.setattr(tree_builder.Throttle, "proposal_price", -1.0)
     model, drafter, seen = target(), plain_head(), watch(monkeypatch)
     first = sp.enable(model, drafter).generate(prompt(9), max_new_tokens=19)
     assert 2 < sum(not path for _, path in seen) < 8
@@ -183,8 +183,8 @@ def test_a_head_that_has_rested_catches_up(monkeypatch):
 
 
 def test_a_useless_head_is_rested(monkeypatch):
-    monkeypatch.setattr(drafting, "perf_counter", itertools.count().__next__)  # every proposal takes a second
-    monkeypatch.setattr("hf_specprefill.decoding.ledger._NEGLIGIBLE", 0.03)
+    monkeypatch.setattr(tree_builder, "perf_counter", itertools.count().__next__)  # every proposal takes a second
+    monkeypatch.setattr("hf_specprefill.decoding.throttle._NEGLIGIBLE", 0.03)
     model, seen = target(), watch(monkeypatch)
     sp.enable(model, plain_head()).generate(prompt(9), max_new_tokens=100)
     assert 0 < sum(not path for _, path in seen) < 25

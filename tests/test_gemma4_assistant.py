@@ -12,9 +12,9 @@ from tiny import tiny_inputs, tiny_model
 from transformers.generation import candidate_generator
 
 import hf_specprefill as sp
-from hf_specprefill.compat.versions import HAS_RECURRENT_SEAMS
+from hf_specprefill.compat.versions import CAN_PATCH_RECURRENCES
 
-pytestmark = pytest.mark.skipif(not HAS_RECURRENT_SEAMS, reason="needs transformers 5.27")
+pytestmark = pytest.mark.skipif(not CAN_PATCH_RECURRENCES, reason="needs transformers 5.27")
 
 
 def assistant_for(model, **options):

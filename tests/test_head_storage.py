@@ -141,4 +141,4 @@ def test_a_work_folder_of_format_1_opens(model):
     materials = Materials(model, examples, sp.Recipe(), torch.device("cpu"))
     (checkpoint,) = folder.glob("owl-*")
     assert Trainer(Accelerator(), plan_stages(materials, head), materials.recipe, checkpoint).run(1) > 0
-    assert head.slot.equal(hub.read_tensors(checkpoint)[1]["head.spec.embedding"])
+    assert head.spec_token.equal(hub.read_tensors(checkpoint)[1]["head.spec.embedding"])

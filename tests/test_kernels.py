@@ -17,9 +17,9 @@ from tiny import tiny_inputs, tiny_model
 from torch.nn import functional
 
 import hf_specprefill as sp
+from hf_specprefill.engine.cache.state import SequenceState
 from hf_specprefill.engine.engine import Engine
 from hf_specprefill.engine.passes import Pass, PassOptions
-from hf_specprefill.engine.state import SequenceState
 from hf_specprefill.kernels import dispatch
 from hf_specprefill.kernels.cpu.backend import NativeBackend
 from hf_specprefill.kernels.cpu.self_check import agrees_with_reference

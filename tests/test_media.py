@@ -10,11 +10,11 @@ from tiny import tiny_model
 from transformers import DynamicCache, Qwen2AudioConfig, Qwen2AudioForConditionalGeneration, pipeline
 
 import hf_specprefill as sp
-from hf_specprefill.compat.versions import CACHE, HAS_RECURRENT_SEAMS
+from hf_specprefill.compat.versions import CACHE, CAN_PATCH_RECURRENCES
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:hf_specprefill is using stock"),
-    pytest.mark.skipif(not HAS_RECURRENT_SEAMS, reason="these models are shrunk for transformers 5.27"),
+    pytest.mark.skipif(not CAN_PATCH_RECURRENCES, reason="these models are shrunk for transformers 5.27"),
 ]
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}

@@ -13,14 +13,14 @@ from tiny import tiny_inputs, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, modeling_layers
 
 import hf_specprefill as sp
-from hf_specprefill.compat.versions import HAS_RECURRENT_SEAMS
+from hf_specprefill.compat.versions import CAN_PATCH_RECURRENCES
 from hf_specprefill.drafters import Needs
 from hf_specprefill.drafters.heads.candidates import Candidates
 from hf_specprefill.drafters.heads.trimmed import TrimmedOutput
 from hf_specprefill.drafters.weights import Weights
 from hf_specprefill.integration.install import attachment_of
 
-pytestmark = pytest.mark.skipif(not HAS_RECURRENT_SEAMS, reason="needs transformers 5.27")
+pytestmark = pytest.mark.skipif(not CAN_PATCH_RECURRENCES, reason="needs transformers 5.27")
 
 QWEN = {"layer_types": ["linear_attention", "full_attention"] * 2, "mtp_num_hidden_layers": 1}
 MELLUM = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_mtp_layers": 1}

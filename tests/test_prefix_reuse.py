@@ -18,9 +18,10 @@ from transformers import DynamicCache, pipeline
 
 import hf_specprefill as sp
 from hf_specprefill.compat.versions import CACHE
-from hf_specprefill.engine import memory, prefixes
+from hf_specprefill.engine import memory
+from hf_specprefill.engine.cache import prefixes
+from hf_specprefill.engine.cache.state import SequenceState
 from hf_specprefill.engine.engine import Engine
-from hf_specprefill.engine.state import SequenceState
 from hf_specprefill.integration.install import attachment_of
 from hf_specprefill.models.families import MODEL_TYPES
 

@@ -15,8 +15,8 @@ from trained import train
 from transformers import DynamicCache
 
 import hf_specprefill as sp
-from hf_specprefill.compat.versions import CACHE, HAS_RECURRENT_SEAMS
-from hf_specprefill.engine import recurrent
+from hf_specprefill.compat.versions import CACHE, CAN_PATCH_RECURRENCES
+from hf_specprefill.engine.cache import recurrent
 from hf_specprefill.engine.engine import Engine
 from hf_specprefill.integration.install import attachment_of
 from hf_specprefill.kernels.cpu.backend import NativeBackend
@@ -24,7 +24,7 @@ from hf_specprefill.kernels.layout import Layout
 from hf_specprefill.models.families import RECENT_MODEL_TYPES
 
 pytestmark = pytest.mark.filterwarnings("ignore:hf_specprefill (is using stock|left)")
-recent = pytest.mark.skipif(not HAS_RECURRENT_SEAMS, reason="these families need transformers 5.27")
+recent = pytest.mark.skipif(not CAN_PATCH_RECURRENCES, reason="these families need transformers 5.27")
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 FAMILIES = [*sorted(RECENT_MODEL_TYPES - {"qwen3_vl_text"}), "granitemoehybrid"]  # that one exists only in its wrapper

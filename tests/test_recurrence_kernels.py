@@ -8,7 +8,7 @@ from test_kernels import backend  # noqa: F401
 
 from hf_specprefill.kernels.layout import Layout, Segment
 from hf_specprefill.kernels.operands import operand
-from hf_specprefill.kernels.recurrence import Memory, Steps, record_size
+from hf_specprefill.kernels.recurrence import RecurrentBuffers, Steps, record_size
 from hf_specprefill.kernels.reference import TorchBackend
 
 
@@ -16,7 +16,7 @@ from hf_specprefill.kernels.reference import TorchBackend
 def segments(draw):
     if draw(st.booleans()):
         count = draw(st.sampled_from([1, 2, 5, 64, 65, 70]))
-        return Segment(3, count, ends_with_slot=count > 1 and draw(st.booleans()))
+        return Segment(3, count, ends_with_spec_token=count > 1 and draw(st.booleans()))
     return Segment(3, (count := draw(st.integers(1, 9))), [-1, *(draw(st.integers(0, n)) for n in range(count - 1))])
 
 
@@ -34,7 +34,9 @@ def uncertain_rows(segment):
 
 def memories_for(layout, shape, size):
     counts = [segment.count - segment.n_certain for segment in layout.segments]
-    return [Memory(torch.randn(shape), torch.empty(shape), torch.empty(n, size) if n else None) for n in counts]
+    return [
+        RecurrentBuffers(torch.randn(shape), torch.empty(shape), torch.empty(n, size) if n else None) for n in counts
+    ]
 
 
 @given(st.lists(segments(), min_size=1, max_size=3), st.integers(1, 4), st.integers(1, 70))

@@ -21,8 +21,8 @@ import hf_specprefill as sp
 from hf_specprefill.decoding import self_drafts
 from hf_specprefill.drafters.costs import CostCurve
 from hf_specprefill.drafters.self_draft import Calibration
-from hf_specprefill.engine import rounded
-from hf_specprefill.engine.rounded import RoundedStack
+from hf_specprefill.engine.runners import draft_copy
+from hf_specprefill.engine.runners.draft_copy import Q4DraftRunner
 from hf_specprefill.integration.install import attachment_of
 
 pytestmark = pytest.mark.filterwarnings("error:hf_specprefill")
@@ -47,20 +47,20 @@ def share_drafted_by_the_copy(model):
 @pytest.fixture
 def passes(monkeypatch):
     """The sizes of the trees in each pass of a copy."""
-    seen, logits = [], RoundedStack.logits
+    seen, logits = [], Q4DraftRunner.logits
 
     def record(self, batch):
         seen.append([segment.count for segment in batch.segments])
         return logits(self, batch)
 
-    monkeypatch.setattr(RoundedStack, "logits", record)
+    monkeypatch.setattr(Q4DraftRunner, "logits", record)
     return seen
 
 
 @pytest.fixture
 def exact_copy(monkeypatch):
     """The copy keeps the model's own matrices, so any draft that is rejected shows a fault around it."""
-    monkeypatch.setattr(rounded, "roundable_parts", lambda decoder: [])
+    monkeypatch.setattr(draft_copy, "roundable_parts", lambda decoder: [])
     monkeypatch.setattr(Calibration, "rank", lambda self, tokens, gaps: [(0.999, tokens[0])])
 
 
@@ -150,7 +150,7 @@ def test_the_other_drafters_save_passes_of_the_copy(passes):
 
 @pytest.mark.parametrize("kind", ["owl", "dlite"])
 def test_beside_a_head(model, monkeypatch, kind):
-    monkeypatch.setattr(rounded, "roundable_parts", lambda decoder: [])  # the head's model is too narrow for blocks
+    monkeypatch.setattr(draft_copy, "roundable_parts", lambda decoder: [])  # the head's model is too narrow for blocks
     options = {**tiny_inputs(7), "max_new_tokens": 30}
     expected = stock(model, **options)
     head = head_that_knows(kind, expected[0])
@@ -160,7 +160,7 @@ def test_beside_a_head(model, monkeypatch, kind):
 
 
 def test_beside_a_head_a_row_may_join_the_copys_later_passes(model, monkeypatch):
-    monkeypatch.setattr(rounded, "roundable_parts", lambda decoder: [])
+    monkeypatch.setattr(draft_copy, "roundable_parts", lambda decoder: [])
     worth_a_pass, joined = self_drafts.SelfDrafts._worth_a_pass, []
 
     def first_row_first(self, chains, *others):
@@ -208,10 +208,10 @@ def test_the_copy_is_not_run_where_the_other_drafters_are_sure(monkeypatch, pass
 
 
 def test_a_copy_that_is_always_wrong_is_rested(monkeypatch, passes):
-    logits = RoundedStack.logits
-    monkeypatch.setattr(RoundedStack, "logits", lambda self, batch: -100 * logits(self, batch))
+    logits = Q4DraftRunner.logits
+    monkeypatch.setattr(Q4DraftRunner, "logits", lambda self, batch: -100 * logits(self, batch))
     monkeypatch.setattr(self_drafts, "perf_counter", itertools.count().__next__)
-    monkeypatch.setattr("hf_specprefill.decoding.ledger._NEGLIGIBLE", 0.03)
+    monkeypatch.setattr("hf_specprefill.decoding.throttle._NEGLIGIBLE", 0.03)
     model, options = sp.enable(roundable(), None, self_draft=True), {**tiny_inputs(6), "max_new_tokens": 100}
     assert ours(model, **options).equal(stock(model, **options))
     assert passes

@@ -32,7 +32,7 @@ def test_everything_learned_comes_back(model, table, tmp_path):
     drafter.save_pretrained(tmp_path)
     loaded = sp.load_drafter(other := tiny_model(), tmp_path)
 
-    assert loaded.mixtures["greedy"].state() == drafter.mixtures["greedy"].state()
+    assert loaded.rankers["greedy"].state() == drafter.rankers["greedy"].state()
     assert [c.relative() for c in loaded.costs.values()] == [c.relative() for c in drafter.costs.values()] != []
     for used, own in ((model, drafter), (other, loaded)):
         used.generate(**OPTIONS, assistant_model=own, tree_size=8)
@@ -95,7 +95,7 @@ def test_format_1_still_opens(model, tokenizer):
     assert list(recycling.guess((10, 11), 0)[-1][1]) == [12, 13]
     *context, last = tokenizer.encode("the quick brown")
     assert last in ngram.guess(tuple(context), 0)[0][1]
-    assert drafter.mixtures["greedy"].state()["doubt"] != 0
+    assert drafter.rankers["greedy"].state()["doubt"] != 0
     assert drafter.costs["example"].relative()[8] > 1
 
 

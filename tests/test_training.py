@@ -404,8 +404,10 @@ def test_the_papers_recipes_fit_their_hardware(method, n_layers, vocab_size, n_p
     trained = 5 * 4 * size  # the weights, their gradients, the buckets that exchange those, and two moments
     logits = 8 * 4 * examples * head.trained_depth * vocab_size  # with their copies for the loss and its gradient
     if method == "owl":  # [SPEC]'s gradient keeps about 30 vectors of each layer of the target
-        slots = recipe.max_new_tokens * -(-recipe.spec_batch_size // (n_processes * recipe.accumulation_steps))
-        logits = max(logits, 8 * 4 * slots * head.trained_depth * vocab_size + 4 * slots * n_layers * 30 * 4096)
+        spec_tokens = recipe.max_new_tokens * -(-recipe.spec_batch_size // (n_processes * recipe.accumulation_steps))
+        logits = max(
+            logits, 8 * 4 * spec_tokens * head.trained_depth * vocab_size + 4 * spec_tokens * n_layers * 30 * 4096
+        )
     else:  # a part of a batch straddles two answers at most, and attention may hold all its scores in every layer
         assert recipe.examples_per_answer >= examples
         keys = 2 * recipe.max_new_tokens + examples * (len(config.target_layer_ids) + config.block_size)

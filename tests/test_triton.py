@@ -14,7 +14,7 @@ from parity import Scripted, stock
 from tiny import tiny_inputs, tiny_model
 
 import hf_specprefill as sp
-from hf_specprefill.engine import graphs
+from hf_specprefill.engine.runners import graphs
 from hf_specprefill.kernels import dispatch
 from hf_specprefill.kernels.layout import Layout, Segment
 from hf_specprefill.kernels.operands import Buffers

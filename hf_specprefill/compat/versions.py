@@ -14,7 +14,7 @@ from ..checks import require
 NEWEST_TESTED = (5, 27)
 _INSTALLED = tuple(map(int, transformers.__version__.split(".")[:2]))
 
-HAS_RECURRENT_SEAMS = _INSTALLED >= (5, 27)
+CAN_PATCH_RECURRENCES = _INSTALLED >= (5, 27)
 """Whether convolution and recurrent layers call the functions, and keep the caches, that the engine knows."""
 
 SWITCHES_EXPERTS = hasattr(transformers.GenerationMixin, "_optimize_model_for_decode")

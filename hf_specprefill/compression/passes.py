@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..engine.cache.prefixes import PrefixCache
 from ..engine.engine import Engine
 from ..engine.passes import PassOptions
 from ..engine.prefill import Prefill, Prompt
-from ..engine.prefixes import PrefixCache
-from ..engine.view import View, in_eval_mode
+from ..engine.runners.view import View, in_eval_mode
 from ..errors import Unsupported
 from ..kernels.layout import Layout, Segment
 from ..kernels.operands import Buffers

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..compat.options import end_token_ids
+from ..engine.cache.prefixes import PrefixCache
 from ..engine.engine import EngineHolder
-from ..engine.prefixes import PrefixCache
 from ..errors import Unsupported
 from ..models.families import max_positions
 from .passes import Reading

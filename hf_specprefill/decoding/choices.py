@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.graphs import CAPTURE_LOCK
+from ..engine.runners.graphs import CAPTURE_LOCK
 from ..kernels.layout import upload
-from ..tree import SLOT, DraftTree
-from .known import for_row, ignores_the_text
+from ..tree import SPEC_TOKEN, DraftTree
+from .processors import for_row, ignores_the_text
 from .row import NOT_FINITE, UNCHOSEN
 from .sampling import longest_lead, noise
 from .transcript import Transcript
@@ -120,7 +120,9 @@ def _nodes(trees: Sequence[RowTree]) -> list[_Node]:
         for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
             paths.append((*paths[parent], token))
         nodes += [
-            _Node(len(new) + len(path), first + at, row, path) for at, path in enumerate(paths) if SLOT not in path
+            _Node(len(new) + len(path), first + at, row, path)
+            for at, path in enumerate(paths)
+            if SPEC_TOKEN not in path
         ]
         first += len(tree)
     return nodes

@@ -15,25 +15,25 @@ from ..drafters.base import LOCK, States
 from ..drafters.costs import MAX_NODES, CostCurve
 from ..drafters.weights import Weights
 from ..engine.engine import Engine
-from ..engine.passes import Stretch
+from ..engine.passes import HiddenSpan
 from ..kernels.layout import upload
 from ..models.families import max_positions
 from ..models.layers import text_config
 from ..tree import DraftTree
-from . import slots
-from .drafting import Drafting
+from . import spec_tokens
+from .draft_config import DraftConfig
 from .planner import node_share, plan, plan_fixed, urgencies
 from .row import Row
 from .self_drafts import SelfDrafts
-from .speculation import Speculation
 from .stats import Stats
+from .tree_builder import TreeBuilder
 from .verifier import Proposal
 
 
 class NoDrafts:
     """Plain decoding, in which a row's tree is its newest token."""
 
-    def read_prompt(self, stretch: Stretch) -> None:
+    def read_prompt(self, span: HiddenSpan) -> None:
         """The prefill has read these tokens."""
 
     def plan(self, rows: Sequence[Row]) -> list[Proposal]:
@@ -56,7 +56,7 @@ class NoDrafts:
 class Drafts(NoDrafts):
     def __init__(
         self,
-        speculation: Speculation,
+        draft_config: DraftConfig,
         model: Any,
         engine: Engine,
         stats: Stats,
@@ -66,49 +66,49 @@ class Drafts(NoDrafts):
         self_drafts: SelfDrafts | None = None,
     ) -> None:
         self._engine, self._self_drafts, backend = engine, self_drafts, engine.backend
-        self._speculation, self._backend, self._stats = speculation, backend, stats
+        self._draft_config, self._backend, self._stats = draft_config, backend, stats
         self._max_new_tokens, self._sampled = max_new_tokens, sampled
         self._max_positions = max_positions(model) or sys.maxsize
-        self._weights, self._needs = Weights(model, backend), speculation.drafter.needs
+        self._weights, self._needs = Weights(model, backend), draft_config.drafter.needs
         self._on_cpu = model.device.type == "cpu"
         config = text_config(model.config)
         shape = f"{config.model_type} {config.num_hidden_layers}x{config.hidden_size} {model.dtype}"
         self._setup = f"{shape} on {model.device.type}, {backend.name}, {torch.get_num_threads()} threads"
-        self._draftings: dict[int, Drafting] = {}  # by the index of the row
+        self._builders: dict[int, TreeBuilder] = {}  # by the index of the row
         self._seconds: dict[int, float] = {}  # each row's share of its last step, if that was timed
         self._curve: CostCurve | None = None
         self._planned_at, self._n_stalls = 0.0, 0
 
-    def read_prompt(self, stretch: Stretch) -> None:
+    def read_prompt(self, span: HiddenSpan) -> None:
         for reader in self._needs.readers:
-            reader(stretch, self._weights)
+            reader(span, self._weights)
 
     def plan(self, rows: Sequence[Row]) -> list[Proposal]:
         self._planned_at, self._n_stalls = time.perf_counter(), self._backend.n_stalls
-        draftings, depths = [self._draftings[row.index] for row in rows], [self._max_depth(row) for row in rows]
-        for row, drafting in zip(rows, draftings, strict=True):
-            # A pass with a slot could not be replayed, so captured passes leave no position for one.
-            drafting.positions_left = 0 if self._engine.captures else self._max_positions - 1 - row.position
+        builders, depths = [self._builders[row.index] for row in rows], [self._max_depth(row) for row in rows]
+        for row, builder in zip(rows, builders, strict=True):
+            # A pass with a spec token could not be replayed, so captured passes leave no position for one.
+            builder.positions_left = 0 if self._engine.captures else self._max_positions - 1 - row.position
         context = max(row.state.length for row in rows)
         setup = f"{self._setup}, captured" if self._engine.captures else self._setup
-        curve, first_stage = self._speculation.cost_curve(setup, context, self._on_cpu), None
+        curve, first_stage = self._draft_config.cost_curve(setup, context, self._on_cpu), None
         with LOCK:
-            worth = urgencies([len(row.new) for row in rows], node_share(len(rows), curve.relative()))
+            weight = urgencies([len(row.new) for row in rows], node_share(len(rows), curve.relative()))
         if self._self_drafts:
-            copy_curve = self._speculation.cost_curve(f"the 4-bit copy of {self._setup}", context, True, free_tokens=3)
-            first_stage = partial(self._self_drafts.draft, rows, draftings, worth, curve, copy_curve)
-        if self._speculation.tree_size is not None:
-            plan_fixed(draftings, depths, self._speculation.tree_size, first_stage)
+            copy_curve = self._draft_config.cost_curve(f"the 4-bit copy of {self._setup}", context, True, free_tokens=3)
+            first_stage = partial(self._self_drafts.draft, rows, builders, weight, curve, copy_curve)
+        if self._draft_config.tree_size is not None:
+            plan_fixed(builders, depths, self._draft_config.tree_size, first_stage)
         else:
             self._curve = curve
             with LOCK:
                 costs = curve.for_planning()
             if padded_sizes := self._engine.padded_sizes(MAX_NODES):
                 costs = [costs[size] for size in padded_sizes]
-            plan(draftings, depths, costs, worth=worth, first_stage=first_stage)
+            plan(builders, depths, costs, weight=weight, first_stage=first_stage)
         if self._self_drafts:
-            self._self_drafts.record(draftings, curve)
-        return [Proposal(drafting.tree, drafting.top_k or 1) for drafting in draftings]
+            self._self_drafts.record(builders, curve)
+        return [Proposal(builder.tree, builder.top_k or 1) for builder in builders]
 
     def _max_depth(self, row: Row) -> int:
         depth = self._max_new_tokens - len(row.new) - 1
@@ -129,8 +129,8 @@ class Drafts(NoDrafts):
 
     def start(self, rows: Sequence[Row]) -> None:
         for row in rows:
-            self._draftings[row.index] = self._speculation.start(row.prompt, self._sampled, self._stats)
-        if (top_k := max((drafting.top_k for drafting in self._draftings.values()), default=0)) > 1:
+            self._builders[row.index] = self._draft_config.start(row.prompt, self._sampled, self._stats)
+        if (top_k := max((builder.top_k for builder in self._builders.values()), default=0)) > 1:
             tokens, probabilities = self._backend.top(torch.stack([row.checked.logits[0] for row in rows]), top_k)
             for index, row in enumerate(rows):
                 row.checked = replace(row.checked, top=([tokens[index]], [probabilities[index]]))
@@ -138,8 +138,8 @@ class Drafts(NoDrafts):
 
     def learn(self, rows: Sequence[Row]) -> None:
         for row in rows:
-            if drafting := self._draftings.get(row.index):
-                drafting.conclude(
+            if builder := self._builders.get(row.index):
+                builder.conclude(
                     row.path, row.new[-1], row.checked.top, self._seconds.get(row.index), self._states(row)
                 )
 
@@ -152,13 +152,13 @@ class Drafts(NoDrafts):
             layer: states[upload(path, states.device)] for layer, states in hidden_states.items() if self._needs.readers
         }
         positions = range(row.position + 1 - len(path), row.position + 1)
-        stretch = Stretch(row.state, row.state.length - len(path), of_path, row.new[-len(path) :], positions)
+        span = HiddenSpan(row.state, row.state.length - len(path), of_path, row.new[-len(path) :], positions)
         newest = {layer: states[path[-1]] for layer, states in hidden_states.items()}
-        return States(newest, self._weights, slots.outcome(row, self._needs.slot), stretch)
+        return States(newest, self._weights, spec_tokens.outcome(row, self._needs.spec_token), span)
 
     def close(self, rows: Sequence[Row]) -> list[list[str | None]]:
         proposers = super().close(rows)
-        for index, drafting in self._draftings.items():
-            drafting.close()
-            proposers[index] = drafting.proposers
+        for index, builder in self._builders.items():
+            builder.close()
+            proposers[index] = builder.proposers
         return proposers

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from ..drafters.costs import MAX_NODES
-from . import slots
-from .drafting import Drafting, propose
+from . import spec_tokens
+from .tree_builder import TreeBuilder, propose
 
 MAX_DRAFTS = 127  # for each row, when the size is chosen from cost
 _HORIZONS = (1, 2, 3, 6, 16)  # cost curves have steps, so a node that does not pay alone may pay with the next few
@@ -40,17 +40,17 @@ def node_share(n_rows: int, costs: Sequence[float]) -> float:
 
 
 def plan(
-    rows: Sequence[Drafting],
+    rows: Sequence[TreeBuilder],
     depths: Sequence[int],
     costs: Sequence[float],
     *,
     chain: bool = False,
-    worth: Sequence[float] | None = None,
+    weight: Sequence[float] | None = None,
     first_stage: Callable[[], float] | None = None,
 ) -> None:
     """Give the rows the trees that promise the most tokens for their time. `costs[n]` is the time of n nodes in all.
 
-    A `chain` has no branches. `worth` weighs the rows' tokens, with a mean of 1. `first_stage` runs when the sources
+    A `chain` has no branches. `weight` weighs the rows' tokens, with a mean of 1. `first_stage` runs when the sources
     are ready to guess, and returns the time that it took, which the trees must pay for too.
     """
     is_full = len(rows) > 1 and node_share(len(rows), costs) > _SATURATED
@@ -60,18 +60,18 @@ def plan(
         return
     if first_stage and (spent := first_stage()):
         costs = [cost + spent for cost in costs]
-    for row, count in zip(rows, best_sizes(rows, costs, chain, worth), strict=True):
+    for row, count in zip(rows, best_sizes(rows, costs, chain, weight), strict=True):
         row.commit(count)
     if not chain:
-        slots.add(rows, costs, _limit(rows))
+        spec_tokens.add(rows, costs, _limit(rows))
 
 
-def _limit(rows: Sequence[Drafting]) -> int:
+def _limit(rows: Sequence[TreeBuilder]) -> int:
     return min(MAX_NODES, len(rows) * (1 + MAX_DRAFTS))
 
 
 def best_sizes(
-    rows: Sequence[Drafting], costs: Sequence[float], chain: bool = False, worth: Sequence[float] | None = None
+    rows: Sequence[TreeBuilder], costs: Sequence[float], chain: bool = False, weight: Sequence[float] | None = None
 ) -> list[int]:
     """Grow the rows' trees from their roots, and return how many of each one's first nodes are worth checking.
 
@@ -81,20 +81,20 @@ def best_sizes(
     size, limit = len(rows), _limit(rows)
     expected, sizes = float(size), [1] * size
     best, chosen = _MARGIN * expected / costs[size], list(sizes)
-    frontier = _Frontier(rows, chain, worth)
+    frontier = _Frontier(rows, chain, weight)
     while size < limit:
         floor = min([(best * costs[min(size + more, limit)] - expected) / more for more in _HORIZONS])
-        if (chance := frontier.best_chance(floor)) <= max(floor, 0):
+        if (probability := frontier.best_probability(floor)) <= max(floor, 0):
             break
         sizes[frontier.take()] += 1
-        size, expected = size + 1, expected + chance
+        size, expected = size + 1, expected + probability
         if expected > best * costs[size]:
             best, chosen = expected / costs[size], list(sizes)
     return chosen
 
 
 def plan_fixed(
-    rows: Sequence[Drafting], depths: Sequence[int], size: int, first_stage: Callable[[], float] | None = None
+    rows: Sequence[TreeBuilder], depths: Sequence[int], size: int, first_stage: Callable[[], float] | None = None
 ) -> None:
     """Give each row its `size` likeliest nodes, or as many as its sources offer."""
     for row, depth in zip(rows, depths, strict=True):
@@ -102,11 +102,11 @@ def plan_fixed(
     if first_stage:
         first_stage()
     frontier = _Frontier(rows, row_limit=size)
-    while frontier.best_chance():
+    while frontier.best_probability():
         frontier.take()
     for row in rows:
-        row.commit(slots.nodes_to_keep(row, size))
-        slots.add([row], None, size)
+        row.commit(spec_tokens.nodes_to_keep(row, size))
+        spec_tokens.add([row], None, size)
 
 
 class _Frontier:
@@ -114,15 +114,15 @@ class _Frontier:
 
     def __init__(
         self,
-        rows: Sequence[Drafting],
+        rows: Sequence[TreeBuilder],
         chain: bool = False,
-        worth: Sequence[float] | None = None,
+        weight: Sequence[float] | None = None,
         row_limit: int = MAX_NODES,
     ) -> None:
-        self._rows, self._chain, self._worth, self._row_limit = rows, chain, worth or [1.0] * len(rows), row_limit
-        # (-chance, row, parent, rank of the child, the parent's chance, its children or None if not asked for yet)
+        self._rows, self._chain, self._weight, self._row_limit = rows, chain, weight or [1.0] * len(rows), row_limit
+        # (-probability, row, parent, rank of the child, the parent's probability, its children once asked for)
         self._heap: list[tuple[float, int, int, int, float, list[tuple[float, int]] | None]] = [
-            (-weight, index, 0, 0, weight, None) for index, weight in enumerate(self._worth)
+            (-weight, index, 0, 0, weight, None) for index, weight in enumerate(self._weight)
         ]
         heapq.heapify(self._heap)
         if roots := [(row, row.path_to(0), math.inf) for row in rows if row.neural]:
@@ -134,18 +134,18 @@ class _Frontier:
         if rank < len(children):
             heapq.heappush(self._heap, (-reach * children[rank][0], row, parent, rank, reach, children))
 
-    def best_chance(self, floor: float = 0.0) -> float:
+    def best_probability(self, floor: float = 0.0) -> float:
         """The probability that the next node would be accepted, times its row's worth; 0 if there is none.
 
-        A node whose chance is below `floor` would not be taken.
+        A node whose probability is below `floor` would not be taken.
         """
         while self._heap:
-            negative_chance, index, node, _, reach, children = self._heap[0]
+            negative_probability, index, node, _, reach, children = self._heap[0]
             row = self._rows[index]
             if len(row.tree) >= self._row_limit:
                 heapq.heappop(self._heap)
             elif children is not None:
-                return -negative_chance
+                return -negative_probability
             else:
                 if row.neural and (awaiting := row.awaiting(row.path_to(node), reach * _CONFIDENT - floor)):
                     self._propose(floor, max(source.proposer.width for _, source in awaiting))
@@ -156,10 +156,10 @@ class _Frontier:
     def _propose(self, floor: float, width: int) -> None:
         """Ask the networks about the next node, and about the likeliest others too, which cost them little more."""
         wishes = defaultdict(list)
-        for negative_chance, index, node, rank, reach, children in self._heap:
+        for negative_probability, index, node, rank, reach, children in self._heap:
             path = self._rows[index].path_to(node)
             if children is not None:
-                reach, path = -negative_chance, (*path, children[rank][1])
+                reach, path = -negative_probability, (*path, children[rank][1])
             if self._rows[index].awaiting(path, gain := reach * _CONFIDENT - floor):
                 wishes[index].append((gain, path))
         propose(
@@ -170,11 +170,11 @@ class _Frontier:
 
     def take(self) -> int:
         """Add that node to its tree, and return the index of its row."""
-        negative_chance, row, parent, rank, reach, children = heapq.heappop(self._heap)
+        negative_probability, row, parent, rank, reach, children = heapq.heappop(self._heap)
         assert children is not None
         if not self._chain:
             self._offer(row, parent, rank + 1, reach, children)
-        node = self._rows[row].add(parent, children[rank][1], -negative_chance / self._worth[row])
+        node = self._rows[row].add(parent, children[rank][1], -negative_probability / self._weight[row])
         hope = 1.0 if self._rows[row].is_overruled(node) else _HOPE
-        heapq.heappush(self._heap, (negative_chance * hope, row, node, 0, -negative_chance, None))
+        heapq.heappush(self._heap, (negative_probability * hope, row, node, 0, -negative_probability, None))
         return row

@@ -16,7 +16,7 @@ from transformers import TemperatureLogitsWarper
 
 from ..drafters.neural import Path
 from ..kernels.reference import TorchBackend
-from .known import are_stateless, end_tokens, for_row
+from .processors import are_stateless, end_tokens, for_row
 from .row import Row
 from .sampling import foreseen_noise
 from .transcript import Transcript

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ..engine.state import SequenceState
+from ..engine.cache.state import SequenceState
 from ..kernels.reference import Top
 from ..tree import DraftTree
 from .sampling import NOT_SAMPLABLE

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 import transformers
 
-from .known import are_predictable, are_stateless, end_tokens, for_row
+from .processors import are_predictable, are_stateless, end_tokens, for_row
 from .row import Row
 from .sampling import LONGEST_LEAD, longest_lead, noise, pick, sample
 from .transcript import Transcript

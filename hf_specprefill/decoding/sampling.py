@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
-from ..engine.graphs import CAPTURE_LOCK
+from ..engine.runners.graphs import CAPTURE_LOCK
 
 LONGEST_LEAD = 64  # steps by which a row may be ahead of the slowest
 NOT_SAMPLABLE = "cannot sample: the probability tensor contains either `inf`, `nan` or element < 0"

@@ -18,19 +18,19 @@ from ..drafters.base import LOCK
 from ..drafters.costs import MAX_NODES, CostCurve
 from ..drafters.neural import Path
 from ..drafters.self_draft import SelfSource
+from ..engine.cache.state import SequenceState
 from ..engine.passes import Pass
-from ..engine.rounded import RoundedStack
-from ..engine.state import SequenceState
+from ..engine.runners.draft_copy import Q4DraftRunner
 from ..kernels.reference import Top
-from .drafting import Drafting
-from .ledger import Ledger
 from .planner import best_sizes
 from .preview import N_CANDIDATES, Preview, as_scores
 from .row import Row
+from .throttle import Throttle
+from .tree_builder import TreeBuilder
 
 _LONGEST_CHAIN = 32
 _AGREEMENT = 0.94  # how often the copy's next token is expected to be the target's
-_UNLIKELY = 0.03  # a node beside the copy's chain is ranked only if it has this chance of being reached
+_UNLIKELY = 0.03  # a node beside the copy's chain is ranked only if it has this probability of being reached
 _MEMORY = 0.85  # of the running means, from one step to the next
 
 # Starting values of what is learned during a call.
@@ -44,10 +44,10 @@ class _Chain:
     """What the copy has decoded for one row since the target's last pass."""
 
     row: Row
-    drafting: Drafting
-    ledger: Ledger
+    builder: TreeBuilder
+    throttle: Throttle
     source: SelfSource
-    worth: float
+    weight: float
     path: Path = ()
     reach: float = 1.0
     """The probability that the target accepts the whole path."""
@@ -57,7 +57,7 @@ class _Chain:
 class SelfDrafts:
     """The copy's part in one call. Times are in units of the target's one-token pass."""
 
-    def __init__(self, copy: RoundedStack, preview: Preview) -> None:
+    def __init__(self, copy: Q4DraftRunner, preview: Preview) -> None:
         self._copy, self._preview = copy, preview
         self._cost_share, self._tokens_per_pass = _COST_SHARE, _TOKENS_PER_PASS
         self._n_planned = 3  # the passes over which `_tokens_per_pass` is a mean; its starting value counts for three
@@ -68,34 +68,34 @@ class SelfDrafts:
     def draft(
         self,
         rows: Sequence[Row],
-        draftings: Sequence[Drafting],
-        worth: Sequence[float],
+        builders: Sequence[TreeBuilder],
+        weight: Sequence[float],
         target_curve: CostCurve,
         copy_curve: CostCurve,
     ) -> float:
         """Run the copy for rows whose trees have just begun, and leave them at their roots. Returns the time spent."""
         start = perf_counter()
         chains = [
-            _Chain(row, drafting, *found, weight)
-            for row, drafting, weight in zip(rows, draftings, worth, strict=True)
-            if (found := drafting.asked(SelfSource))
+            _Chain(row, builder, *found, weight)
+            for row, builder, weight in zip(rows, builders, weight, strict=True)
+            if (found := builder.asked(SelfSource))
         ]
         self._preview.restart()
         self._cost_share += 0.02 * (_COST_SHARE - self._cost_share)  # so that a copy that seemed slow is tried again
         while going := self._worth_a_pass(chains, len(rows), target_curve, copy_curve):
             self._run(going, target_curve, copy_curve)
         for chain in chains:
-            chain.drafting.restart(())
+            chain.builder.restart(())
         self._seconds = perf_counter() - start
         for chain in chains:
-            chain.ledger.own_seconds += self._seconds / len(chains)
+            chain.throttle.own_seconds += self._seconds / len(chains)
         return self._spent
 
-    def record(self, draftings: Sequence[Drafting], target_curve: CostCurve) -> None:
+    def record(self, builders: Sequence[TreeBuilder], target_curve: CostCurve) -> None:
         """The target is about to check these trees. What they promise sets the price of time in the next steps."""
         with LOCK:
-            cost = target_curve.relative()[min(sum(len(drafting.tree) for drafting in draftings), MAX_NODES)]
-        self._tokens = _MEMORY * self._tokens + sum(sum(drafting.chances) for drafting in draftings)
+            cost = target_curve.relative()[min(sum(len(builder.tree) for builder in builders), MAX_NODES)]
+        self._tokens = _MEMORY * self._tokens + sum(sum(builder.probabilities) for builder in builders)
         self._time = _MEMORY * self._time + cost + self._spent
         self._spent = 0.0
 
@@ -123,7 +123,7 @@ class SelfDrafts:
         def gain(chain: _Chain, n_guesses: int) -> float:
             size = min(n_certain + n_guesses, MAX_NODES - 4)
             node_cost = (target_costs[size + 4] - target_costs[size]) / 4
-            return self._tokens_per_pass * (chain.worth * chain.reach * _AGREEMENT - speed * node_cost)
+            return self._tokens_per_pass * (chain.weight * chain.reach * _AGREEMENT - speed * node_cost)
 
         def pays(going: Sequence[_Chain], n_nodes: int) -> bool:
             gains = sum(gain(chain, n_nodes - len(going)) for chain in going)
@@ -133,11 +133,11 @@ class SelfDrafts:
         if not pays(going, len(going)):
             return []
         for chain in going:
-            chain.drafting.restart(chain.path)
-        sizes = best_sizes([chain.drafting for chain in going], planned_costs)
+            chain.builder.restart(chain.path)
+        sizes = best_sizes([chain.builder for chain in going], planned_costs)
         for chain, size in zip(going, sizes, strict=True):
-            chain.drafting.cut(size)
-        expected = sum(sum(chain.drafting.chances) for chain in going)
+            chain.builder.cut(size)
+        expected = sum(sum(chain.builder.probabilities) for chain in going)
         speed = max(speed, expected / target_costs[sum(sizes)])  # the target could check these trees itself
         self._n_planned = min(self._n_planned + 1, 20)
         self._tokens_per_pass += (expected / len(going) - self._tokens_per_pass) / self._n_planned
@@ -145,14 +145,14 @@ class SelfDrafts:
 
     def _can_grow(self, chain: _Chain) -> bool:
         has_ended = bool(chain.path) and chain.path[-1] in self._preview.ends
-        return not has_ended and len(chain.path) < min(_LONGEST_CHAIN, chain.drafting.max_depth)
+        return not has_ended and len(chain.path) < min(_LONGEST_CHAIN, chain.builder.max_depth)
 
     def _run(self, chains: Sequence[_Chain], target_curve: CostCurve, copy_curve: CostCurve) -> None:
         start, batch, shares = perf_counter(), Pass(), []
         for chain in chains:
             if chain.state is None:
-                chain.state = chain.row.state.borrow(_LONGEST_CHAIN + len(chain.drafting.tree))
-            shares.append(batch.add_tree(chain.state, chain.drafting.tree, chain.row.position + len(chain.path)))
+                chain.state = chain.row.state.borrow(_LONGEST_CHAIN + len(chain.builder.tree))
+            shares.append(batch.add_tree(chain.state, chain.builder.tree, chain.row.position + len(chain.path)))
         logits = self._copy.logits(batch)
         tokens, probabilities = self._copy.backend.top(logits, min(N_CANDIDATES, logits.shape[1]))
         with LOCK:
@@ -164,12 +164,12 @@ class SelfDrafts:
 
     def _walk(self, chain: _Chain, logits: Tensor, top: Top) -> None:
         """Rank the children of the nodes that the target may reach, and follow the copy's choices down its tree."""
-        drafting, tree, accepted = chain.drafting, chain.drafting.tree, list[int]()
-        chances, next_node = {0: chain.reach}, 0
+        builder, tree, accepted = chain.builder, chain.builder.tree, list[int]()
+        probabilities, next_node = {0: chain.reach}, 0
         for node in range(len(tree)):
-            if node != next_node and chances.get(node, 0.0) < _UNLIKELY:
+            if node != next_node and probabilities.get(node, 0.0) < _UNLIKELY:
                 continue
-            path = drafting.path_to(node)
+            path = builder.path_to(node)
             if self._preview.is_plain:
                 scores = as_scores(top[0][node], top[1][node])
             else:
@@ -178,13 +178,13 @@ class SelfDrafts:
                 chain.reach = 0.0
                 break
             ranked = chain.source.rank(path, *scores)
-            drafting.overrule(path, ranked, chain.ledger.name)
+            builder.overrule(path, ranked, chain.throttle.name)
             # A token that is not in the tree leads to the root, which has been visited already.
-            chances |= {tree.child(node, token) or 0: chances[node] * p for p, token in ranked}
+            probabilities |= {tree.child(node, token) or 0: probabilities[node] * p for p, token in ranked}
             if node == next_node:
                 accepted.append(node)
                 chain.path, chain.reach = (*path, ranked[0][1]), chain.reach * ranked[0][0]
                 next_node = tree.child(node, ranked[0][1]) or 0
         if accepted and chain.state is not None:
             chain.state.commit(accepted)
-            drafting.credit_for_copy(accepted)
+            builder.credit_for_copy(accepted)

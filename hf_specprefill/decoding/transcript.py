@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .known import can_run_on_host, can_take_any_node
+from .processors import can_run_on_host, can_take_any_node
 from .row import Row
 from .sampling import Draw, quickened, sample
 

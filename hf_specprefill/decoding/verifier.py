@@ -12,11 +12,11 @@ from ..engine.engine import Engine
 from ..engine.passes import Pass, PassOptions
 from ..engine.prefill import Prompt
 from ..kernels.reference import Top, as_top, top_on_device
-from ..tree import SLOT, DraftTree
+from ..tree import SPEC_TOKEN, DraftTree
 from .choices import Choices, RowTree
-from .ranks import Ranks
 from .row import CheckedTree, Row
 from .stats import Stats
+from .tensor_parallel import TensorParallel
 
 
 class Proposal(NamedTuple):
@@ -27,7 +27,7 @@ class Proposal(NamedTuple):
 
 class Verifier:
     def __init__(
-        self, engine: Engine, options: PassOptions, stats: Stats, choices: Choices | None, ranks: Ranks | None
+        self, engine: Engine, options: PassOptions, stats: Stats, choices: Choices | None, ranks: TensorParallel | None
     ) -> None:
         self._engine, self._options, self._stats, self._choices, self._ranks = engine, options, stats, choices, ranks
 
@@ -37,12 +37,12 @@ class Verifier:
         roots = [RowTree(index, [], DraftTree([prompt.tokens[-1]])) for index, prompt in enumerate(prompts)]
         (tokens, probabilities), choices = self._read(roots, torch.stack([rows[0] for rows in logits]), 1)
         self._stats.target_passes += 1
-        self._stats.slots += sum(prompt.slot for prompt in prompts)
+        self._stats.slots += sum(prompt.spec_token for prompt in prompts)
         checked = []
         for index, prompt in enumerate(prompts):
             tree, top = roots[index].tree, ([tokens[index]], [probabilities[index]])
-            if prompt.slot:
-                tree.add(0, SLOT)
+            if prompt.spec_token:
+                tree.add(0, SPEC_TOKEN)
             choice = None if choices is None else [choices[index]]
             checked.append(CheckedTree(tree, logits[index], prompt.result.hidden_states, top, choice))
         return checked
@@ -59,7 +59,7 @@ class Verifier:
         (tokens, probabilities), choices = self._read(trees, result.logits, max(one.top_k for one in proposals))
         self._stats.target_passes += 1
         self._stats.captured_passes += result.is_replayed
-        self._stats.slots += len(batch.slots)
+        self._stats.slots += len(batch.spec_tokens)
         for row, (tree, top_k), share in zip(rows, proposals, shares, strict=True):
             top, own_choices = (tokens[share], probabilities[share]), None if choices is None else choices[share]
             row.receive(CheckedTree(tree, result.logits[share], result.select(share).hidden_states, top, own_choices))

@@ -1,7 +1,7 @@
 """The drafter protocol. It is public but provisional.
 
 A `Drafter` lives across calls. For each row of a call it starts one or more `Source`s, which guess the token after
-any context that the planner asks about. Guesses need not be right or calibrated: the mixture learns what each kind
+any context that the planner asks about. Guesses need not be right or calibrated: the ranker learns what each kind
 is worth, and the target checks every token. A source whose guesses need a network derives from `NeuralSource`.
 """
 
@@ -17,12 +17,12 @@ from typing import Any, ClassVar, NoReturn
 
 from torch import Tensor
 
-from ..engine.passes import Stretch
-from ..engine.prefixes import PrefixAccess, PrefixCache
+from ..engine.cache.prefixes import PrefixAccess, PrefixCache
+from ..engine.passes import HiddenSpan
 from .costs import CostCurve
-from .mixture import Mixture
-from .standing import Standing
+from .ranker import DraftRanker
 from .target import Target
+from .throttle_history import ThrottleHistory
 from .weights import Weights
 
 Context = tuple[int, ...]
@@ -51,11 +51,11 @@ class Needs:
 
     layers: frozenset[int] = frozenset()
     """Layers whose hidden states go to `Source.read`. Layer `i` is transformers' `hidden_states[i + 1]`."""
-    slot: Tensor | None = None
+    spec_token: Tensor | None = None
     """An input embedding that the target may be given after a node, as OWL's [SPEC]. Nothing else attends to it."""
-    readers: tuple[Callable[[Stretch, Weights], None], ...] = ()
+    readers: tuple[Callable[[HiddenSpan, Weights], None], ...] = ()
     """For a drafter that reads every position. These are shown the prompts during the prefill, before any source has
-    started, and `States.stretch` then has the hidden states of every accepted token."""
+    started, and `States.span` then has the hidden states of every accepted token."""
     rounded_copy: bool = False
     """Whether a 4-bit copy of the target is to draft for it."""
 
@@ -66,9 +66,9 @@ class States:
 
     layers: Mapping[int, Tensor]
     weights: Weights
-    slot: tuple[Tensor, Mapping[int, Tensor]] | None = None
-    """If that position had a slot after it: the embedding that was put there, and the slot's states."""
-    stretch: Stretch | None = None
+    spec_token: tuple[Tensor, Mapping[int, Tensor]] | None = None
+    """If that position had a spec token after it: the embedding that was put there, and the spec token's states."""
+    span: HiddenSpan | None = None
     """All the tokens that the pass has added to the row's sequence, of which that position is the last."""
 
 
@@ -76,10 +76,12 @@ class Source:
     """One drafter's state for one row of one call."""
 
     name: str = "custom"
-    mixture_prior: str | None = None  # the built-in source whose starting weights it gets, if not its namesake
+    ranker_prior: str | None = None  # the built-in source whose starting weights it gets, if not its namesake
     top_k: int = 0  # how many of the target's top tokens `observe` needs; 0 if it is not to be called
     exclusive: bool = False  # whether it never guesses in the same pass as another source
-    slot_gain: float = 0.0  # tokens that a slot's state would add to the pass after this one; inf asks for all slots
+    spec_token_gain: float = (
+        0.0  # tokens that a spec token's state would add to the pass after this one; inf asks for all spec tokens
+    )
 
     def use_prefix_cache(self, access: PrefixAccess) -> None:
         """Learn where a draft model may keep what it has read. It comes right after `Drafter.start`."""
@@ -129,8 +131,8 @@ class Drafter:
         Pass timings hold nothing of those requests and are kept.
         """
         with LOCK:
-            self.mixtures.clear()
-            self.standings.clear()
+            self.rankers.clear()
+            self.throttle_histories.clear()
             served = list(self._prefix_caches)
         for prefixes in served:
             prefixes.clear()
@@ -156,12 +158,12 @@ class Drafter:
         return Needs()
 
     @cached_property
-    def mixtures(self) -> dict[str, Mixture]:
+    def rankers(self) -> dict[str, DraftRanker]:
         """What each kind of guess has been worth, for "greedy" and for "sampled" decoding."""
         return {}
 
     @cached_property
-    def standings(self) -> dict[str, Standing]:
+    def throttle_histories(self) -> dict[str, ThrottleHistory]:
         """Whether each source has paid for its time, by name."""
         return {}
 

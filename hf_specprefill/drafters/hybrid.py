@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..engine.prefixes import PrefixCache
+from ..engine.cache.prefixes import PrefixCache
 from .base import Drafter, Needs, Source
 from .stored import Arrays, StoredDrafter
 from .target import Target
 
 
 class HybridDrafter(StoredDrafter):
-    """Merges the guesses of any drafters. Its mixture learns how far to trust each of them."""
+    """Merges the guesses of any drafters. Its ranker learns how far to trust each of them."""
 
     drafter_type = "hybrid"
 
@@ -43,10 +43,10 @@ class HybridDrafter(StoredDrafter):
     @property
     def needs(self) -> Needs:
         needs = [drafter.needs for drafter in self.drafters]
-        slots = (part.slot for part in needs if part.slot is not None)
+        spec_tokens = (part.spec_token for part in needs if part.spec_token is not None)
         readers = tuple(reader for part in needs for reader in part.readers)
         layers = frozenset[int]().union(*(part.layers for part in needs))
-        return Needs(layers, next(slots, None), readers, any(part.rounded_copy for part in needs))
+        return Needs(layers, next(spec_tokens, None), readers, any(part.rounded_copy for part in needs))
 
     def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
         return [source for drafter in self.drafters for source in drafter.start(prompt, target)]

@@ -12,10 +12,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..checks import check_count
+from ..engine.cache.prefixes import PrefixAccess
 from ..engine.engine import Engine, EngineHolder
 from ..engine.prefill import Prefill, Prompt
-from ..engine.prefixes import PrefixAccess
-from ..engine.view import in_eval_mode
+from ..engine.runners.view import in_eval_mode
 from ..errors import Unsupported
 from ..models.families import is_sharded, max_positions
 from .base import Context, Drafter, Guess, Source

@@ -2,7 +2,7 @@
 
 A table is asked about one node at a time, under a lock. A network costs about as much for many nodes as for one, so
 the planner collects the nodes of all rows and gives them to a `Proposer` together, outside the lock. Each row's
-`NeuralSource` keeps the answers, and hands them to the mixture as any source does.
+`NeuralSource` keeps the answers, and hands them to the ranker as any source does.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from .weights import Weights
 Path = tuple[int, ...]
 """The drafted tokens that lead to a node. The root, which is the newest real token, has none."""
 
-# The mixture is linear in the root of what it is given, so it is given (1 + log(p) / LOG_RANGE)², and works on log(p).
+# The ranker is linear in the root of what it is given, so it is given (1 + log(p) / LOG_RANGE)², and works on log(p).
 _LOG_RANGE = 8.0
 _DOUBTS = (0.04, 0.12, 0.25, 0.45)  # bounds on the probability of all other tokens, which tell kinds of guess apart
 
@@ -57,7 +57,7 @@ class NeuralSource(Source):
     `proposer_for` is called without the lock. It gives every row the same proposer, or None if the network cannot run.
     """
 
-    mixture_prior = "head"
+    ranker_prior = "head"
     is_batched = False
     """Set by the planner. A source that something else is asking calls its proposer for each node."""
     proposer: Proposer

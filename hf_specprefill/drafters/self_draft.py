@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .base import LOCK, Context, Guess, Needs, Source
-from .mixture import Ranked
+from .ranker import Ranked
 from .stored import Arrays, StoredDrafter
 from .target import Target
 
@@ -79,7 +79,7 @@ class SelfDrafter(StoredDrafter):
 
 
 class SelfSource(Source):
-    """It gives the mixture nothing. Where the copy has run, its ranking replaces the mixture's."""
+    """It gives the ranker nothing. Where the copy has run, its ranking replaces the ranker's."""
 
     name = "self"
     exclusive = True

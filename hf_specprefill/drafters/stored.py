@@ -20,7 +20,7 @@ from .. import hub
 from . import converters
 from .base import LOCK, Drafter
 from .costs import CostCurve
-from .mixture import Mixture
+from .ranker import DraftRanker
 
 FILENAME = "drafter.safetensors"
 FORMAT, VERSION = "hf_specprefill.drafter", 2
@@ -58,7 +58,7 @@ class StoredDrafter(Drafter):
         with LOCK:
             settings, arrays = self.state()
             learned = {
-                "mixtures": {mode: mixture.state() for mode, mixture in self.mixtures.items()},
+                "mixtures": {mode: ranker.state() for mode, ranker in self.rankers.items()},
                 "costs": {key: curve.state() for key, curve in self.costs.items()},
             }
         config = {"format": FORMAT, "format_version": VERSION, "drafter_type": self.drafter_type, **settings}
@@ -93,7 +93,7 @@ class StoredDrafter(Drafter):
         try:
             arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
             drafter = cls.from_typed_state(header["config"], arrays)
-            drafter.mixtures.update({mode: Mixture(state) for mode, state in header["mixtures"].items()})
+            drafter.rankers.update({mode: DraftRanker(state) for mode, state in header["mixtures"].items()})
             drafter.costs.update({key: CostCurve.from_state(state) for key, state in header["costs"].items()})
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ValueError(f"{path} cannot be loaded: {error!r}") from None

@@ -207,7 +207,7 @@ class _SuffixSource(Source):
 class TextSource(Source):
     """Drafts from `draft_text`: the file being edited, or last time's answer."""
 
-    name, mixture_prior = "draft_text", "suffix"
+    name, ranker_prior = "draft_text", "suffix"
 
     def __init__(self, index: SuffixIndex) -> None:
         self._index = index

@@ -18,7 +18,8 @@ from transformers import PreTrainedConfig
 
 from ..compat.quantisers import all_stored_tensors
 from ..models.families import follows_length
-from .view import forward_attributes, has_global_hooks
+from .cache.prefixes import WeightsVersion
+from .runners.view import forward_attributes, has_global_hooks
 
 Sampler = Callable[[Tensor], Tensor]
 
@@ -93,10 +94,6 @@ class Structure:
         return len(current) == len(self._objects) and all(map(is_, current, self._objects)) and not any(self._empty)
 
 
-class WeightsVersion:
-    """Stands for one setting of a model's weights. What was computed under it is worthless once it is gone."""
-
-
 class WeightsWatch:
     """Follows a model's parameters and buffers without holding their storage.
 
@@ -145,8 +142,8 @@ class WeightsWatch:
         return self._current_layout() != self._layout
 
     @torch.no_grad()
-    def version(self, codes: np.ndarray) -> WeightsVersion:
-        """The current version, for a call that reads the tokens with these `token_codes`."""
+    def version(self, token_keys: np.ndarray) -> WeightsVersion:
+        """The current version, for a call that reads the tokens with these `pack_tokens`."""
         tensors = self._tensors()
         counters = [tensors[index]._version for index in self._counted]
         samples = [
@@ -157,15 +154,15 @@ class WeightsWatch:
             if counters != self._counters or not all(map(torch.equal, samples, self._samples)):
                 self._counters, self._samples = counters, samples
                 self.forget()
-        return self.note_embeddings(codes)
+        return self.note_embeddings(token_keys)
 
     @torch.no_grad()
-    def note_embeddings(self, codes: np.ndarray) -> WeightsVersion:
+    def note_embeddings(self, token_keys: np.ndarray) -> WeightsVersion:
         """Remember the embeddings of these tokens and positions, and start a new version if any has changed."""
         current = []
         for table, by_token in self._tables:
             if _is_plain(weight := table.weight) and weight.is_floating_point() and not weight.is_meta:
-                rows = np.unique((codes & 0xFFFFFFFF if by_token else codes >> 32).clip(0, len(weight) - 1))
+                rows = np.unique((token_keys & 0xFFFFFFFF if by_token else token_keys >> 32).clip(0, len(weight) - 1))
                 current.append((table, rows, _checksums(weight, rows)))
         with self._lock:
             for table, rows, checksums in current:

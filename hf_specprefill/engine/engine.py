@@ -15,18 +15,19 @@ from ..kernels.dispatch import LONG_PREFILL, choose_backend, prefills_on_torch
 from ..kernels.reference import TorchBackend
 from ..models.families import check_parts, is_listed, is_sharded, narrow_cache_dtype
 from ..models.layers import Layer, are_plain, decoder_layers, describe_layers
-from .changes import Structure, WeightsVersion, WeightsWatch
-from .forward import ModelForward
+from .cache.prefixes import WeightsVersion
+from .cache.state import SequenceState
+from .changes import Structure, WeightsWatch
 from .memory import free_bytes
 from .passes import Pass, PassOptions, PassResult
 from .probe import probe
-from .rounded import RoundedStack, rounded_bytes
-from .stack import NativeStack
-from .state import SequenceState
-from .view import has_foreign_forward, has_global_hooks, has_hooks
+from .runners.draft_copy import Q4DraftRunner, rounded_bytes
+from .runners.forward import ModelForward
+from .runners.native import NativeRunner
+from .runners.view import has_foreign_forward, has_global_hooks, has_hooks
 
 if TYPE_CHECKING:
-    from .captured import CapturedPasses
+    from .runners.captured import GraphRunner
 
 
 class Engine:
@@ -46,7 +47,7 @@ class Engine:
         """Whether the user's code runs inside a pass. It must then see every token, and may change any of them."""
         self._forward, stack = ModelForward(model, self.layers, backend), None
         if isinstance(backend, NativeBackend) and not self.is_watched:
-            stack = NativeStack.of(model, self.layers, backend, self._forward)
+            stack = NativeRunner.of(model, self.layers, backend, self._forward)
         self.is_sharded = is_sharded(model)
         is_eager = self.is_watched or self.is_sharded
         self._captured = None if is_eager else _captured_passes(model, self.layers, backend, self._forward)
@@ -64,7 +65,7 @@ class Engine:
         ends_recurrent = any(layer.convolves for layer in self.layers[last_attention:])
         untraced = decoder_layers(model)[last_attention:] if ends_recurrent else []
         self.structure, self.weights = Structure(model), WeightsWatch(model, untraced)
-        self._copy: tuple[WeightsVersion, RoundedStack] | None = None
+        self._copy: tuple[WeightsVersion, Q4DraftRunner] | None = None
         self._copy_lock = threading.Lock()
 
     @property
@@ -79,7 +80,7 @@ class Engine:
     @property
     def description(self) -> str:
         """What runs where, in a phrase."""
-        if isinstance(self._runner, NativeStack):
+        if isinstance(self._runner, NativeRunner):
             text = f"all {len(self.layers)} decoder layers in one native call"
         elif isinstance(self.backend, NativeBackend):
             text = f"{self.backend.description} (only known families without adapters or hooks run in one call)"
@@ -87,7 +88,7 @@ class Engine:
             text = self.backend.description + ("; decoding passes are captured in CUDA graphs" if self.captures else "")
         return text + ("; long prefills run on torch, which is faster here" if self._prefill_runner else "")
 
-    def rounded_copy(self) -> RoundedStack:
+    def rounded_copy(self) -> Q4DraftRunner:
         """The model in 4 bits. It is made on first use, and again when the weights have changed."""
         stack = self._native_stack()
         with self._copy_lock:
@@ -96,17 +97,17 @@ class Engine:
                 self._copy = None  # so that two are never held at once
                 if (needed := self.rounded_bytes()) > free_bytes(torch.device("cpu")):
                     raise Unsupported(f"a 4-bit copy needs {needed / 1e6:,.0f} MB, and less memory is free")
-                self._copy = version, RoundedStack(stack.decoder, self.layers, stack.backend, self.narrow_cache_dtype)
+                self._copy = version, Q4DraftRunner(stack.decoder, self.layers, stack.backend, self.narrow_cache_dtype)
             return self._copy[1]
 
     def rounded_bytes(self) -> int:
         """The memory that `rounded_copy` takes."""
         return rounded_bytes(self._native_stack().decoder)
 
-    def _native_stack(self) -> NativeStack:
+    def _native_stack(self) -> NativeRunner:
         if not isinstance(self.backend, NativeBackend):
             raise Unsupported("a 4-bit copy needs the native CPU kernels, which this model is not using")
-        if not isinstance(self._runner, NativeStack):
+        if not isinstance(self._runner, NativeRunner):
             raise Unsupported("only a known family, without adapters or hooks, runs in the native layers")
         return self._runner
 
@@ -131,14 +132,12 @@ class Engine:
         return result
 
 
-def _captured_passes(
-    model: Any, layers: list[Layer], backend: TorchBackend, eager: ModelForward
-) -> CapturedPasses | None:
+def _captured_passes(model: Any, layers: list[Layer], backend: TorchBackend, eager: ModelForward) -> GraphRunner | None:
     if backend.name != "triton":
         return None
-    from .captured import CapturedPasses  # which imports Triton
+    from .runners.captured import GraphRunner  # which imports Triton
 
-    return CapturedPasses.of(model, layers, cast(Any, backend), eager)
+    return GraphRunner.of(model, layers, cast(Any, backend), eager)
 
 
 class EngineHolder:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ..kernels.layout import Segment
-from ..kernels.recurrence import Memory
+from ..kernels.recurrence import RecurrentBuffers
 from ..kernels.reference import AttentionRule, TorchBackend
-from ..tree import SLOT, DraftTree
-from .recurrent import MemoryForm, RecurrentState, Site
-from .state import SequenceState, token_codes
+from ..tree import SPEC_TOKEN, DraftTree
+from .cache.recurrent import RecurrentForm, RecurrentState, Site
+from .cache.state import SequenceState, pack_tokens
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class PassOptions:
     depth: int | None = None
     """If given, the pass ends with the keys and values of this many layers, and has no logits."""
     logits: bool = True
-    slot_embedding: Tensor | None = None
-    """The input embedding of the pass's slots."""
+    spec_token_embedding: Tensor | None = None
+    """The input embedding of the pass's spec tokens."""
     taps_all: bool = False
     """Whether the tapped layers' hidden states are also returned for the tokens that are not wanted."""
 
@@ -37,7 +37,7 @@ class PassOptions:
 class Pass:
     """The chains and trees of several sequences, packed one after the other without padding.
 
-    A slot is a leaf under its node, so no real token attends to it, and no accepted path keeps it.
+    A spec token is a leaf under its node, so no real token attends to it, and no accepted path keeps it.
     """
 
     options: PassOptions = PassOptions()
@@ -49,8 +49,8 @@ class Pass:
     """The sequence of each segment."""
     wanted: list[int] = field(default_factory=list)
     """The tokens whose logits and hidden states are returned, in ascending order."""
-    slots: list[int] = field(default_factory=list)
-    """The tokens that are slots."""
+    spec_tokens: list[int] = field(default_factory=list)
+    """The tokens that are spec tokens."""
 
     def add_chain(
         self,
@@ -59,17 +59,17 @@ class Pass:
         positions: Sequence[int] | None = None,
         *,
         n_wanted: int = 1,
-        slot: bool = False,
+        spec_token: bool = False,
     ) -> slice:
-        """Add tokens that follow each other. Returns where the result has the last `n_wanted`, and then the slot."""
+        """Add tokens that follow each other. Returns where the result has the last `n_wanted`, then the spec token."""
         positions = range(state.length, state.length + len(tokens)) if positions is None else positions
-        if slot:
-            tokens, positions = [*tokens, SLOT], [*positions, positions[-1] + 1]
-        segment = Segment(state.length, len(tokens), ends_with_slot=slot)
-        return self._add(state, segment, tokens, positions, n_wanted + slot)
+        if spec_token:
+            tokens, positions = [*tokens, SPEC_TOKEN], [*positions, positions[-1] + 1]
+        segment = Segment(state.length, len(tokens), ends_with_spec_token=spec_token)
+        return self._add(state, segment, tokens, positions, n_wanted + spec_token)
 
     def add_tree(self, state: SequenceState, tree: DraftTree, position: int) -> slice:
-        """Add a tree, whose slots come last. Returns where the result has its nodes."""
+        """Add a tree, whose spec tokens come last. Returns where the result has its nodes."""
         segment = Segment(state.length, len(tree), list(tree.parents))
         return self._add(state, segment, tree.tokens, [position + depth for depth in segment.depths], len(tree))
 
@@ -79,15 +79,15 @@ class Pass:
         self.segments.append(segment)
         self.states.append(state)
         self.positions += positions
-        n_real = tokens.index(SLOT) if tokens[-1] == SLOT else len(tokens)
+        n_real = tokens.index(SPEC_TOKEN) if tokens[-1] == SPEC_TOKEN else len(tokens)
         self.tokens += tokens[:n_real]
-        first_slot, first = len(self.tokens), len(self.wanted)
-        self.tokens += [tokens[n_real - 1]] * (len(tokens) - n_real)  # any token will do for a slot
+        first_spec_token, first = len(self.tokens), len(self.wanted)
+        self.tokens += [tokens[n_real - 1]] * (len(tokens) - n_real)  # any token will do for a spec token
         self.wanted += range(len(self.tokens) - n_wanted, len(self.tokens))
-        self.slots += range(first_slot, len(self.tokens))
+        self.spec_tokens += range(first_spec_token, len(self.tokens))
         return slice(first, len(self.wanted))
 
-    def memories(self, site: Site, form: MemoryForm) -> list[Memory]:
+    def memories(self, site: Site, form: RecurrentForm) -> list[RecurrentBuffers]:
         """Each sequence's tensors for one convolution or recurrence."""
         memories = []
         for state, segment in zip(self.states, self.segments, strict=True):
@@ -100,9 +100,9 @@ class Pass:
         for state, segment in zip(self.states, self.segments, strict=True):
             state.reserve(segment.past + segment.count)
         result = runner(self)
-        codes, first = token_codes(self.tokens, self.positions), 0
+        token_keys, first = pack_tokens(self.tokens, self.positions), 0
         for state, segment in zip(self.states, self.segments, strict=True):
-            state.set_pending(codes[first : first + segment.count], segment.n_certain, backend)
+            state.set_pending(token_keys[first : first + segment.count], segment.n_certain, backend)
             first += segment.count
         return result
 
@@ -127,7 +127,7 @@ class PassResult:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class HiddenSpan:
     """Consecutive tokens that a sequence has just committed, with the token that follows each of them.
 
     These are the tokens that the target has read, so after compression they are not those of the caller's prompt.

@@ -13,11 +13,10 @@ from torch import Tensor
 
 from ..kernels.reference import is_close
 from ..models.families import rotary_regime
-from .changes import WeightsVersion
+from .cache.prefixes import PrefixCache, WeightsVersion
+from .cache.state import SequenceState, common_length, pack_tokens
 from .engine import Engine
-from .passes import Pass, PassOptions, PassResult, Stretch
-from .prefixes import PrefixCache
-from .state import SequenceState, common_length, token_codes
+from .passes import HiddenSpan, Pass, PassOptions, PassResult
 
 _WORTH_A_PASS = 16  # shared tokens for which a prompt waits until another of its batch has been read
 _SNAPSHOT_INTERVAL = 1024  # tokens
@@ -32,23 +31,23 @@ class Prompt:
 
     tokens: Sequence[int]
     positions: Sequence[int]
-    slot: bool = False
-    """Whether a slot follows the last token."""
+    spec_token: bool = False
+    """Whether a spec token follows the last token."""
     state: SequenceState = field(default_factory=SequenceState)
     n_reused: int = 0
     snapshots: Sequence[int] = ()
     """The lengths at which its recurrent state is kept for later prompts."""
     result: PassResult = field(init=False)
-    """For the last token, and then for the slot."""
+    """For the last token, and then for the spec token."""
 
     @cached_property
-    def codes(self) -> np.ndarray:
-        return token_codes(self.tokens, self.positions)
+    def token_keys(self) -> np.ndarray:
+        return pack_tokens(self.tokens, self.positions)
 
     @cached_property
     def n_positions(self) -> int:
         """One more than the largest position id."""
-        return int(self.codes.max() >> 32) + 1
+        return int(self.token_keys.max() >> 32) + 1
 
 
 class _StaleState(Exception):
@@ -71,7 +70,7 @@ class Prefill:
         *,
         room: int = 0,
         chunk_size: int | None = None,
-        reader: Callable[[Stretch], None] | None = None,
+        reader: Callable[[HiddenSpan], None] | None = None,
     ) -> None:
         self._engine, self._prompts = engine, prompts
         self._options = replace(options or PassOptions(), taps_all=reader is not None)
@@ -105,7 +104,7 @@ class Prefill:
         self.close(keep=False)
         version = self._version()
         for prompt in self._prompts:
-            prompt.state, prompt.n_reused = self._acquire(prompt, prompt.codes[:0], version), 0
+            prompt.state, prompt.n_reused = self._acquire(prompt, prompt.token_keys[:0], version), 0
         self._read(self._prompts)
 
     def close(self, *, keep: bool = True) -> None:
@@ -113,7 +112,7 @@ class Prefill:
         if self._prefixes is None:
             return
         if keep:
-            added = [prompt.state.codes[len(prompt.tokens) :] for prompt in self._prompts]
+            added = [prompt.state.token_keys[len(prompt.tokens) :] for prompt in self._prompts]
             self._engine.weights.note_embeddings(np.concatenate(added))
         self._prefixes.release([prompt.state for prompt in self._prompts], keep=keep)
 
@@ -123,11 +122,11 @@ class Prefill:
         return self._prefixes is not None and self._prefixes.has_room_for([prompt.state for prompt in self._prompts])
 
     def _version(self) -> WeightsVersion:
-        return self._engine.weights.version(np.concatenate([prompt.codes for prompt in self._prompts]))
+        return self._engine.weights.version(np.concatenate([prompt.token_keys for prompt in self._prompts]))
 
-    def _acquire(self, prompt: Prompt, codes: np.ndarray, version: WeightsVersion) -> SequenceState:
+    def _acquire(self, prompt: Prompt, token_keys: np.ndarray, version: WeightsVersion) -> SequenceState:
         assert self._prefixes is not None
-        return self._prefixes.acquire(codes, version, self._variant, len(prompt.tokens) + self._room)
+        return self._prefixes.acquire(token_keys, version, self._variant, len(prompt.tokens) + self._room)
 
     def _read_with_reuse(self, prefixes: PrefixCache) -> None:
         version, waiting = self._version(), list(self._prompts)
@@ -135,24 +134,26 @@ class Prefill:
             # A prompt that shares enough with one of this round waits for the next, and then finds it in the cache.
             reading, later, texts = list[Prompt](), list[Prompt](), list[bytes]()
             for prompt in waiting:
-                is_shared = _starts_any(texts, prompt.codes, _WORTH_A_PASS)
+                is_shared = _starts_any(texts, prompt.token_keys, _WORTH_A_PASS)
                 if is_shared and _starts_any(
-                    texts, prompt.codes, prefixes.longest(prompt.codes, version, self._variant) + _WORTH_A_PASS
+                    texts,
+                    prompt.token_keys,
+                    prefixes.longest(prompt.token_keys, version, self._variant) + _WORTH_A_PASS,
                 ):
                     later.append(prompt)
                 else:
                     reading.append(prompt)
-                    texts.append(prompt.codes.tobytes())
+                    texts.append(prompt.token_keys.tobytes())
             traces = []
             for prompt in reading:
-                state = prompt.state = self._acquire(prompt, prompt.codes, version)
+                state = prompt.state = self._acquire(prompt, prompt.token_keys, version)
                 # The last token that was found is read again, and must leave the same keys and values in every layer.
                 if n_found := state.length:
                     traces.append((state, n_found - 1, _trace(state, n_found - 1)))
                     state.truncate(n_found - 1)
                 prompt.n_reused = state.length
                 if self._engine.is_recurrent:
-                    forks = [n_found, *(common_length(prompt.codes, other.codes) for other in later)]
+                    forks = [n_found, *(common_length(prompt.token_keys, other.token_keys) for other in later)]
                     prompt.snapshots = _snapshot_lengths(state.length, len(prompt.tokens), forks)
             self._read(reading)
             if not all(self._is_same(_trace(state, index), before) for state, index, before in traces):
@@ -176,8 +177,10 @@ class Prefill:
                 [],
             )
             for prompt, chunk in reading:
-                slot = prompt.slot and chunk.stop == len(prompt.tokens)
-                shares.append(batch.add_chain(prompt.state, prompt.tokens[chunk], prompt.positions[chunk], slot=slot))
+                spec_token = prompt.spec_token and chunk.stop == len(prompt.tokens)
+                shares.append(
+                    batch.add_chain(prompt.state, prompt.tokens[chunk], prompt.positions[chunk], spec_token=spec_token)
+                )
             result, first = self._engine.run(batch), 0
             for (prompt, chunk), share, segment in zip(reading, shares, batch.segments, strict=True):
                 prompt.state.commit(range(chunk.stop - chunk.start))
@@ -187,7 +190,7 @@ class Prefill:
                 following = slice(chunk.start + 1, chunk.stop + 1)
                 if self._reader and (tokens := prompt.tokens[following]):
                     layers = {index: x[first : first + len(tokens)] for index, x in result.all_hidden_states.items()}
-                    self._reader(Stretch(prompt.state, segment.past, layers, tokens, prompt.positions[following]))
+                    self._reader(HiddenSpan(prompt.state, segment.past, layers, tokens, prompt.positions[following]))
                 first += segment.count
 
     def _chunks(self, prompt: Prompt) -> list[slice]:
@@ -206,10 +209,10 @@ def _snapshot_lengths(n_reused: int, length: int, forks: Sequence[int]) -> list[
     return lengths[1:]
 
 
-def _starts_any(texts: list[bytes], codes: np.ndarray, length: int) -> bool:
-    """Whether any of these texts, given as the bytes of their codes, starts with the first `length` of `codes`."""
-    start = codes[:length].tobytes()
-    return length <= len(codes) and any(text.startswith(start) for text in texts)
+def _starts_any(texts: list[bytes], token_keys: np.ndarray, length: int) -> bool:
+    """Whether any of these texts, as bytes, starts with the first `length` of `token_keys`."""
+    start = token_keys[:length].tobytes()
+    return length <= len(token_keys) and any(text.startswith(start) for text in texts)
 
 
 def _trace(state: SequenceState, index: int) -> list[Tensor]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationConfig, PreTrainedConfig
 
-from ..compat.versions import CACHE, HAS_RECURRENT_SEAMS
+from ..compat.versions import CACHE, CAN_PATCH_RECURRENCES
 from ..errors import Unsupported
 from ..kernels.linears import native_linears
 from ..kernels.matrix import has_block_layers
@@ -25,11 +25,11 @@ from ..models.families import RECENT_MODEL_TYPES, max_positions
 from ..models.layers import called_functions, decoder_layers, describe_layers, text_config
 from ..models.settings import WINDOW_SETTINGS, check_settings, rotary_thresholds
 from ..tree import DraftTree
-from .caches import cached_length, export_cache
-from .forward import ModelForward
+from .cache.state import SequenceState
+from .cache.transformers_cache import cached_length, export_cache
 from .passes import Pass
-from .state import SequenceState
-from .view import forward_attributes, rebind_forward
+from .runners.forward import ModelForward
+from .runners.view import forward_attributes, rebind_forward
 
 _WINDOW = 4
 _LENGTHS = (9, 6)
@@ -75,7 +75,7 @@ def probe(model: Any, backend: TorchBackend) -> None:
                 1 if _dtype(model) == torch.float32 else _TRIES,
             )
     except Unsupported as reason:
-        if model.config.model_type in RECENT_MODEL_TYPES and not HAS_RECURRENT_SEAMS:
+        if model.config.model_type in RECENT_MODEL_TYPES and not CAN_PATCH_RECURRENCES:
             raise Unsupported(f"{reason}; this type needs transformers 5.27 or later") from None
         raise
     except Exception as error:  # the model's code may fail in any way on what it was not written for

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..drafters.default import corpus_texts
+from ..engine.cache.state import SequenceState
 from ..engine.engine import Engine
 from ..engine.passes import Pass
-from ..engine.state import SequenceState
 from ..errors import Unsupported
 from ..models.families import max_positions
 

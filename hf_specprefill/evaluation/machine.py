@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..engine.state import SequenceState
+from ..engine.cache.state import SequenceState
 from ..kernels.dispatch import native_backend, runnable_variants
 from ..kernels.operands import operand
 

@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ..compat.versions import CACHE
+from ..engine.cache.state import KeyValueForm, KeyValues, SequenceState
 from ..engine.engine import Engine
 from ..engine.passes import Pass
-from ..engine.state import KeyValueForm, KeyValues, SequenceState
 from ..kernels.layout import Layout
 from ..kernels.operands import Buffers
 from ..kernels.reference import AttentionRule, Scoring

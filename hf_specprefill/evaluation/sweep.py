@@ -12,9 +12,9 @@ import torch
 from transformers import DynamicCache
 
 from ..compat.versions import CACHE
+from ..engine.cache.state import SequenceState
 from ..engine.engine import Engine
 from ..engine.passes import Pass
-from ..engine.state import SequenceState
 from ..errors import Unsupported
 from ..models.families import max_positions
 from .machine import Arithmetic, Bandwidth, interleaved, state_bytes, timed, token_operations, weight_bytes

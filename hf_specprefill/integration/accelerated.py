@@ -13,23 +13,23 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..compat.versions import CACHE
 from ..decoding.choices import Choices
+from ..decoding.draft_config import DraftConfig
 from ..decoding.drafts import Drafts, NoDrafts
 from ..decoding.loop import decode
 from ..decoding.preview import Preview
-from ..decoding.ranks import Ranks
 from ..decoding.row import Row
 from ..decoding.self_drafts import SelfDrafts
-from ..decoding.speculation import Speculation
 from ..decoding.stats import Stats
+from ..decoding.tensor_parallel import TensorParallel
 from ..decoding.transcript import Transcript
 from ..decoding.verifier import Verifier
 from ..drafters import Needs
-from ..engine.caches import cached_length, export_cache, import_cache
+from ..engine.cache.prefixes import PrefixCache
+from ..engine.cache.transformers_cache import cached_length, export_cache, import_cache
 from ..engine.engine import Engine
 from ..engine.passes import PassOptions
 from ..engine.prefill import Prefill, Prompt
-from ..engine.prefixes import PrefixCache
-from ..engine.rounded import RoundedStack
+from ..engine.runners.draft_copy import Q4DraftRunner
 from ..errors import Unsupported
 from ..models.families import check_mask, check_positions, counts_padding, max_positions
 from .media import StockPrefill, has_media
@@ -66,10 +66,10 @@ class AcceleratedCall:
         model: Any,
         engine: Engine,
         prefixes: PrefixCache | None,
-        speculation: Speculation | None,
+        draft_config: DraftConfig | None,
         request: Request,
         stats: Stats,
-        copy: RoundedStack | None = None,
+        copy: Q4DraftRunner | None = None,
     ) -> None:
         config, cache = request.config, request.inputs.get(CACHE)
         self._engine, self._config, self._stats, self._streamer = engine, config, stats, request.inputs.get("streamer")
@@ -97,27 +97,31 @@ class AcceleratedCall:
             for prompt, n_padding in zip(self._prompts, (~self._mask).sum(1).tolist(), strict=True):
                 prompt.state.n_padding = n_padding
 
-        needs = Needs() if speculation is None else speculation.drafter.needs
+        needs = Needs() if draft_config is None else draft_config.drafter.needs
         ranks = None
         if engine.is_sharded:
             if needs.layers or needs.readers:
                 raise Unsupported("a head cannot draft for a model that is sharded over processes")
             if any(type(criterion) is MaxTimeCriteria for criterion in request.criteria):
                 raise Unsupported("with max_time, the processes of a sharded model could stop at different tokens")
-            ranks, prefixes = Ranks(), None  # the processes might not keep the same prefixes
-            ranks.begin([prompt.codes for prompt in self._prompts], self._transcript.device, self._transcript.sampled)
-            speculation = speculation if ranks.is_first else None
+            ranks, prefixes = TensorParallel(), None  # the processes might not keep the same prefixes
+            ranks.begin(
+                [prompt.token_keys for prompt in self._prompts], self._transcript.device, self._transcript.sampled
+            )
+            draft_config = draft_config if ranks.is_first else None
         for prompt in self._prompts:
-            prompt.slot = needs.slot is not None and prompt.positions[-1] + 1 < (max_positions(model) or sys.maxsize)
-        options = PassOptions(tapped=needs.layers, slot_embedding=needs.slot)
+            prompt.spec_token = needs.spec_token is not None and prompt.positions[-1] + 1 < (
+                max_positions(model) or sys.maxsize
+            )
+        options = PassOptions(tapped=needs.layers, spec_token_embedding=needs.spec_token)
         room = min(max_new_tokens, _RESERVED)
         self._choices = Choices(self._transcript) if self._transcript.needs_choices else None
         self._verifier, self._drafts = Verifier(engine, options, stats, self._choices, ranks), NoDrafts()
-        if speculation is not None:
+        if draft_config is not None:
             sampled = self._transcript.sampled
             self_drafts = SelfDrafts(copy, Preview(self._transcript, engine.backend)) if copy else None
             self._drafts = Drafts(
-                speculation,
+                draft_config,
                 model,
                 engine,
                 stats,

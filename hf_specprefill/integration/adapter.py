@@ -19,9 +19,9 @@ from torch import Tensor
 from transformers import StopStringCriteria
 from transformers.generation import CandidateGenerator
 
-from ..decoding.known import are_predictable, are_stateless
+from ..decoding.draft_config import DraftConfig, bound_target
 from ..decoding.planner import plan
-from ..decoding.speculation import Speculation, bound_target
+from ..decoding.processors import are_predictable, are_stateless
 from ..decoding.stats import Stats
 from ..drafters import Drafter
 from ..drafters.base import LOCK
@@ -37,14 +37,14 @@ _CRITERIA: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class ChainGenerator(CandidateGenerator):
-    """Offers the drafter's best chain. With `speculation=None` it offers nothing, which is plain decoding."""
+    """Offers the drafter's best chain. With `draft_config=None` it offers nothing, which is plain decoding."""
 
     num_drafting_tokens = _LONGEST_CHAIN
 
     def __init__(
         self,
         model: Any,
-        speculation: Speculation | None,
+        draft_config: DraftConfig | None,
         input_ids: Tensor,
         config: Any,
         stops: list[Any],
@@ -54,10 +54,10 @@ class ChainGenerator(CandidateGenerator):
         self._length = stats.prompt_tokens = stats.prefilled_tokens = input_ids.shape[1]
         self._max_length = min(config.max_length, max_positions(model) or sys.maxsize)
         self._drafting = None
-        if speculation is not None:
-            self._drafting = speculation.start(input_ids[0].tolist(), False, stats)
+        if draft_config is not None:
+            self._drafting = draft_config.start(input_ids[0].tolist(), False, stats)
             weakref.finalize(self, self._drafting.close)  # the stock loop does not say when it has ended
-            self._curve = speculation.cost_curve("stock assisted loop", self._length, model.device.type == "cpu")
+            self._curve = draft_config.cost_curve("stock assisted loop", self._length, model.device.type == "cpu")
 
     def get_candidates(self, input_ids: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
         self._start = time.perf_counter()
@@ -96,21 +96,21 @@ def get_candidate_generator(model: Any, attachment: Attachment, **arguments: Any
         raise ValueError("for a batch, call load_drafter(model) on a line of its own, before model.generate")
     attachment.record(stats)
     stops = [c for c in _CRITERIA[id(config)] if not are_predictable([c])]
-    speculation = None
+    draft_config = None
     try:
         check_model(model)
         check_positions(model.config, input_ids.shape[1], config.max_length)
         stateless = are_stateless(arguments["logits_processor"]) and all(type(c) is StopStringCriteria for c in stops)
         if config.do_sample or not stateless:
             raise Unsupported("to draft with these options, call load_drafter(model) on a line of its own")
-        speculation = Speculation(drafter, bound_target(drafter, model, arguments.get("target_tokenizer")))
+        draft_config = DraftConfig(drafter, bound_target(drafter, model, arguments.get("target_tokenizer")))
         stats.fallback = "load_drafter(model) ran inside the call, so the stock assisted loop checked the drafts"
         if drafter.needs.rounded_copy:
             attachment.warn_once("call load_drafter(model) on a line of its own", WITHOUT_SELF_DRAFT)
     except Unsupported as reason:
         stats.fallback = str(reason)
         attachment.warn_once(str(reason))
-    return ChainGenerator(model, speculation, input_ids, config, stops, stats)
+    return ChainGenerator(model, draft_config, input_ids, config, stops, stats)
 
 
 def get_stopping_criteria(model: Any, attachment: Attachment, generation_config: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..decoding.stats import Stats
 from ..drafters import Drafter
+from ..engine.cache.prefixes import Limit, PrefixAccess, PrefixCache
 from ..engine.engine import Engine, EngineHolder
-from ..engine.prefixes import Limit, PrefixAccess, PrefixCache
-from ..engine.rounded import RoundedStack
+from ..engine.runners.draft_copy import Q4DraftRunner
 from ..errors import Unsupported
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Attachment:
         is_off = not defaults.prefix_cache or any(one.is_private for one in drafters)
         return (lambda: None) if is_off else self.prefixes.until_cleared()
 
-    def rounded_copy(self, engine: Engine, drafter: Drafter | None) -> RoundedStack | None:
+    def rounded_copy(self, engine: Engine, drafter: Drafter | None) -> Q4DraftRunner | None:
         """The model's 4-bit copy, if this drafter wants it and it can be made."""
         try:
             return engine.rounded_copy() if drafter is not None and drafter.needs.rounded_copy else None

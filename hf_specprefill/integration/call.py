@@ -17,12 +17,12 @@ from transformers import GenerationMixin
 from ..checks import check_count
 from ..compat.options import check_options
 from ..compat.versions import CACHE
-from ..decoding.speculation import NoDrafter, Speculation, bound_target
+from ..decoding.draft_config import DraftConfig, NoDrafter, bound_target
 from ..decoding.stats import Stats
 from ..drafters import Drafter, Target
 from ..drafters.costs import MAX_NODES
 from ..drafters.suffix import SuffixIndex, TextSource
-from ..engine.prefixes import PrefixAccess
+from ..engine.cache.prefixes import PrefixAccess
 from ..errors import Unsupported
 from ..kernels.dispatch import choose_backend
 from ..kernels.linears import native_linears
@@ -51,7 +51,7 @@ class Call:
     model: Any
     attachment: Attachment
     stats: Stats
-    speculation: Speculation | None
+    draft_config: DraftConfig | None
     compressor: Compressor | None
     question: str | list[str] | None
     kernels: bool
@@ -97,8 +97,10 @@ class Call:
                 check_options(request.config, others, self.model.generation_config)
                 if not engine.captures and self._would_compile(request):
                     raise Unsupported("our passes cannot be captured here, so stock's compiled ones are faster")
-                copy = self.attachment.rounded_copy(engine, self.speculation.drafter if self.speculation else None)
-                call = AcceleratedCall(self.model, engine, self.prefixes(), self.speculation, request, self.stats, copy)
+                copy = self.attachment.rounded_copy(engine, self.draft_config.drafter if self.draft_config else None)
+                call = AcceleratedCall(
+                    self.model, engine, self.prefixes(), self.draft_config, request, self.stats, copy
+                )
                 call.prefill()
             except Unsupported as reason:
                 self.fall_back(str(reason), quiet=request.config.is_assistant)
@@ -246,17 +248,17 @@ def _read_arguments(model: Any, attachment: Attachment, kwargs: dict[str, Any]) 
     elif attachment.defaults is None and drafter is None and compressor is None and draft_text is None:
         declined = "the model is not enabled, and no drafter was given"
 
-    speculation, prefixes = None, attachment.prefixes_for(drafter)
+    draft_config, prefixes = None, attachment.prefixes_for(drafter)
     if drafter is not None or draft_text is not None:
         drafter = drafter or NoDrafter()
-        speculation = Speculation(drafter, bound_target(drafter, model, kwargs.get("tokenizer")), prefixes=prefixes)
+        draft_config = DraftConfig(drafter, bound_target(drafter, model, kwargs.get("tokenizer")), prefixes=prefixes)
         if tree_size is not None:
-            speculation.tree_size = check_count("tree_size", tree_size, 1, MAX_NODES)
+            draft_config.tree_size = check_count("tree_size", tree_size, 1, MAX_NODES)
         if draft_text is not None:
-            speculation.shared_sources = [TextSource(_index_text(draft_text, speculation.target))]
+            draft_config.shared_sources = [TextSource(_index_text(draft_text, draft_config.target))]
     elif tree_size is not None and assistant is not False:
         raise ValueError("tree_size needs a drafter")
-    return Call(model, attachment, Stats(), speculation, compressor, question, defaults.kernels, prefixes, declined)
+    return Call(model, attachment, Stats(), draft_config, compressor, question, defaults.kernels, prefixes, declined)
 
 
 def _index_text(given: Any, target: Target) -> SuffixIndex:

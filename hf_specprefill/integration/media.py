@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ..compat.versions import CACHE
-from ..engine.caches import import_cache
+from ..engine.cache.transformers_cache import import_cache
 from ..engine.engine import Engine
 from ..engine.passes import Pass, PassResult
 from ..engine.prefill import Prompt
@@ -82,7 +82,7 @@ class StockPrefill:
         states = import_cache(inputs[CACHE], self._mask, engine.layers, engine.narrow_cache_dtype)
         for prompt, state, logits in zip(self._prompts, states, outputs.logits[:, -1:], strict=True):
             state.n_padding = prompt.state.n_padding
-            prompt.state, prompt.slot, prompt.result = state, False, PassResult(logits.contiguous(), {}, {})
+            prompt.state, prompt.spec_token, prompt.result = state, False, PassResult(logits.contiguous(), {}, {})
         if names not in engine.decodes_after:
             engine.decodes_after[names] = self._next_step_agrees(outputs)
         self._inputs = {}

@@ -29,7 +29,11 @@ def with_self_drafter(model: Any, drafter: Any, self_draft: SelfDraft, kernels: 
     hybrid = HybridDrafter(*others, SelfDrafter())
     hybrid.target = Target.of(model) if drafter is None else drafter.target
     if drafter is not None:
-        hybrid.mixtures, hybrid.costs, hybrid.standings = drafter.mixtures, drafter.costs, drafter.standings
+        hybrid.rankers, hybrid.costs, hybrid.throttle_histories = (
+            drafter.rankers,
+            drafter.costs,
+            drafter.throttle_histories,
+        )
     hybrid.clear_on_reset(install(model).prefixes)
     return hybrid
 

@@ -33,13 +33,13 @@ class Segment:
     past: int
     count: int
     parents: Sequence[int] | None = None
-    ends_with_slot: bool = False
+    ends_with_spec_token: bool = False
     """Whether the last token of a chain is one that will not be committed."""
 
     @property
     def n_certain(self) -> int:
         """How many tokens from the first on will be committed, whatever the pass gives."""
-        return self.count - self.ends_with_slot if self.parents is None else 1
+        return self.count - self.ends_with_spec_token if self.parents is None else 1
 
     @property
     def is_long_chain(self) -> bool:

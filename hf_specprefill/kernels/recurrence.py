@@ -25,7 +25,7 @@ from .operands import Operand, operand, optional_operand
 _TOKENS_AT_ONCE = 64  # of a chain, whose closed form takes time in the square of its length
 
 
-class Memory(NamedTuple):
+class RecurrentBuffers(NamedTuple):
     """One sequence's tensors for one convolution or recurrence in one pass.
 
     The state of a convolution is its last inputs [width, channels], oldest first. That of a recurrence is
@@ -60,7 +60,7 @@ def record_size(n_heads: int, n_key_heads: int, key_dim: int, value_dim: int) ->
     return n_key_heads * key_dim + n_heads * (value_dim + 1)
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, segment: Segment, memory: Memory) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, segment: Segment, memory: RecurrentBuffers) -> Tensor:
     """The depthwise causal convolution of one segment's `x` [tokens, channels] with `weight` [channels, 1, width]."""
     width = weight.shape[-1]
     inputs = torch.cat([memory.committed, x])
@@ -76,7 +76,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, segment: Segment, m
     return (total if bias is None else total + bias).to(x.dtype)
 
 
-def recur(steps: Steps, is_delta: bool, segment: Segment, memory: Memory) -> Tensor:
+def recur(steps: Steps, is_delta: bool, segment: Segment, memory: RecurrentBuffers) -> Tensor:
     """The outputs [tokens, heads, value_dim] of one segment."""
     state, outputs, group = memory.committed, [], steps.values.shape[1] // steps.keys.shape[1]
     for start in range(0, segment.n_certain, _TOKENS_AT_ONCE):

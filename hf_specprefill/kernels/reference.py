@@ -15,7 +15,7 @@ from . import recurrence
 from .cudnn import WITHOUT_CUDNN
 from .layout import Layout, Segment, upload
 from .operands import Buffers
-from .recurrence import Memory, Steps
+from .recurrence import RecurrentBuffers, Steps
 
 Top = tuple[Sequence[Sequence[int]], Sequence[Sequence[float]]]
 
@@ -88,7 +88,7 @@ class TorchBackend:
         return out
 
     def convolve(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, memories: Sequence[Memory], layout: Layout
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, memories: Sequence[RecurrentBuffers], layout: Layout
     ) -> Tensor:
         """The depthwise causal convolution of `x` [tokens, channels] with `weight` [channels, 1, width]."""
         parts = zip(x.split([segment.count for segment in layout.segments]), layout.segments, memories, strict=True)
@@ -100,7 +100,7 @@ class TorchBackend:
         for state, record in convolutions:
             state.copy_(torch.cat([state, record[indices[state.device]]])[len(rows) :])
 
-    def recur(self, steps: Steps, is_delta: bool, memories: Sequence[Memory], layout: Layout) -> Tensor:
+    def recur(self, steps: Steps, is_delta: bool, memories: Sequence[RecurrentBuffers], layout: Layout) -> Tensor:
         """The outputs [tokens, heads, value_dim] of Gated DeltaNet's recurrence, or else of Mamba2's."""
         counts = [segment.count for segment in layout.segments]
         parts = zip(map(Steps, *(x.split(counts) for x in steps)), layout.segments, memories, strict=True)

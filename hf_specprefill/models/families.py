@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.quantisers import is_distributed, may_quantise_activations
-from ..compat.versions import HAS_RECURRENT_SEAMS
+from ..compat.versions import CAN_PATCH_RECURRENCES
 from ..errors import Unsupported
 from .layers import LAYER_TYPES, RECURRENT_TYPES, Layer, are_plain, describe_layers, layer_types, text_config
 
@@ -42,7 +42,7 @@ _GENERATION_METHODS = ("_sample", "_prefill", "prepare_inputs_for_generation", "
 
 def is_listed(model: Any) -> bool:
     """Whether the model and its text model are of types that our tests compare with stock generation."""
-    listed = MODEL_TYPES | RECENT_MODEL_TYPES if HAS_RECURRENT_SEAMS else MODEL_TYPES
+    listed = MODEL_TYPES | RECENT_MODEL_TYPES if CAN_PATCH_RECURRENCES else MODEL_TYPES
     return {model.config.model_type, text_config(model.config).model_type} <= listed
 
 
@@ -67,7 +67,7 @@ def check_parts(model: Any, *, in_step: bool = False) -> None:
     config = text_config(model.config)
     if unknown := layer_types(config) - LAYER_TYPES:
         raise Unsupported(f"the model has {' and '.join(sorted(unknown))} layers")
-    if layer_types(config) & RECURRENT_TYPES and not HAS_RECURRENT_SEAMS:
+    if layer_types(config) & RECURRENT_TYPES and not CAN_PATCH_RECURRENCES:
         raise Unsupported("convolution and recurrent layers need transformers 5.27 or later")
     if "position_ids" not in inspect.signature(type(model).forward).parameters and not is_listed(model):
         raise Unsupported(f"the model type {model.config.model_type!r} cannot be told the positions of a tree's tokens")

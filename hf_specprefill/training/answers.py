@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ..compat.options import end_token_ids
+from ..engine.cache.prefixes import PrefixCache
+from ..engine.cache.state import SequenceState, pack_tokens
 from ..engine.engine import Engine
 from ..engine.passes import Pass, PassOptions
-from ..engine.prefixes import PrefixCache
-from ..engine.state import SequenceState, token_codes
 
 LABELS = 16  # the target's likeliest tokens, kept for each position and sampled among
 
@@ -59,8 +59,10 @@ def answer(
         batch = Pass(PassOptions(tapped=set(layers), taps_all=keeps_prompts))
         shares = [batch.add_chain(state, row.tokens[-1:]) for row, state in running]
         while len(running) < batch_size and len(batch.tokens) < _PASS_TOKENS and (row := next(waiting, None)):
-            codes = token_codes(row.prompt[:-1], range(len(row.prompt) - 1))
-            state = prefixes.acquire(codes, engine.weights.version(codes), None, len(row.prompt) + max_new_tokens)
+            token_keys = pack_tokens(row.prompt[:-1], range(len(row.prompt) - 1))
+            state = prefixes.acquire(
+                token_keys, engine.weights.version(token_keys), None, len(row.prompt) + max_new_tokens
+            )
             state.truncate(state.length)  # to where recurrent layers can go on
             given = list(row.given or ())[:max_new_tokens][:-1]
             shares.append(batch.add_chain(state, row.prompt[state.length :] + given, n_wanted=1 + len(given)))

@@ -86,9 +86,9 @@ def train(
         if accelerator.is_main_process:
             drafter.bind(target)
             acceptance = validate(drafter, materials, target)
-            plain, *with_slot = (result["tokens_per_pass"] for result in acceptance.values())
-            if with_slot:
-                config.spec_gain = round(max(0.0, with_slot[0] - plain), 3)
+            plain, *with_spec_token = (result["tokens_per_pass"] for result in acceptance.values())
+            if with_spec_token:
+                config.spec_gain = round(max(0.0, with_spec_token[0] - plain), 3)
             config.training = {
                 "data": data_name or (Path(data).name if isinstance(data, str | os.PathLike) else "an unnamed set"),
                 "license": license,

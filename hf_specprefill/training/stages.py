@@ -19,7 +19,7 @@ from ..drafters.weights import Weights
 from . import losses
 from .examples import Batch, Examples
 from .recipe import Recipe
-from .slots import SlotReader
+from .spec_tokens import SpecTokenReader
 from .teacher import Teacher, history_layers
 
 _SAMPLE = 8192  # vectors that a standardiser is fitted on
@@ -75,7 +75,7 @@ class Materials:
         counts = (numbers * batch.valid).amax(0).clamp(min=1).tolist()
         return head.unroll(states, batch.tokens, self.weights, extra, counts)
 
-    def slot_states(self, reader: SlotReader, row: int, embedding: Tensor) -> Tensor:
+    def spec_token_states(self, reader: SpecTokenReader, row: int, embedding: Tensor) -> Tensor:
         _, prompt, answer = self.examples.answers[row]
         return reader.states(prompt + answer[:-2], len(answer) - 1, embedding)
 
@@ -84,8 +84,8 @@ class Materials:
         """Fit what is not trained: the standardisers, the draft vocabulary, and where [SPEC] starts."""
         tokens = torch.multinomial(self.frequencies.sqrt(), _SAMPLE, replacement=True).to(self.device)
         embeddings = self.weights.embed(tokens)
-        if head.slot is not None:
-            head.slot.copy_(embeddings.mean(0))
+        if head.spec_token is not None:
+            head.spec_token.copy_(embeddings.mean(0))
         if isinstance(output := head.output, BorrowedOutput):
             states = self.examples.states(self.examples.shuffled(0)[:_SAMPLE], self.layers(head))
             head.standardise_states.fit(unit(states.to(self.device)))
@@ -161,7 +161,7 @@ class SpecStage(Stage):
 
     def __init__(self, materials: Materials, head: OwlHead) -> None:
         super().__init__(materials, head, 0)
-        self.steps, self._reader = materials.recipe.spec_steps, SlotReader(materials.model)
+        self.steps, self._reader = materials.recipe.spec_steps, SpecTokenReader(materials.model)
 
     def trained(self) -> Iterator[tuple[nn.Parameter, float]]:
         examples = self.materials.examples
@@ -172,7 +172,7 @@ class SpecStage(Stage):
             yield from ((parameter, rate) for parameter, _ in super().trained())
 
     def forward(self, step: int, progress: float, part: int, n_parts: int) -> Tensor:
-        materials, recipe, embedding = self.materials, self.materials.recipe, self.head.slot
+        materials, recipe, embedding = self.materials, self.materials.recipe, self.head.spec_token
         assert embedding is not None
         rows, size = materials.examples.training_rows, max(recipe.spec_batch_size, n_parts)
         chosen = [rows[number % len(rows)] for number in range(step * size, (step + 1) * size)]
@@ -181,9 +181,9 @@ class SpecStage(Stage):
         loss = embedding.new_zeros(())
         for index in range(part, size, n_parts):
             batch = batches[index].share(slice(None), materials.device)
-            slots = materials.slot_states(self._reader, chosen[index], embedding)
-            # A head that trains along must stay good in the passes that have no slot.
-            for extra in (slots, None) if recipe.spec_joint_rate else (slots,):
+            spec_tokens = materials.spec_token_states(self._reader, chosen[index], embedding)
+            # A head that trains along must stay good in the passes that have no spec token.
+            for extra in (spec_tokens, None) if recipe.spec_joint_rate else (spec_tokens,):
                 guesses = self.guesses(self.head, batch, columns[index], extra)
                 own = self.against_target(guesses, batch, columns[index])
                 loss = loss + losses.total(own, batch, self.depth_decay)

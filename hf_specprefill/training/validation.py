@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..decoding.draft_config import DraftConfig
 from ..decoding.planner import plan_fixed
-from ..decoding.speculation import Speculation
 from ..decoding.stats import Stats
 from ..drafters import Context, Drafter, HybridDrafter, States, Target
 from ..drafters.default import default_drafters
@@ -17,7 +17,7 @@ from ..drafters.heads.drafters import HeadDrafter
 from ..drafters.weights import Weights
 from ..kernels.dispatch import choose_backend
 from ..kernels.reference import Top
-from .slots import SlotReader
+from .spec_tokens import SpecTokenReader
 from .stages import Materials
 
 TREE_SIZE = 16
@@ -46,13 +46,13 @@ def held_out(drafter: HeadDrafter, materials: Materials) -> list[Replayed]:
 def validate(drafter: HeadDrafter, materials: Materials, target: Target) -> dict[str, dict[str, Any]]:
     """Tokens per pass and acceptance by depth; for OWL, also when every pass is given a [SPEC] state at no cost."""
     variants = {"head": held_out(drafter, materials)}
-    if (embedding := drafter.head.slot) is not None:
-        reader, (layer,) = SlotReader(materials.model), materials.layers(drafter.head)
-        with_slots = variants["with a [SPEC] state"] = []
+    if (embedding := drafter.head.spec_token) is not None:
+        reader, (layer,) = SpecTokenReader(materials.model), materials.layers(drafter.head)
+        with_spec_tokens = variants["with a [SPEC] state"] = []
         for number, row in zip(materials.examples.validation_rows, variants["head"], strict=True):
-            pairs = zip(row.states, materials.slot_states(reader, number, embedding), strict=True)
-            states = [replace(own, slot=(embedding, {layer: slot[0]})) for own, slot in pairs]
-            with_slots.append(row._replace(states=states))
+            pairs = zip(row.states, materials.spec_token_states(reader, number, embedding), strict=True)
+            states = [replace(own, spec_token=(embedding, {layer: spec_token[0]})) for own, spec_token in pairs]
+            with_spec_tokens.append(row._replace(states=states))
     return {
         name: {"tokens_per_pass": tokens_per_pass([drafter], rows, target), "by_depth": by_depth(drafter, rows, target)}
         for name, rows in variants.items()
@@ -74,18 +74,18 @@ def tokens_per_pass(drafters: Sequence[Drafter], rows: Sequence[Replayed], targe
     (drafter := HybridDrafter(*drafters)).bind(target)
     passes = 0
     for prompt, answer, states, top in rows:
-        drafting = Speculation(drafter, target).start(prompt, False, Stats())
-        drafting.positions_left = 0  # which leaves no room for slots
+        builder = DraftConfig(drafter, target).start(prompt, False, Stats())
+        builder.positions_left = 0  # which leaves no room for spec tokens
         done, path = 0, [0]
         while (done := done + len(path)) < len(answer):
             passes += 1
-            seen = _top_along(path, top, done - len(path), drafting.top_k)
-            drafting.conclude(path, answer[done - 1], seen, None, states[done - 1])
-            plan_fixed([drafting], [len(answer) - done - 1], TREE_SIZE)
+            seen = _top_along(path, top, done - len(path), builder.top_k)
+            builder.conclude(path, answer[done - 1], seen, None, states[done - 1])
+            plan_fixed([builder], [len(answer) - done - 1], TREE_SIZE)
             path = [0]
-            while (child := drafting.tree.child(path[-1], answer[done + len(path) - 1])) is not None:
+            while (child := builder.tree.child(path[-1], answer[done + len(path) - 1])) is not None:
                 path.append(child)
-        drafting.close()
+        builder.close()
     return round(sum(len(row.answer) for row in rows) / (passes + len(rows)), 3)
 
 

@@ -43,7 +43,7 @@ class Head(nn.Module):
         raise NotImplementedError
 
     @property
-    def slot(self) -> Tensor | None:
+    def spec_token(self) -> Tensor | None:
         """The embedding of a trained [SPEC] token, if the head has one."""
         return None
 

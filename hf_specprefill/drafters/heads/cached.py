@@ -1,4 +1,4 @@
-"""Running heads that attend to the whole text, such as EAGLE-3 and multi-token heads, on the engine's seams.
+"""Running heads that attend to the whole text, such as EAGLE-3 and multi-token heads, on the engine's patches.
 
 Such a head has an entry for each token, which it makes from that token and from the target's hidden states at the
 position before it. The entries' keys and values are part of the target's `SequenceState`, so they are reused with its
@@ -17,9 +17,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ...engine.passes import Pass, PassOptions, PassResult, Stretch
-from ...engine.seams import RUNNING, PassEnded, Running, Seams
-from ...engine.state import HeadState, SequenceState
+from ...engine.cache.state import HeadState, SequenceState
+from ...engine.passes import HiddenSpan, Pass, PassOptions, PassResult
+from ...engine.runners.patches import RUNNING, PassEnded, Patches, Running
 from ...errors import Unsupported
 from ...kernels.layout import Layout, upload
 from ...kernels.reference import Top
@@ -76,9 +76,9 @@ class CachedDrafter(NeuralDrafter):
     def needs(self) -> Needs:
         return Needs(frozenset(self.target_layers), readers=(self._read_prompt,))
 
-    def _read_prompt(self, stretch: Stretch, weights: Weights) -> None:
+    def _read_prompt(self, span: HiddenSpan, weights: Weights) -> None:
         if proposer := self.proposer_for(weights):
-            proposer.read([stretch], weights)
+            proposer.read([span], weights)
 
     def make_proposer(self, weights: Weights) -> CachedProposer | None:
         return CachedProposer(self.head_for(weights), self, weights)
@@ -93,13 +93,13 @@ class CachedSource(HeadSource):
 
     def __init__(self, drafter: CachedDrafter, prompt: Sequence[int]) -> None:
         super().__init__(drafter, prompt, drafter.depth, drafter.vocab_size)
-        self.unread: list[Stretch] = []
+        self.unread: list[HiddenSpan] = []
         """What the target has committed since the head last ran, which is much after a rest."""
 
     def read(self, states: States) -> None:
-        if states.stretch is not None and states.stretch.layers:
+        if states.span is not None and states.span.layers:
             super().read(states)
-            self.unread.append(states.stretch)
+            self.unread.append(states.span)
 
     def close(self) -> None:
         """The next turn of the conversation will want every entry, but an error or an interrupt must not wait."""
@@ -124,7 +124,7 @@ class CachedProposer(HeadProposer):
         self._layers, self._vocab_size = drafter.target_layers, drafter.vocab_size
         self._owner = drafter.identity, self._dtype, self.device
         head = converted(head, lambda _, parameter: parameter.to(self._dtype), self.device)
-        view = Seams(weights.model, head.attention, self._backend).view(head)
+        view = Patches(weights.model, head.attention, self._backend).view(head)
         give_kernels(view, weights, but=getattr(head, "lm_head", None))
         self._head, self.output = view.root, head.output(weights, drafter.draft_vocab_size)
         self.vocabulary = self.output.vocabulary
@@ -133,7 +133,7 @@ class CachedProposer(HeadProposer):
     def _try_out(self, weights: Weights) -> None:
         """Run one entry, so that a head which cannot run fails now and not in the middle of an answer."""
         features, entries = torch.ones(1, text_config(weights.model.config).hidden_size), _Entries(Pass())
-        state = self._add(entries, Stretch(SequenceState(), 0, dict.fromkeys(self._layers, features), [0], [1]))
+        state = self._add(entries, HiddenSpan(SequenceState(), 0, dict.fromkeys(self._layers, features), [0], [1]))
         self.output.logits(self._run(entries, weights)[1], weights)
         if len(state.layers) != len(self._head.attention):
             raise Unsupported("its attention bypasses transformers' attention interface")
@@ -152,26 +152,26 @@ class CachedProposer(HeadProposer):
         return outputs
 
     @torch.no_grad()
-    def read(self, stretches: Sequence[Stretch], weights: Weights) -> None:
-        """Add the entries of consecutive stretches of one sequence. Only their keys and values are computed."""
-        first, options = stretches[0], PassOptions(depth=len(self._head.attention))
-        tokens = [token for stretch in stretches for token in stretch.next_tokens]
-        positions = [position for stretch in stretches for position in stretch.next_positions]
-        layers = {index: torch.cat([stretch.layers[index] for stretch in stretches]) for index in self._layers}
+    def read(self, spans: Sequence[HiddenSpan], weights: Weights) -> None:
+        """Add the entries of consecutive spans of one sequence. Only their keys and values are computed."""
+        first, options = spans[0], PassOptions(depth=len(self._head.attention))
+        tokens = [token for span in spans for token in span.next_tokens]
+        positions = [position for span in spans for position in span.next_positions]
+        layers = {index: torch.cat([span.layers[index] for span in spans]) for index in self._layers}
         for start in range(0, len(tokens), _CHUNK):
             chunk, entries = slice(start, start + _CHUNK), _Entries(Pass(options))
             part = {index: states[chunk] for index, states in layers.items()}
-            self._add(entries, Stretch(first.sequence, first.start + start, part, tokens[chunk], positions[chunk]))
+            self._add(entries, HiddenSpan(first.sequence, first.start + start, part, tokens[chunk], positions[chunk]))
             self._run(entries, weights)
 
-    def _add(self, entries: _Entries, stretch: Stretch) -> HeadState:
-        state, first = stretch.sequence.head(self._owner), stretch.start + 1
+    def _add(self, entries: _Entries, span: HiddenSpan) -> HeadState:
+        state, first = span.sequence.head(self._owner), span.start + 1
         state.truncate(state.count_before(first))
-        tokens = [token if token < self._vocab_size else 0 for token in stretch.next_tokens]
+        tokens = [token if token < self._vocab_size else 0 for token in span.next_tokens]
         entries.batch.add_chain(state, tokens, range(first, first + len(tokens)))
-        features = [stretch.layers[index].to(self.device, self._dtype) for index in self._layers]
+        features = [span.layers[index].to(self.device, self._dtype) for index in self._layers]
         entries.inputs.append(self._head.fuse(torch.cat(features, -1)))
-        entries.rotary_positions += stretch.next_positions
+        entries.rotary_positions += span.next_positions
         return state
 
     def _accepted(self, roots: Sequence[Node], weights: Weights) -> tuple[_Entries, list[int]]:

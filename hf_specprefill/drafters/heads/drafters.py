@@ -27,7 +27,7 @@ from .source import NeuralDrafter, refuse, require_equal
 
 H = TypeVar("H", bound="HeadDrafter")
 
-_LARGEST_SLOT = 1e3
+_LARGEST_SPEC_TOKEN = 1e3
 
 
 class HeadDrafter(NeuralDrafter):
@@ -50,14 +50,14 @@ class HeadDrafter(NeuralDrafter):
         assert self.target is not None
         last = self.target.config.get_text_config().num_hidden_layers - 1
         layers = frozenset(last if layer < 0 else layer for layer in self.head.target_layers)
-        return Needs(layers, self.head.slot if self._slot_gain else None)
+        return Needs(layers, self.head.spec_token if self._spec_token_gain else None)
 
     @property
-    def _slot_gain(self) -> float:
+    def _spec_token_gain(self) -> float:
         return 0.0
 
     def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
-        return [RunnerSource(self, self.head, prompt, self._slot_gain)]
+        return [RunnerSource(self, self.head, prompt, self._spec_token_gain)]
 
     def make_proposer(self, weights: Weights) -> Runner:
         return make_runner(self.head, weights)
@@ -82,8 +82,8 @@ class HeadDrafter(NeuralDrafter):
             head = cls.head_class(config)
         assign_tensors(head, tensors)
         for name, stored in tensors.items():
-            # A slot's keys and values share a pass with real tokens, and no mask stops a NaN.
-            if name == "spec.embedding" and not stored.abs().max() < _LARGEST_SLOT:
+            # A spec token's keys and values share a pass with real tokens, and no mask stops a NaN.
+            if name == "spec.embedding" and not stored.abs().max() < _LARGEST_SPEC_TOKEN:
                 raise ValueError(f"the tensor {name} is not finite, or large enough to overflow")
             if name.endswith(".common") and not 0 <= stored.min() <= stored.max() < config.vocab_size:
                 raise ValueError(f"the tensor {name} holds tokens outside the vocabulary")
@@ -104,13 +104,13 @@ class OwlDrafter(HeadDrafter):
         super().__init__(head)
         if spec != "auto" and not isinstance(spec, bool):
             raise ValueError(f'spec must be "auto", True or False, not {spec!r}')
-        if spec is True and head.slot is None:
+        if spec is True and head.spec_token is None:
             raise ValueError("this head has no [SPEC] token")
         self.spec = spec
 
     @property
-    def _slot_gain(self) -> float:
-        if self.head.slot is None or self.spec is False:
+    def _spec_token_gain(self) -> float:
+        if self.head.spec_token is None or self.spec is False:
             return 0.0
         return math.inf if self.spec is True else self.head.config.spec_gain
 

@@ -52,7 +52,7 @@ def export_arctic(
         hub.write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
     if owl is not drafter:
         warnings.warn(f"Only the OWL head of this {type(drafter).__name__} is exported.", stacklevel=2)
-    if owl.head.slot is not None:
+    if owl.head.spec_token is not None:
         warnings.warn("The [SPEC] token is left out, since Arctic has none. The head drafts without it.", stacklevel=2)
     return folder
 

@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor
 
 from ...checks import check_count
-from ...engine.view import View
+from ...engine.runners.view import View
 from ...kernels.layout import Layout, Segment, upload
 from ...kernels.reference import AttentionRule, Top, TorchBackend
 from ...models.layers import describe_layers, text_config
@@ -110,16 +110,16 @@ class Gemma4Proposer(HeadProposer):
 
     def outputs(self, nodes: Sequence[Node], weights: Weights) -> Tensor:
         """The vectors [nodes, size] for the output layer."""
-        stretches = [source.states.stretch for source, _ in nodes]
+        spans = [source.states.span for source, _ in nodes]
         tokens = [path[-1] if path else source.newest for source, path in nodes]
-        inputs = upload([tokens, [stretch.next_positions[-1] for stretch in stretches]], self.device)
+        inputs = upload([tokens, [span.next_positions[-1] for span in spans]], self.device)
         states = [
             source.memories[path[:-1]] if path else source.states.layers[self._last_layer].to(self.device)
             for source, path in nodes
         ]
         joined = torch.cat([weights.embed(inputs[0]), torch.stack(states)], -1).to(self._dtype)
         # The layers hand these pairs to `_attend` in place of keys and values.
-        sequences = [stretch.sequence for stretch in stretches]
+        sequences = [span.sequence for span in spans]
         shared = {kind: ((sequences, index), self._backend) for kind, index in self._sources.items()}
         outputs = self._assistant.model(
             inputs_embeds=self._assistant.pre_projection(joined)[None],

@@ -20,7 +20,7 @@ from transformers import modeling_layers
 from ...checks import check_count
 from ...compat.loading import checkpoint_folder
 from ...compat.wrappers import unwrap
-from ...engine.view import shallow_copy
+from ...engine.runners.view import shallow_copy
 from ...errors import Unsupported
 from ...kernels.dispatch import choose_backend
 from ...models.families import check_parts

@@ -115,10 +115,17 @@ class NativeRunner(Runner):
             **_operands({"forgiven": output.forgiven, "crowding": output.crowding}, weights),
         }
 
-    def first(self, states: Tensor, tokens: Tensor, weights: Weights, slots: Tensor | None) -> Step:
-        states, slots = states.float().contiguous(), None if slots is None else slots.float().contiguous()
+    def first(self, states: Tensor, tokens: Tensor, weights: Weights, spec_tokens: Tensor | None) -> Step:
+        states, spec_tokens = (
+            states.float().contiguous(),
+            None if spec_tokens is None else spec_tokens.float().contiguous(),
+        )
         return self._step(
-            tokens, weights, torch.empty_like(states), raw_states=operand(states), raw_slots=optional_operand(slots)
+            tokens,
+            weights,
+            torch.empty_like(states),
+            raw_states=operand(states),
+            raw_slots=optional_operand(spec_tokens),
         )
 
     def next(self, memory: Tensor, states: Tensor, tokens: Tensor, weights: Weights) -> Step:

@@ -65,7 +65,7 @@ class OwlHead(Head):
         return self.head
 
     @property
-    def slot(self) -> Tensor | None:
+    def spec_token(self) -> Tensor | None:
         return None if self.spec is None else self.spec.embedding
 
     def first(self, states: Tensor, tokens: Tensor, weights: Weights, extra: Tensor | None = None) -> Step:

@@ -24,25 +24,27 @@ class RunnerSource(HeadSource):
     prepared: Tensor
     """The target's states at the root, as the head has prepared them."""
 
-    def __init__(self, drafter: NeuralDrafter, head: Head, prompt: Sequence[int], slot_gain: float) -> None:
+    def __init__(self, drafter: NeuralDrafter, head: Head, prompt: Sequence[int], spec_token_gain: float) -> None:
         super().__init__(drafter, prompt, head.depth, head.config.vocab_size)
-        self._slot, self.slot_gain = head.slot, slot_gain
+        self._spec_token, self.spec_token_gain = head.spec_token, spec_token_gain
         self._text = followers.as_text(prompt[-followers.WINDOW :])
 
     def read(self, states: States) -> None:
         super().read(states)
-        if states.slot is not None and states.slot[0] is not self._slot:
-            self.slot_gain = 0.0  # another head's embedding fills the slots
+        if states.spec_token is not None and states.spec_token[0] is not self._spec_token:
+            self.spec_token_gain = 0.0  # another head's embedding fills the spec tokens
 
     def extend(self, tokens: Sequence[int]) -> None:
         super().extend(tokens)
         self._text = (self._text + followers.as_text(tokens))[-followers.WINDOW :]
 
     @property
-    def slot_state(self) -> Tensor | None:
+    def spec_token_state(self) -> Tensor | None:
         """The final hidden state of the head's own [SPEC] token, if the root had one after it."""
-        slot = self.states.slot
-        return slot[1][max(slot[1])] if slot is not None and slot[0] is self._slot else None
+        spec_token = self.states.spec_token
+        return (
+            spec_token[1][max(spec_token[1])] if spec_token is not None and spec_token[0] is self._spec_token else None
+        )
 
     def followers(self, path: Path) -> list[int]:
         """The followers of the text that ends with this path. They become candidates if they are not."""
@@ -94,16 +96,16 @@ class Runner(HeadProposer):
 
     def _root_queries(self, roots: Sequence[Node], weights: Weights) -> Tensor:
         sources = [source for source, _ in roots]
-        if len({source.slot_state is None for source in sources}) > 1:  # the first step differs with a slot
+        if len({source.spec_token_state is None for source in sources}) > 1:  # the first step differs with a spec token
             return torch.cat([self._root_queries([root], weights) for root in roots])
         last = max(sources[0].states.layers)
         layers = [last if layer < 0 else layer for layer in self.head.target_layers]
         states = torch.stack([source.states.layers[layer].to(self.device) for source in sources for layer in layers])
-        slots = None
-        if sources[0].slot_state is not None:
-            slots = torch.stack([source.slot_state.to(self.device) for source in sources])[:, None]
+        spec_tokens = None
+        if sources[0].spec_token_state is not None:
+            spec_tokens = torch.stack([source.spec_token_state.to(self.device) for source in sources])[:, None]
         tokens = upload([source.newest for source in sources], self.device)
-        step = self.first(states.view(len(sources), len(layers), -1), tokens, weights, slots)
+        step = self.first(states.view(len(sources), len(layers), -1), tokens, weights, spec_tokens)
         for source, memory, prepared in zip(sources, step.memory.unbind(), step.states.unbind(), strict=True):
             source.memories[()], source.prepared = memory, prepared
         return step.query
@@ -116,8 +118,8 @@ class Runner(HeadProposer):
             source.memories[path] = memory
         return step.query
 
-    def first(self, states: Tensor, tokens: Tensor, weights: Weights, slots: Tensor | None) -> Step:
-        return self.head.first(states, tokens, weights, slots)
+    def first(self, states: Tensor, tokens: Tensor, weights: Weights, spec_tokens: Tensor | None) -> Step:
+        return self.head.first(states, tokens, weights, spec_tokens)
 
     def next(self, memory: Tensor, states: Tensor, tokens: Tensor, weights: Weights) -> Step:
         return self.head.next(memory, states, tokens, weights)

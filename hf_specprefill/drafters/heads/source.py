@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ...engine.view import View
+from ...engine.runners.view import View
 from ..neural import NeuralSource, Path, Proposer
 from ..stored import Arrays, StoredDrafter
 from ..target import Target

@@ -16,7 +16,7 @@ from ..experts import Groups
 from ..layout import Layout
 from ..matrix import Matrix
 from ..operands import Buffers, is_readable, operand, optional_operand
-from ..recurrence import Memory, Steps
+from ..recurrence import RecurrentBuffers, Steps
 from ..reference import AttentionRule, Top, TorchBackend
 from .threads import n_threads
 
@@ -105,7 +105,7 @@ class NativeBackend(TorchBackend):
         return out
 
     def convolve(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, memories: Sequence[Memory], layout: Layout
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, memories: Sequence[RecurrentBuffers], layout: Layout
     ) -> Tensor:
         x = x.contiguous()
         is_like = all(one is None or (is_readable(one) and one.dtype == x.dtype) for one in (x, weight, bias))
@@ -131,7 +131,7 @@ class NativeBackend(TorchBackend):
             return super().shift(convolutions, rows)
         self.module.shift(convolutions=operands, rows=rows)
 
-    def recur(self, steps: Steps, is_delta: bool, memories: Sequence[Memory], layout: Layout) -> Tensor:
+    def recur(self, steps: Steps, is_delta: bool, memories: Sequence[RecurrentBuffers], layout: Layout) -> Tensor:
         if not steps.keys.is_cpu:
             return super().recur(steps, is_delta, memories, layout)
         out = steps.values.new_empty(steps.values.shape)

@@ -16,7 +16,7 @@ from ..blocks import BLOCK_FORMATS, BlockFormat
 from ..layout import Layout, Segment
 from ..matrix import Matrix
 from ..operands import FORMATS, Buffers
-from ..recurrence import Memory, Steps, record_size
+from ..recurrence import RecurrentBuffers, Steps, record_size
 from ..reference import AttentionRule, TorchBackend
 from .backend import NativeBackend
 
@@ -67,8 +67,8 @@ def _results(backend: TorchBackend, rounding: torch.dtype, dtype: torch.dtype) -
     backend.move(caches, [(12, 10), (14, 11)])
     yield torch.cat([caches[0].keys, caches[0].values])
 
-    def memories(shape: tuple[int, ...], size: int) -> list[Memory]:
-        return [Memory(random(*shape), random(*shape), record) for record in (random(6, size), None)]
+    def memories(shape: tuple[int, ...], size: int) -> list[RecurrentBuffers]:
+        return [RecurrentBuffers(random(*shape), random(*shape), record) for record in (random(6, size), None)]
 
     held = memories((4, 40), 40)
     yield backend.convolve(random(_LAYOUT.count, 40), random(40, 1, 4), random(40), held, _LAYOUT)

@@ -15,9 +15,9 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, PreTrainedConfig
 
-from ..errors import Unsupported
-from ..kernels.foreign import codes_of
-from ..models.layers import called_functions
+from ...errors import Unsupported
+from ...kernels.foreign import codes_of
+from ...models.layers import called_functions
 
 T = TypeVar("T")
 Attend = Callable[..., tuple[torch.Tensor, None]]

@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..compat.quantisers import all_stored_tensors
-from ..errors import Unsupported
-from ..kernels.cpu.backend import NativeBackend
-from ..kernels.cpu.threads import n_threads
-from ..kernels.layout import Layout
-from ..kernels.matrix import Matrix, has_block_layers
-from ..kernels.operands import FORMATS, operand, optional_operand
-from ..kernels.reference import AttentionRule, is_close
-from ..models.decoder import Decoder, describe_decoder
-from ..models.families import narrow_cache_dtype
-from ..models.layers import CONVOLUTION, Layer
-from ..models.sublayers import Kind, Norm, NormStyle, Projection, Sublayer, Values, Weight
-from .forward import ModelForward, with_slots
-from .passes import Pass, PassOptions, PassResult
-from .recurrent import MemoryForm
-from .state import KeyValueForm, SequenceState
+from ...compat.quantisers import all_stored_tensors
+from ...errors import Unsupported
+from ...kernels.cpu.backend import NativeBackend
+from ...kernels.cpu.threads import n_threads
+from ...kernels.layout import Layout
+from ...kernels.matrix import Matrix, has_block_layers
+from ...kernels.operands import FORMATS, operand, optional_operand
+from ...kernels.reference import AttentionRule, is_close
+from ...models.decoder import Decoder, describe_decoder
+from ...models.families import narrow_cache_dtype
+from ...models.layers import CONVOLUTION, Layer
+from ...models.sublayers import Kind, Norm, NormStyle, Projection, Sublayer, Values, Weight
+from ..cache.recurrent import RecurrentForm
+from ..cache.state import KeyValueForm, SequenceState
+from ..passes import Pass, PassOptions, PassResult
+from .forward import ModelForward, with_spec_tokens
 from .view import shallow_copy
 
 _CPU = torch.device("cpu")
@@ -41,11 +41,11 @@ class _Forms(NamedTuple):
     """The shapes of what one layer remembers."""
 
     key_values: KeyValueForm | None = None
-    convolution: MemoryForm | None = None
-    recurrence: MemoryForm | None = None
+    convolution: RecurrentForm | None = None
+    recurrence: RecurrentForm | None = None
 
 
-class NativeStack:
+class NativeRunner:
     def __init__(
         self, decoder: Decoder, layers: list[Layer], backend: NativeBackend, cache_dtype: torch.dtype | None = None
     ) -> None:
@@ -60,7 +60,7 @@ class NativeStack:
         self._binding: _Binding | None = None
 
     @classmethod
-    def of(cls, model: Any, layers: list[Layer], backend: NativeBackend, forward: ModelForward) -> NativeStack | None:
+    def of(cls, model: Any, layers: list[Layer], backend: NativeBackend, forward: ModelForward) -> NativeRunner | None:
         """The stack of a model that nothing watches, or None unless it computes what the model's own code does."""
         if (decoder := describe_decoder(model)) is None:
             return None
@@ -80,11 +80,11 @@ class NativeStack:
             )
         if "convolution" not in mixer:
             return _Forms()
-        convolution = MemoryForm.of_convolution(mixer["convolution"].module.weight, self._dtype, _CPU)
+        convolution = RecurrentForm.of_convolution(mixer["convolution"].module.weight, self._dtype, _CPU)
         if mixer["kind"] == Kind.GATED_CONVOLUTION:
             return _Forms(None, convolution)
         sizes = {name: mixer[name] for name in ("n_heads", "n_key_heads", "key_dim", "value_dim")}
-        return _Forms(None, convolution, MemoryForm.of_recurrence(**sizes, device=_CPU))
+        return _Forms(None, convolution, RecurrentForm.of_recurrence(**sizes, device=_CPU))
 
     def _bind(self) -> tuple[_Binding, list[torch.UntypedStorage]]:
         """The stack for the weights where they lie now, and their storage, which must be held for as long as it runs.
@@ -179,7 +179,7 @@ class NativeStack:
         if decoder.replaced_tokens:
             tokens = [decoder.replaced_tokens.get(token, token) for token in tokens]
         inputs = torch.tensor([tokens, batch.positions], device="cpu")
-        hidden = with_slots(decoder.embedding(inputs[0]), batch)
+        hidden = with_spec_tokens(decoder.embedding(inputs[0]), batch)
         if decoder.embedding_scale != 1:
             hidden *= decoder.embedding_scale
         shared, rotations = {}, {}

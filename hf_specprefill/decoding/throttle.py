@@ -5,26 +5,26 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..drafters.base import Source
-from ..drafters.standing import Standing
+from ..drafters.throttle_history import ThrottleHistory
 
 _NEGLIGIBLE = 0.03  # of a step's time; a source that mostly takes less is always asked
 _BAD_LUCK = 0.35  # of a step's time; a cheap source may lose so much in a few steps without being useless
 _HEAVY_LOSS = 3.0  # steps; a source that has lost so much is judged before its trial is over
-_TRIAL, _SHORTEST_TRIAL, _FIRST_REST, _LONGEST_REST = 6, 3, 24, 256  # steps
+_TRIAL, _SHORTEST_TRIAL, _FIRST_PAUSE, _LONGEST_PAUSE = 6, 3, 24, 256  # steps
 
 
 @dataclass
-class Ledger:
+class Throttle:
     """One source's account in one row. A source that keeps failing there is rested for longer each time."""
 
     name: str
     source: Source
-    standing: Standing = field(default_factory=Standing)
+    history: ThrottleHistory = field(default_factory=ThrottleHistory)
     n_tokens: int = 0
     """The length of the row's text."""
-    resting: int = 0
+    paused: int = 0
     """The steps left of its rest in this row. It stays above 0 while the source rests in all rows."""
-    next_rest: int = _FIRST_REST
+    next_pause: int = _FIRST_PAUSE
     steps: int = 0
     own_seconds: float = 0.0
     """The time that the source has taken in this step."""
@@ -34,7 +34,7 @@ class Ledger:
     """What the latest proposal below a root cost the row. It fades, so that one stall does not end all proposals."""
 
     def __post_init__(self) -> None:
-        self.resting = int(self.standing.keeps_out(self.n_tokens))
+        self.paused = int(self.history.keeps_out(self.n_tokens))
         self._first_cost = 0.0
         self._forget()
 
@@ -51,19 +51,19 @@ class Ledger:
         """Close a step that took `seconds` and gave the row `tokens`."""
         own_seconds, own_tokens, self.own_seconds, self.own_tokens = self.own_seconds, self.own_tokens, 0.0, 0.0
         self.n_tokens += tokens
-        if self.resting or self.standing.resting:
-            self.standing.wait()
-            self.resting, self.steps = max(self.resting - 1, int(self.standing.keeps_out(self.n_tokens))), 0
+        if self.paused or self.history.paused:
+            self.history.wait()
+            self.paused, self.steps = max(self.paused - 1, int(self.history.keeps_out(self.n_tokens))), 0
             return
         self.steps += 1
         self.proposal_seconds *= 0.9
         other_seconds = max(seconds - own_seconds, 0.01 * seconds, 1e-9)
-        self.standing.charge(own_seconds / other_seconds - own_tokens)
+        self.history.charge(own_seconds / other_seconds - own_tokens)
         if self.steps == 1:  # the first step pays for reading the text so far, which cannot be saved any more
             self._first_cost = own_seconds / other_seconds
             return self._forget()
         if self.steps == 2:
-            self.standing.reading = max(0.0, self._first_cost - own_seconds / other_seconds) / self.n_tokens
+            self.history.reading = max(0.0, self._first_cost - own_seconds / other_seconds) / self.n_tokens
         self._seconds += own_seconds
         self._tokens += own_tokens
         self._all_seconds += seconds
@@ -73,8 +73,8 @@ class Ledger:
         lost, is_due = self._seconds - self._tokens / self._all_tokens * self._all_seconds, self.steps % _TRIAL == 0
         is_early = _SHORTEST_TRIAL <= self.steps < _TRIAL and lost > _HEAVY_LOSS * other_seconds
         if 2 * self._n_slow > self._n_steps and (is_early or (is_due and lost > _BAD_LUCK * seconds)):
-            self.resting, self.next_rest = self.next_rest, min(2 * self.next_rest, _LONGEST_REST)
-            self.standing.rest()
+            self.paused, self.next_pause = self.next_pause, min(2 * self.next_pause, _LONGEST_PAUSE)
+            self.history.pause()
         if is_due:
             for name in ("_seconds", "_tokens", "_all_seconds", "_all_tokens", "_n_slow", "_n_steps"):
                 setattr(self, name, getattr(self, name) / 2)

@@ -1,4 +1,4 @@
-"""Running a pass through the model's own `forward`, on a view in which the backend stands in at the seams."""
+"""Running a pass through the model's own `forward`, on a view in which the backend stands in at the patches."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import Unsupported
-from ..kernels.layout import Layout, upload
-from ..kernels.reference import TorchBackend
-from ..models.layers import Layer, decoder_layers
-from .passes import Pass, PassResult
-from .seams import RUNNING, PassEnded, Running, Seams, sites_of
+from ...errors import Unsupported
+from ...kernels.layout import Layout, upload
+from ...kernels.reference import TorchBackend
+from ...models.layers import Layer, decoder_layers
+from ..passes import Pass, PassResult
+from .patches import RUNNING, PassEnded, Patches, Running, sites_of
 
 
 class ModelForward:
@@ -22,13 +22,13 @@ class ModelForward:
     def __init__(self, model: Any, layers: list[Layer], backend: TorchBackend) -> None:
         self._sites = sites_of(layers)
         self.device = torch.device("cpu") if model.device.type == "meta" else model.device
-        view = Seams(model, layers, backend).view(model)
+        view = Patches(model, layers, backend).view(model)
         self._root = root = view.root
         for index, layer in enumerate(decoder_layers(root)[:-1]):
             view.with_own_hooks(layer).register_forward_hook(partial(_tap_layer, index))
         output = view.with_own_hooks(root.get_output_embeddings())
         output.register_forward_pre_hook(partial(_tap_final_states, len(layers) - 1))
-        view.with_own_hooks(root.get_input_embeddings()).register_forward_hook(_fill_slots)
+        view.with_own_hooks(root.get_input_embeddings()).register_forward_hook(_fill_spec_tokens)
 
     def run(self, batch: Pass) -> PassResult:
         return self.compute(
@@ -90,13 +90,13 @@ def _tap_final_states(layer: int, module: nn.Module, inputs: tuple[Tensor, ...])
     return (_only_wanted(inputs[0][0], running.batch)[None], *inputs[1:])
 
 
-def _fill_slots(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-    return with_slots(output[0], RUNNING.get().batch)[None]
+def _fill_spec_tokens(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    return with_spec_tokens(output[0], RUNNING.get().batch)[None]
 
 
-def with_slots(embeddings: Tensor, batch: Pass) -> Tensor:
-    """The input embeddings [tokens, hidden size] of a pass, with those of its slots put in."""
-    if not batch.slots or (vector := batch.options.slot_embedding) is None:
+def with_spec_tokens(embeddings: Tensor, batch: Pass) -> Tensor:
+    """The input embeddings [tokens, hidden size] of a pass, with those of its spec tokens put in."""
+    if not batch.spec_tokens or (vector := batch.options.spec_token_embedding) is None:
         return embeddings
-    places = upload(batch.slots, embeddings.device)
+    places = upload(batch.spec_tokens, embeddings.device)
     return embeddings.index_copy(0, places, vector.to(embeddings).expand(len(places), -1))

@@ -26,13 +26,13 @@ def _host_group(world: Any) -> Any:
     return dist.new_group(backend="gloo")
 
 
-class Ranks:
+class TensorParallel:
     def __init__(self) -> None:
         self._group, self.is_first = _host_group(dist.group.WORLD), dist.get_rank() == 0
 
     def begin(self, prompts: Sequence[np.ndarray], device: torch.device, sampled: bool) -> None:
         """Check that all processes read the same prompts, and let them draw the first one's random numbers."""
-        checksum = zlib.crc32(b"|".join(codes.tobytes() for codes in prompts))
+        checksum = zlib.crc32(b"|".join(token_keys.tobytes() for token_keys in prompts))
         dist.all_reduce(bounds := torch.tensor([checksum, -checksum], device="cpu"), dist.ReduceOp.MAX, self._group)
         if bounds.sum():
             raise ValueError("the processes of a tensor-parallel model must all be given the same prompts")

@@ -7,16 +7,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..errors import Unsupported
-from ..kernels.blocks import BLOCK_FORMATS, PANEL_ROWS
-from ..kernels.cpu.backend import NativeBackend
-from ..kernels.matrix import Matrix
-from ..kernels.rounding import round_matrix
-from ..models.decoder import Decoder
-from ..models.layers import Layer
-from ..models.sublayers import Projection, Weight
-from .passes import Pass
-from .stack import NativeStack, matrix_of
+from ...errors import Unsupported
+from ...kernels.blocks import BLOCK_FORMATS, PANEL_ROWS
+from ...kernels.cpu.backend import NativeBackend
+from ...kernels.matrix import Matrix
+from ...kernels.rounding import round_matrix
+from ...models.decoder import Decoder
+from ...models.layers import Layer
+from ...models.sublayers import Projection, Weight
+from ..passes import Pass
+from .native import NativeRunner, matrix_of
 
 _FORMAT = BLOCK_FORMATS["q4_0"]
 _SENSITIVE = ("router", "step", "rate", "head_gate", "shared_gate")  # small matrices, which stay as they are
@@ -47,7 +47,7 @@ def rounded_bytes(decoder: Decoder) -> int:
     return weights // _FORMAT.columns * _FORMAT.bytes
 
 
-class RoundedStack(NativeStack):
+class Q4DraftRunner(NativeRunner):
     """The embedding, the norms and the other small parts are the model's own."""
 
     def __init__(

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import Unsupported
-from ..kernels.layout import Segment
-from ..kernels.recurrence import Memory, record_size
-from ..kernels.reference import TorchBackend
-from ..models.layers import CONVOLUTION
+from ...errors import Unsupported
+from ...kernels.layout import Segment
+from ...kernels.recurrence import RecurrentBuffers, record_size
+from ...kernels.reference import TorchBackend
+from ...models.layers import CONVOLUTION
 
 MAX_SNAPSHOTS = 6
 
@@ -24,21 +24,21 @@ Site = tuple[int, str]
 Tensors = dict[Site, Tensor]
 
 
-class MemoryForm(NamedTuple):
+class RecurrentForm(NamedTuple):
     shape: tuple[int, ...]
     record_size: int
     dtype: torch.dtype
     device: torch.device
 
     @classmethod
-    def of_convolution(cls, weight: Tensor, dtype: torch.dtype, device: torch.device) -> MemoryForm:
+    def of_convolution(cls, weight: Tensor, dtype: torch.dtype, device: torch.device) -> RecurrentForm:
         channels, _, width = weight.shape
         return cls((width, channels), channels, dtype, device)
 
     @classmethod
     def of_recurrence(
         cls, n_heads: int, n_key_heads: int, key_dim: int, value_dim: int, device: torch.device
-    ) -> MemoryForm:
+    ) -> RecurrentForm:
         size = record_size(n_heads, n_key_heads, key_dim, value_dim)
         return cls((n_heads, key_dim, value_dim), size, torch.float32, device)
 
@@ -53,14 +53,14 @@ class RecurrentState:
         """By their number of tokens. Other threads read this, so it is replaced and never changed."""
         self._spare: Tensors = {}  # which the next pass writes to
         self._spare_length = 0  # until then they hold the state before the last pass, which had this many tokens
-        self._pending: dict[Site, Memory] = {}
+        self._pending: dict[Site, RecurrentBuffers] = {}
 
     @property
     def nbytes(self) -> int:
         held = {id(tensors): tensors for tensors in (self.tensors, self._spare, *self.snapshots.values())}
         return sum(tensor.nbytes for tensors in held.values() for tensor in tensors.values())
 
-    def memory(self, site: Site, form: MemoryForm, segment: Segment) -> Memory:
+    def memory(self, site: Site, form: RecurrentForm, segment: Segment) -> RecurrentBuffers:
         """The tensors for a pass over `segment`. They are allocated when a sequence first reaches the site."""
         assert segment.past == self.length
         shape, size, dtype, device = form
@@ -74,7 +74,7 @@ class RecurrentState:
             raise Unsupported("the cache does not have the model's shape, dtype and device")
         n_uncertain = segment.count - segment.n_certain
         record = committed.new_empty(n_uncertain, size) if n_uncertain else None
-        self._spare_length, self._pending[site] = 0, Memory(committed, self._spare[site], record)
+        self._spare_length, self._pending[site] = 0, RecurrentBuffers(committed, self._spare[site], record)
         return self._pending[site]
 
     def commit(self, path: Sequence[int], n_certain: int, backend: TorchBackend) -> None:

@@ -10,42 +10,44 @@ from time import perf_counter
 from typing import TypeVar
 
 from ..drafters.base import CONTEXT, LOCK, Context, Source, States, Verified
-from ..drafters.mixture import Evidence, Mixture, Ranked
 from ..drafters.neural import NeuralSource, Node, Path, Proposer
-from ..drafters.standing import Standing
+from ..drafters.ranker import DraftRanker, Evidence, Ranked
+from ..drafters.throttle_history import ThrottleHistory
 from ..kernels.reference import Top
 from ..tree import DraftTree
-from .ledger import Ledger
 from .stats import Stats
+from .throttle import Throttle
 
 S = TypeVar("S", bound=Source)
 
 _COPY_CREDIT = 0.5  # tokens; a draft that the 4-bit copy accepts saves one of its passes, and not one of the target's
 
 
-class Drafting:
+class TreeBuilder:
     def __init__(
         self,
         sources: Sequence[Source],
-        mixture: Mixture,
+        ranker: DraftRanker,
         prompt: Sequence[int],
         vocab_size: int,
         stats: Stats,
-        standings: dict[str, Standing] | None = None,
+        throttle_histories: dict[str, ThrottleHistory] | None = None,
     ) -> None:
-        """`standings` are those that the sources have from other rows and calls, by name."""
-        standings = {} if standings is None else standings
-        self._mixture, self.vocab_size, self._stats = mixture, vocab_size, stats
-        self._ledgers: dict[str, Ledger] = {}
-        self.neural: list[tuple[Ledger, NeuralSource]] = []
+        """`throttle_histories` are those that the sources have from other rows and calls, by name."""
+        throttle_histories = {} if throttle_histories is None else throttle_histories
+        self._ranker, self.vocab_size, self._stats = ranker, vocab_size, stats
+        self._throttles: dict[str, Throttle] = {}
+        self.neural: list[tuple[Throttle, NeuralSource]] = []
         for source in sources:
-            name = source.name if source.name not in self._ledgers else f"{source.name}#{len(self._ledgers)}"
-            ledger = self._ledgers[name] = Ledger(name, source, standings.setdefault(name, Standing()), len(prompt))
+            name = source.name if source.name not in self._throttles else f"{source.name}#{len(self._throttles)}"
+            throttle = self._throttles[name] = Throttle(
+                name, source, throttle_histories.setdefault(name, ThrottleHistory()), len(prompt)
+            )
             with LOCK:
-                mixture.introduce(name, getattr(source, "mixture_prior", None) or source.name)
+                ranker.introduce(name, source.ranker_prior or source.name)
             if isinstance(source, NeuralSource):
                 source.is_batched = True
-                self.neural.append((ledger, source))
+                self.neural.append((throttle, source))
         self.positions_left = sys.maxsize
         """How many positions the model has after that of the newest token."""
         self._tail: Context = tuple(prompt[-CONTEXT:])
@@ -58,50 +60,50 @@ class Drafting:
         self.max_depth = max_depth
         self._overruled: dict[Path, tuple[Ranked, str]] = {}
         self.restart(())
-        self._asked = [ledger for ledger in self._ledgers.values() if max_depth > 0 and not ledger.resting]
-        for ledger in self._asked:
+        self._asked = [throttle for throttle in self._throttles.values() if max_depth > 0 and not throttle.paused]
+        for throttle in self._asked:
             start = perf_counter()
-            ledger.source.prepare(max_depth)
-            ledger.own_seconds += perf_counter() - start
+            throttle.source.prepare(max_depth)
+            throttle.own_seconds += perf_counter() - start
 
     def restart(self, path: Path) -> None:
         """Empty the tree, and put its root at the end of a drafted path. The target's tree has the empty path."""
         self._contexts = [(*self._tail, *path)]
         self.tree = DraftTree([*self._contexts[0][-1:]])
-        self.chances = [1.0]
+        self.probabilities = [1.0]
         """The probability that each node is accepted."""
         self._expansions: dict[int, tuple[Evidence, Ranked]] = {}
         self._credits = [""]
 
     def overrule(self, path: Path, ranked: Ranked, name: str) -> None:
-        """Until the next pass, let one source's ranking of the tokens after `path` replace the mixture's."""
+        """Until the next pass, let one source's ranking of the tokens after `path` replace the ranker's."""
         self._overruled[path] = ranked, name
 
     def is_overruled(self, node: int) -> bool:
         return bool(self._overruled) and self.path_to(node) in self._overruled
 
-    def asked(self, kind: type[S]) -> tuple[Ledger, S] | None:
+    def asked(self, kind: type[S]) -> tuple[Throttle, S] | None:
         """The first source of a class that takes part in this tree."""
         return next(((one, one.source) for one in self._asked if isinstance(one.source, kind)), None)
 
     @property
     def sources(self) -> list[Source]:
         """Those that take part in this tree."""
-        sources = (ledger.source for ledger in self._asked)
+        sources = (throttle.source for throttle in self._asked)
         return [source for source in sources if not isinstance(source, NeuralSource) or source.is_ready]
 
     def path_to(self, node: int) -> Path:
         return self._contexts[node][len(self._tail) :]
 
-    def awaiting(self, path: Path, gain: float) -> list[tuple[Ledger, NeuralSource]]:
+    def awaiting(self, path: Path, gain: float) -> list[tuple[Throttle, NeuralSource]]:
         """The neural sources that have yet to guess after `path`, if `gain` tokens are worth their time."""
         return [
-            (ledger, source)
-            for ledger, source in self.neural
+            (throttle, source)
+            for throttle, source in self.neural
             if len(path) < self.max_depth
             and path not in self._overruled
-            and not ledger.resting
-            and gain > ledger.proposal_price
+            and not throttle.paused
+            and gain > throttle.proposal_price
             and source.can_propose(path)
         ]
 
@@ -113,25 +115,25 @@ class Drafting:
             return []
         with LOCK:
             evidence, start = [], perf_counter()
-            for ledger in self._asked:
-                if guesses := ledger.source.guess(context, depth):
-                    evidence.append((ledger.name, guesses))
+            for throttle in self._asked:
+                if guesses := throttle.source.guess(context, depth):
+                    evidence.append((throttle.name, guesses))
                 end = perf_counter()
-                ledger.own_seconds += end - start
+                throttle.own_seconds += end - start
                 start = end
-            ranked = self._mixture.rank(evidence)
+            ranked = self._ranker.rank(evidence)
         self._expansions[node] = evidence, ranked
         return self._overruled[self.path_to(node)][0] if self.is_overruled(node) else ranked
 
-    def add(self, parent: int, token: int, chance: float) -> int:
-        self.chances.append(chance)
+    def add(self, parent: int, token: int, probability: float) -> int:
+        self.probabilities.append(probability)
         self._contexts.append((*self._contexts[parent], token))
         return self.tree.add(parent, token)
 
     def cut(self, size: int) -> None:
         """Keep the first `size` nodes."""
         self.tree.truncate(size)
-        del self._contexts[size:], self.chances[size:]
+        del self._contexts[size:], self.probabilities[size:]
 
     def commit(self, size: int) -> None:
         """Send the first `size` nodes to the target."""
@@ -145,13 +147,13 @@ class Drafting:
 
     def _credit(self, node: int) -> str:
         """The source whose guess did most for a node."""
-        return self._mixture.credit(self._expansions[self.tree.parents[node]][0], self.tree.tokens[node])
+        return self._ranker.credit(self._expansions[self.tree.parents[node]][0], self.tree.tokens[node])
 
     def credit_for_copy(self, path: Sequence[int]) -> None:
         """The 4-bit copy has checked this tree and followed `path`."""
         with LOCK:
             for node in path[1:]:
-                self._ledgers[self._credit(node)].own_tokens += _COPY_CREDIT
+                self._throttles[self._credit(node)].own_tokens += _COPY_CREDIT
 
     def conclude(
         self,
@@ -166,43 +168,43 @@ class Drafting:
         with LOCK:
             for node, token in zip(path, tokens, strict=True):
                 if node in self._expansions:
-                    self._mixture.learn(*self._expansions[node], token)
+                    self._ranker.learn(*self._expansions[node], token)
             for node in path[1:]:
                 self._stats.count(self._credits[node], accepted=1)
-                self._ledgers[self._credits[node]].own_tokens += 1
-            for ledger in self._ledgers.values():
-                if top is not None and ledger.source.top_k:
+                self._throttles[self._credits[node]].own_tokens += 1
+            for throttle in self._throttles.values():
+                if top is not None and throttle.source.top_k:
                     size = min(len(self._contexts), len(top[0]))
-                    ledger.source.observe(Verified(self._contexts[:size], top[0][:size], top[1][:size], path[-1]))
+                    throttle.source.observe(Verified(self._contexts[:size], top[0][:size], top[1][:size], path[-1]))
                 if states is not None:
-                    ledger.source.read(states)
-                ledger.source.extend(tokens)
+                    throttle.source.read(states)
+                throttle.source.extend(tokens)
                 if seconds is not None:
-                    ledger.settle(seconds, len(tokens))
+                    throttle.settle(seconds, len(tokens))
         self.proposers += [*(self._credits[node] for node in path[1:]), None]
         self._tail = (*self._tail, *tokens)[-CONTEXT:]
 
     def close(self) -> None:
-        for ledger in self._ledgers.values():
-            with nullcontext() if isinstance(ledger.source, NeuralSource) else LOCK:
-                ledger.source.close()
+        for throttle in self._throttles.values():
+            with nullcontext() if isinstance(throttle.source, NeuralSource) else LOCK:
+                throttle.source.close()
 
 
-def propose(wishes: Iterable[tuple[Drafting, Path, float]]) -> None:
+def propose(wishes: Iterable[tuple[TreeBuilder, Path, float]]) -> None:
     """Let each neural drafter guess after these paths, in one batch for all rows. Each has a hoped-for gain.
 
     A proposer takes the roots apart from the other nodes.
     """
-    batches: dict[tuple[Proposer, bool], list[tuple[Ledger, Node]]] = defaultdict(list)
+    batches: dict[tuple[Proposer, bool], list[tuple[Throttle, Node]]] = defaultdict(list)
     for row, path, gain in wishes:
-        for ledger, source in row.awaiting(path, gain):
-            batches[source.proposer, not path].append((ledger, Node(source, path)))
+        for throttle, source in row.awaiting(path, gain):
+            batches[source.proposer, not path].append((throttle, Node(source, path)))
     for (proposer, are_roots), batch in batches.items():
         start = perf_counter()
         proposer.propose([node for _, node in batch])
-        ledgers = {id(ledger): ledger for ledger, _ in batch}.values()
-        share = (perf_counter() - start) / len(ledgers)
-        for ledger in ledgers:
-            ledger.own_seconds += share
+        throttles = {id(throttle): throttle for throttle, _ in batch}.values()
+        share = (perf_counter() - start) / len(throttles)
+        for throttle in throttles:
+            throttle.own_seconds += share
             if not are_roots:
-                ledger.proposal_seconds = share
+                throttle.proposal_seconds = share

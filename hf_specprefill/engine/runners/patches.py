@@ -15,20 +15,20 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from ..compat.versions import SWITCHES_EXPERTS
-from ..errors import Unsupported
-from ..kernels.cpu.backend import NativeBackend
-from ..kernels.experts import run_experts
-from ..kernels.layout import Layout, upload
-from ..kernels.matrix import Matrix
-from ..kernels.operands import FORMATS, Buffers, is_readable
-from ..kernels.recurrence import Memory, Steps
-from ..kernels.reference import AttentionRule, TorchBackend
-from ..models.families import has_plain_experts, is_listed, narrow_cache_dtype
-from ..models.layers import CONVOLUTION, DELTA_RULE, MAMBA_SCAN, Layer, has_latent_attention, text_config
-from .passes import Pass
-from .recurrent import MemoryForm, Site
-from .state import KeyValueForm
+from ...compat.versions import SWITCHES_EXPERTS
+from ...errors import Unsupported
+from ...kernels.cpu.backend import NativeBackend
+from ...kernels.experts import run_experts
+from ...kernels.layout import Layout, upload
+from ...kernels.matrix import Matrix
+from ...kernels.operands import FORMATS, Buffers, is_readable
+from ...kernels.recurrence import RecurrentBuffers, Steps
+from ...kernels.reference import AttentionRule, TorchBackend
+from ...models.families import has_plain_experts, is_listed, narrow_cache_dtype
+from ...models.layers import CONVOLUTION, DELTA_RULE, MAMBA_SCAN, Layer, has_latent_attention, text_config
+from ..cache.recurrent import RecurrentForm, Site
+from ..cache.state import KeyValueForm
+from ..passes import Pass
 from .view import View, may_get_kernels, shallow_copy
 
 ATTENTION = "attention"
@@ -56,7 +56,7 @@ class Running:
     hidden_states: dict[int, Tensor] = field(default_factory=dict)
     queries: dict[int, tuple[Tensor, AttentionRule]] = field(default_factory=dict)
 
-    def memories(self, site: Site, form: MemoryForm) -> list[Memory]:
+    def memories(self, site: Site, form: RecurrentForm) -> list[RecurrentBuffers]:
         self.visited.append(site)
         return self.batch.memories(site, form)
 
@@ -78,7 +78,7 @@ def sites_of(layers: list[Layer]) -> list[Site]:
     return sorted(sites)
 
 
-class Seams:
+class Patches:
     """It holds no module, so the view that refers to it forms no cycle."""
 
     def __init__(self, model: Any, layers: list[Layer], backend: TorchBackend) -> None:
@@ -159,14 +159,14 @@ class Seams:
         self, conv1d: Any, x: Tensor, cache: None, layer_idx: int, activation: str | None = None, **_: Any
     ) -> Tensor:
         """`x` is [1, channels, tokens]."""
-        running, form = RUNNING.get(), MemoryForm.of_convolution(conv1d.weight, x.dtype, x.device)
+        running, form = RUNNING.get(), RecurrentForm.of_convolution(conv1d.weight, x.dtype, x.device)
         memories = running.memories((layer_idx, CONVOLUTION), form)
         out = self._backend.convolve(x[0].T, conv1d.weight, conv1d.bias, memories, running.layout).T[None]
         return out if activation is None else ACT2FN[activation](out)
 
     def _recur(self, site: Site, steps: Steps) -> Tensor:
         (_, n_key_heads, key_dim), (_, n_heads, value_dim) = steps.keys.shape, steps.values.shape
-        form = MemoryForm.of_recurrence(n_heads, n_key_heads, key_dim, value_dim, steps.keys.device)
+        form = RecurrentForm.of_recurrence(n_heads, n_key_heads, key_dim, value_dim, steps.keys.device)
         running = RUNNING.get()
         memories = running.memories(site, form)
         return self._backend.recur(steps, site[1] == DELTA_RULE, memories, running.layout)

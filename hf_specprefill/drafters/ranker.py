@@ -60,7 +60,7 @@ class _Weights(dict[str, _SourceWeights]):
         return weights
 
 
-class Mixture:
+class DraftRanker:
     def __init__(self, state: dict[str, Any] | None = None, *, beside_head: bool = False) -> None:
         state = state or {"doubt": 0.0, "sources": {}, "beside_head": beside_head}
         self._doubt = float(state["doubt"])  # shared by all guesses, so that a hard text is noticed quickly
@@ -68,7 +68,7 @@ class Mixture:
         self._weights.beside_head = bool(state.get("beside_head"))
 
     def introduce(self, name: str, prior: str) -> None:
-        """Give a source that is new to this mixture the starting weights of a built-in one."""
+        """Give a source that is new to this ranker the starting weights of a built-in one."""
         self._weights.setdefault(name, _SourceWeights(_prior(self._weights.beside_head).get(prior)))
 
     def state(self) -> dict[str, Any]:

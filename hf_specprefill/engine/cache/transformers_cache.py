@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
-from ..errors import Unsupported
-from ..models.layers import CONVOLUTION, DELTA_RULE, Layer
+from ...errors import Unsupported
+from ...models.layers import CONVOLUTION, DELTA_RULE, Layer
 from .recurrent import RecurrentState
 from .state import KeyValueForm, KeyValues, SequenceState
 

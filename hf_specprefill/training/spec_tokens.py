@@ -1,6 +1,7 @@
-"""The target's states at [SPEC] slots, differentiable in the slot's embedding.
+"""The target's states at [SPEC] spec tokens, differentiable in the spec token's embedding.
 
-No real token attends to a slot, so the text is read once without gradients, and only the slots go through autograd.
+No real token attends to a spec token, so the text is read once without gradients, and only the spec tokens go through
+autograd.
 """
 
 from __future__ import annotations
@@ -13,17 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.quantisers import is_foreign
+from ..engine.cache.state import SequenceState
 from ..engine.engine import Engine
-from ..engine.forward import ModelForward
 from ..engine.passes import Pass, PassOptions
-from ..engine.state import SequenceState
+from ..engine.runners.forward import ModelForward
 from ..kernels.layout import Layout
 from ..kernels.operands import Buffers
 from ..kernels.reference import AttentionRule, TorchBackend, explicit_attention
 
 
-class _SlotBackend(TorchBackend):
-    """Attention for a slot after each of the last cached tokens. A slot sees the tokens before it, and itself."""
+class _SpecTokenBackend(TorchBackend):
+    """Attention for a spec token after each of the last cached tokens. Each sees the tokens before it, and itself."""
 
     def linear_forward(self, module: Any) -> Callable[..., Tensor] | None:
         is_plain = module.weight.is_cpu and not is_foreign(module.weight) and "forward" not in vars(module)
@@ -58,16 +59,18 @@ class _WidenedLinear(torch.autograd.Function):
         return None, None, (gradients[0].float() @ context.weight.float()).to(gradients[0].dtype)
 
 
-class SlotReader:
+class SpecTokenReader:
     def __init__(self, model: Any) -> None:
         self._engine = Engine(model)
-        self._differentiable = ModelForward(model, self._engine.layers, _SlotBackend())
+        self._differentiable = ModelForward(model, self._engine.layers, _SpecTokenBackend())
         self._n_layers = len(self._engine.layers)
 
     def states(self, text: Sequence[int], count: int, embedding: Tensor) -> Tensor:
-        """The final states [count, 1, hidden size] of the slots after each of the last `count` tokens of `text`."""
+        """The final states [count, 1, hidden size] of a spec token after each of the last `count` tokens of `text`."""
         state, last = SequenceState(), self._n_layers - 1
         self._engine.extend(state, text, PassOptions(depth=self._n_layers))
-        batch = Pass(PassOptions(tapped=[last], logits=False, slot_embedding=embedding), slots=list(range(count)))
+        batch = Pass(
+            PassOptions(tapped=[last], logits=False, spec_token_embedding=embedding), spec_tokens=list(range(count))
+        )
         batch.add_chain(state, [0] * count, range(len(text) - count + 1, len(text) + 1), n_wanted=count)
         return self._differentiable.run(batch).hidden_states[last][:, None].to(embedding.device)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import Unsupported
-from ..kernels.operands import Buffers
-from ..kernels.reference import TorchBackend
+from ...errors import Unsupported
+from ...kernels.operands import Buffers
+from ...kernels.reference import TorchBackend
 from .recurrent import RecurrentState
 
 _GROWTH = 256  # tokens by which a state grows at least
@@ -22,7 +22,7 @@ SHARING_LOCK = threading.RLock()
 """Held to copy from a state that another thread may be using, and to take committed tokens away from such a state."""
 
 
-def token_codes(tokens: Sequence[int], positions: Sequence[int]) -> np.ndarray:
+def pack_tokens(tokens: Sequence[int], positions: Sequence[int]) -> np.ndarray:
     """One number for each token and its position id. Two sequences that agree in these have the same state."""
     return np.array(positions, np.int64) << 32 | np.array(tokens, np.int64)
 
@@ -84,25 +84,25 @@ class KeyValues:
 class SequenceState:
     """One sequence's state in every layer. A pass leaves its tokens pending, and they count once they are committed."""
 
-    def __init__(self, codes: np.ndarray | None = None, start: int = 0, capacity: int = 0) -> None:
+    def __init__(self, token_keys: np.ndarray | None = None, start: int = 0, capacity: int = 0) -> None:
         self.layers: dict[int, KeyValues] = {}
         self.recurrent: RecurrentState | None = None
         self.heads: dict[Hashable, HeadState] = {}
         """What draft heads with attention remember of the sequence, by owner. It goes wherever this state goes."""
         self.n_padding = 0
         """The columns of padding before the text, where the model counts them."""
-        self._codes = np.empty(0, np.int64) if codes is None else codes
+        self._token_keys = np.empty(0, np.int64) if token_keys is None else token_keys
         self._start, self._capacity = start, capacity
         self._pending: tuple[np.ndarray, int, TorchBackend] | None = None
 
     @property
-    def codes(self) -> np.ndarray:
-        """The `token_codes` of the committed tokens. The array is replaced and never changed."""
-        return self._codes
+    def token_keys(self) -> np.ndarray:
+        """The `pack_tokens` of the committed tokens. The array is replaced and never changed."""
+        return self._token_keys
 
     @property
     def length(self) -> int:
-        return len(self._codes)
+        return len(self._token_keys)
 
     @property
     def start(self) -> int:
@@ -120,13 +120,18 @@ class SequenceState:
     @property
     def nbytes(self) -> int:
         attention = sum(tensor.nbytes for layer in self.layers.values() for tensor in layer.tensors)
-        return self._codes.nbytes + attention + self.recurrent_bytes + sum(head.nbytes for head in self.heads.values())
+        return (
+            self._token_keys.nbytes
+            + attention
+            + self.recurrent_bytes
+            + sum(head.nbytes for head in self.heads.values())
+        )
 
     @property
     def token_bytes(self) -> int:
         """What each token adds to `nbytes` in a state without unused room."""
         attention = sum(tensor[:, :1].nbytes for layer in self.layers.values() for tensor in layer.tensors)
-        return self._codes.itemsize + attention + sum(head.token_bytes for head in self.heads.values())
+        return self._token_keys.itemsize + attention + sum(head.token_bytes for head in self.heads.values())
 
     @property
     def recurrent_bytes(self) -> int:
@@ -156,20 +161,20 @@ class SequenceState:
             raise Unsupported("the cache does not have the model's shape, dtype and device")
         return layer.buffers
 
-    def set_pending(self, codes: np.ndarray, n_certain: int, backend: TorchBackend) -> None:
+    def set_pending(self, token_keys: np.ndarray, n_certain: int, backend: TorchBackend) -> None:
         """Note the tokens that a pass has just written behind the committed ones."""
-        self._pending = codes, n_certain, backend
+        self._pending = token_keys, n_certain, backend
 
     def commit(self, path: Sequence[int]) -> None:
         """Keep these tokens of the last pass. The path starts at its first token, and goes from parent to child."""
         assert self._pending is not None
-        (codes, n_certain, backend), self._pending, length = self._pending, None, self.length
+        (token_keys, n_certain, backend), self._pending, length = self._pending, None, self.length
         if path[-1] != len(path) - 1:
             pairs = [(length + node, length + depth) for depth, node in enumerate(path) if node != depth]
             backend.move([layer.buffers for layer in self.layers.values()], pairs)
         if self.recurrent:
             self.recurrent.commit(path, n_certain, backend)
-        self._codes = np.concatenate([self._codes, codes[list(path)]])
+        self._token_keys = np.concatenate([self._token_keys, token_keys[list(path)]])
 
     def snapshot(self) -> None:
         """Make it possible to come back to this length. Keys and values need nothing for that."""
@@ -184,7 +189,7 @@ class SequenceState:
                 length = self.recurrent.length
             # A head is one token ahead. Its entry for the next token was made from a hidden state that is still valid.
             self._cut_heads(length + 1)
-            self._codes, self._pending = self._codes[:length], None
+            self._token_keys, self._pending = self._token_keys[:length], None
 
     def put_to_rest(self, length: int) -> None:
         """Keep the keys, values and snapshots of `length` tokens. A state at rest must be truncated before a pass."""
@@ -192,7 +197,7 @@ class SequenceState:
             if self.recurrent:
                 self.recurrent.keep_only_snapshots(length)
             self._cut_heads(length)
-            self._codes, self._pending = self._codes[:length], None
+            self._token_keys, self._pending = self._token_keys[:length], None
 
     def _cut_heads(self, stop: int) -> None:
         for head in self.heads.values():
@@ -200,7 +205,7 @@ class SequenceState:
 
     def fork(self, stop: int, *, start: int = 0, capacity: int = 0) -> SequenceState:
         """A state of its own, at rest, with the tokens from `start` to `stop` and room for `capacity`."""
-        forked = SequenceState(self._codes[:stop], start, max(capacity, stop - start))
+        forked = SequenceState(self._token_keys[:stop], start, max(capacity, stop - start))
         first, last = start - self._start, stop - self._start
         forked.layers = {index: layer.copy(first, last, forked._capacity) for index, layer in self.layers.items()}
         if self.recurrent:
@@ -215,7 +220,7 @@ class SequenceState:
         Its passes leave the committed tokens as they are. It is worthless once this state has had another pass.
         """
         self.reserve(self.length + room)
-        borrowed = SequenceState(self._codes, self._start, self._capacity)
+        borrowed = SequenceState(self._token_keys, self._start, self._capacity)
         borrowed.layers, borrowed.recurrent = dict(self.layers), self.recurrent and self.recurrent.borrow()
         return borrowed
 
@@ -227,7 +232,7 @@ class SequenceState:
         if self.recurrent and branch.recurrent:
             self.recurrent.add_snapshots(branch.recurrent.snapshots_between(0, stop))
         self._copy_heads(branch, self.length, stop)
-        self._codes = branch._codes[:stop]
+        self._token_keys = branch._token_keys[:stop]
 
     def _copy_heads(self, other: SequenceState, start: int, stop: int) -> None:
         for owner, head in other.heads.items():
@@ -242,16 +247,16 @@ class HeadState(SequenceState):
 
     @property
     def last_index(self) -> int:
-        return int(self._codes[-1] >> 32)
+        return int(self._token_keys[-1] >> 32)
 
     def count_before(self, index: int) -> int:
         """The number of entries for the tokens before this one."""
-        return int(self._codes.searchsorted(index << 32))
+        return int(self._token_keys.searchsorted(index << 32))
 
     def extend(self, other: HeadState, start: int, stop: int) -> None:
         """Copy the other's entries for the tokens from `start` to `stop`, which come after all of this one's."""
-        codes = other._codes  # its owner may be adding to it
-        first, last = codes.searchsorted([start << 32, stop << 32]).tolist()
+        token_keys = other._token_keys  # its owner may be adding to it
+        first, last = token_keys.searchsorted([start << 32, stop << 32]).tolist()
         if first == last:
             return
         if not self.layers:
@@ -260,4 +265,4 @@ class HeadState(SequenceState):
         for index, layer in other.layers.items():
             self.buffers(index, layer.form)
             self.layers[index].append(self.length, layer, first, last)
-        self._codes = np.concatenate([self._codes, codes[first:last]])
+        self._token_keys = np.concatenate([self._token_keys, token_keys[first:last]])

@@ -9,14 +9,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .changes import WeightsVersion
-from .memory import free_bytes
+from ..memory import free_bytes
 from .state import SHARING_LOCK, SequenceState, common_length
 
 Limit = int | Literal["auto"]
 
 AUTO_SHARE = 0.25  # of the memory that would be free without the kept states
 _MAX_ENTRIES = 256  # every prompt is compared with each of them
+
+
+class WeightsVersion:
+    """Stands for one setting of a model's weights. What was computed under it is worthless once it is gone."""
 
 
 class _Entry:
@@ -68,20 +71,22 @@ class PrefixCache:
         with SHARING_LOCK:
             self._shrink(self._limit() if self.nbytes else 0)
 
-    def longest(self, codes: np.ndarray, version: WeightsVersion, variant: Hashable) -> int:
+    def longest(self, token_keys: np.ndarray, version: WeightsVersion, variant: Hashable) -> int:
         """How many of these tokens `acquire` would find."""
         with SHARING_LOCK:
-            pieces = self._pieces(codes, version, variant)
+            pieces = self._pieces(token_keys, version, variant)
         return pieces[-1][2] if pieces else 0
 
-    def acquire(self, codes: np.ndarray, version: WeightsVersion, variant: Hashable, capacity: int) -> SequenceState:
+    def acquire(
+        self, token_keys: np.ndarray, version: WeightsVersion, variant: Hashable, capacity: int
+    ) -> SequenceState:
         """A state at rest with the longest kept prefix of these tokens, to truncate, extend and then `release`.
 
         Only states of the same version of the weights and the same `variant` are used.
         """
         with SHARING_LOCK:
             state = SequenceState()
-            for entry, source, length in self._pieces(codes, version, variant):
+            for entry, source, length in self._pieces(token_keys, version, variant):
                 if source.start:
                     state.append(source, length)
                 elif entry.kept is None or 4 * (source.length - length) > length:
@@ -93,11 +98,11 @@ class PrefixCache:
         return state
 
     def _pieces(
-        self, codes: np.ndarray, version: WeightsVersion, variant: Hashable
+        self, token_keys: np.ndarray, version: WeightsVersion, variant: Hashable
     ) -> list[tuple[_Entry, SequenceState, int]]:
         """The whole state that matches furthest, then the branches that go on from it, each with where it stops."""
         candidates = [
-            (entry, state, state.codes, state.start)
+            (entry, state, state.token_keys, state.start)
             for entry in self._entries
             if entry.version() is version and entry.variant == variant and (state := entry.state()) is not None
         ]
@@ -109,8 +114,8 @@ class PrefixCache:
             for entry, state, held, start in candidates:
                 if (
                     start <= covered
-                    and _agree_at(held, codes, furthest)
-                    and (length := max(start, common_length(held, codes))) > furthest
+                    and _agree_at(held, token_keys, furthest)
+                    and (length := max(start, common_length(held, token_keys))) > furthest
                 ):
                     best, furthest = (entry, state, length), length
             if furthest == covered:
@@ -195,6 +200,6 @@ def _agree_at(first: np.ndarray, second: np.ndarray, index: int) -> bool:
 
 def _covers(state: SequenceState, other: SequenceState) -> bool:
     length = other.length
-    if not _agree_at(state.codes, other.codes, length - 1):
+    if not _agree_at(state.token_keys, other.token_keys, length - 1):
         return False
-    return common_length(state.codes, other.codes) == length
+    return common_length(state.token_keys, other.token_keys) == length

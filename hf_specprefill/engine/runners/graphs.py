@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ..errors import Unsupported
+from ...errors import Unsupported
 
 Replay = Callable[[], Sequence[Tensor]]
 """Runs the function on what its buffers now hold. The results are overwritten by the next replay of any graph."""

@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
-from ..compat.quantisers import all_stored_tensors
-from ..errors import Unsupported
-from ..kernels.reference import is_close
-from ..kernels.triton.backend import TritonBackend
-from ..kernels.triton.common import HEAD_DIMS
-from ..models.families import counts_padding, follows_length
-from ..models.layers import Layer, text_config
+from ...compat.quantisers import all_stored_tensors
+from ...errors import Unsupported
+from ...kernels.reference import is_close
+from ...kernels.triton.backend import TritonBackend
+from ...kernels.triton.common import HEAD_DIMS
+from ...models.families import counts_padding, follows_length
+from ...models.layers import Layer, text_config
+from ..passes import Pass, PassResult
 from . import graphs
 from .forward import ModelForward
-from .passes import Pass, PassResult
-from .seams import FEW_TOKENS
+from .patches import FEW_TOKENS
 from .static import SIZES, Shape, StaticPass, padded_size
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 _MOST_GRAPHS = 128  # more than all shapes of one drafter
 
 
-class CapturedPasses:
+class GraphRunner:
     """Runs any pass: from a graph where it can, and otherwise eagerly. Threads take turns with the graphs."""
 
     def __init__(
@@ -46,7 +46,7 @@ class CapturedPasses:
         """It is switched off for good once a capture has failed."""
 
     @classmethod
-    def of(cls, model: Any, layers: list[Layer], backend: TritonBackend, eager: ModelForward) -> CapturedPasses | None:
+    def of(cls, model: Any, layers: list[Layer], backend: TritonBackend, eager: ModelForward) -> GraphRunner | None:
         """None for a model that is known not to have a static pass."""
         config, device = text_config(model.config), eager.device
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -135,7 +135,7 @@ def _padded_sizes(most: int, largest: int) -> Sequence[int]:
 def _is_static(batch: Pass, largest: int) -> bool:
     """Whether this is a small pass that asks for all its logits, in sequences whose layers have been allocated."""
     options = batch.options
-    is_special = batch.is_prefill or batch.slots or options.observed or options.depth or options.taps_all
+    is_special = batch.is_prefill or batch.spec_tokens or options.observed or options.depth or options.taps_all
     is_small = len(batch.wanted) == len(batch.tokens) <= largest
     return options.logits and is_small and not is_special and all(segment.past for segment in batch.segments)
 

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.layout import Layout, Segment, mask_words
-from ..kernels.reference import AttentionRule
-from ..kernels.triton.attention import attend_from_tables
+from ...kernels.layout import Layout, Segment, mask_words
+from ...kernels.reference import AttentionRule
+from ...kernels.triton.attention import attend_from_tables
+from ..passes import Pass, PassOptions
 from .forward import ModelForward
-from .passes import Pass, PassOptions
-from .seams import Running
+from .patches import Running
 
 SIZES = (1, 4, 8, 16, 32, 64, 128, 256)
 """The numbers of tokens that a static pass can have. Each takes a few passes' time to capture."""

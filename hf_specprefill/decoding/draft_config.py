@@ -8,16 +8,16 @@ from typing import Any
 
 from ..drafters.base import LOCK, Drafter, Source
 from ..drafters.costs import CostCurve
-from ..drafters.mixture import Mixture
 from ..drafters.neural import NeuralSource
+from ..drafters.ranker import DraftRanker
 from ..drafters.target import Target
-from ..engine.prefixes import PrefixAccess
-from .drafting import Drafting
+from ..engine.cache.prefixes import PrefixAccess
 from .stats import Stats
+from .tree_builder import TreeBuilder
 
 
 @dataclass
-class Speculation:
+class DraftConfig:
     drafter: Drafter
     target: Target
     tree_size: int | None = None
@@ -25,16 +25,18 @@ class Speculation:
     """Sources without a state, which serve all rows beside the drafter's."""
     prefixes: PrefixAccess | None = None
 
-    def start(self, prompt: Sequence[int], sampled: bool, stats: Stats) -> Drafting:
+    def start(self, prompt: Sequence[int], sampled: bool, stats: Stats) -> TreeBuilder:
         sources = [*self.drafter.start(prompt, self.target), *self.shared_sources]
         for source in sources:
             if self.prefixes is not None and isinstance(source, Source):
                 source.use_prefix_cache(self.prefixes)
         merged = [source for source in sources if not source.exclusive]
-        fresh = Mixture(beside_head=len(merged) > 1 and any(isinstance(source, NeuralSource) for source in merged))
-        mixture = self.drafter.mixtures.setdefault("sampled" if sampled else "greedy", fresh)
-        standings = self.drafter.standings if self.tree_size is None else None  # a fixed size rests no source
-        return Drafting(sources, mixture, prompt, self.target.vocab_size, stats, standings)
+        fresh = DraftRanker(beside_head=len(merged) > 1 and any(isinstance(source, NeuralSource) for source in merged))
+        ranker = self.drafter.rankers.setdefault("sampled" if sampled else "greedy", fresh)
+        throttle_histories = (
+            self.drafter.throttle_histories if self.tree_size is None else None
+        )  # a fixed size rests no source
+        return TreeBuilder(sources, ranker, prompt, self.target.vocab_size, stats, throttle_histories)
 
     def cost_curve(self, setup: str, context: int, on_cpu: bool, free_tokens: float = 5) -> CostCurve:
         """The curve of a model on a backend, which `setup` names, at about this context length."""

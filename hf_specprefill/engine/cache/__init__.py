@@ -1,0 +1,1 @@
+"""What the layers remember of sequences, during a request and after it."""
