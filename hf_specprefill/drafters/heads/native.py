@@ -125,7 +125,7 @@ class NativeRunner(Runner):
             weights,
             torch.empty_like(states),
             raw_states=operand(states),
-            raw_slots=optional_operand(spec_tokens),
+            raw_spec_tokens=optional_operand(spec_tokens),
         )
 
     def next(self, memory: Tensor, states: Tensor, tokens: Tensor, weights: Weights) -> Step:

@@ -131,8 +131,8 @@ PyObject* py_head_step(Value arguments) {
         if (arguments["memory"].is_none()) {
             step.raw_states = Tensor(arguments["raw_states"]).as<float>({step.count, n_states, hidden_size});
             if (has_spec)
-                step.raw_slots =
-                    (float*)optional_tensor(arguments["raw_slots"], Format::F32, {step.count, 1, hidden_size});
+                step.raw_spec_tokens =
+                    (float*)optional_tensor(arguments["raw_spec_tokens"], Format::F32, {step.count, 1, hidden_size});
         } else {
             step.memory = Tensor(arguments["memory"]).as<float>({step.count, network.memory_size()});
         }

@@ -102,8 +102,8 @@ struct SublayerReader {
                 activation()};
     }
 
-    Mixture mixture() const {
-        Mixture one{};
+    MoE moe() const {
+        MoE one{};
         one.router = matrix("router", ANY, stack.hidden_size);
         one.has_sigmoid = parts["has_sigmoid"].integer();
         one.normalises = parts["normalises"].integer();
@@ -134,7 +134,7 @@ struct SublayerReader {
             case 3:
                 return {residual, mlp()};
             default:
-                return {residual, mixture()};
+                return {residual, moe()};
         }
     }
 };

@@ -12,9 +12,9 @@ constexpr Index CHUNK = 288;  // tokens that go through a layer together, which 
 
 struct Sublayer {
     Residual residual;
-    std::variant<SelfAttention, GatedConvolution, RecurrentMixer, Mlp, Mixture> body;
+    std::variant<SelfAttention, GatedConvolution, RecurrentMixer, Mlp, MoE> body;
 
-    bool mixes_tokens() const { return !std::holds_alternative<Mlp>(body) && !std::holds_alternative<Mixture>(body); }
+    bool mixes_tokens() const { return !std::holds_alternative<Mlp>(body) && !std::holds_alternative<MoE>(body); }
     Index workspace() const {
         return std::visit([](const auto& one) { return one.workspace(); }, body);
     }

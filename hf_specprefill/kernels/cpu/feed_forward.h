@@ -51,7 +51,7 @@ struct Mlp {
 
 // Each token goes through the `top_k` experts that its router likes best, and through the shared one if there is one.
 // The tokens are sorted by expert, so an expert's weights are read once in a chunk, and only if a token needs them.
-struct Mixture {
+struct MoE {
     Matrix router;
     bool has_sigmoid, normalises;  // scores come from a sigmoid or else a softmax, and the chosen ones may sum to 1
     float epsilon, weight_scale;

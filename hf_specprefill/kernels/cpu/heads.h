@@ -35,7 +35,7 @@ struct Shared {
 struct Step {
     int n_threads;
     Index count;
-    const float *embeddings, *raw_states, *raw_slots, *memory;
+    const float *embeddings, *raw_states, *raw_spec_tokens, *memory;
     float *states, *new_memory, *query;
 };
 
@@ -72,14 +72,14 @@ struct Owl {
 inline void run_step(const Owl& h, const Step& s) {
     const Index width = h.cell_norm.columns, hidden = h.first.columns;
     const Rows token = h.shared.tokens(Rows(s.embeddings, s.count, hidden)), embedded = h.embedding(token, s.n_threads);
-    Rows gates(0, 0), slot(0, 0), cell(s.count, width);
+    Rows gates(0, 0), spec_token(0, 0), cell(s.count, width);
     if (s.raw_states) {
         const Rows states = prepare_states(h.shared, s.raw_states, s.count);
         states.copy_to(s.states);
         gates = h.first(states, s.n_threads);
-        if (s.raw_slots) {
-            slot = prepare_states(h.shared, s.raw_slots, s.count);
-            gates = gates + h.spec_up(h.spec_down(slot, s.n_threads), s.n_threads);
+        if (s.raw_spec_tokens) {
+            spec_token = prepare_states(h.shared, s.raw_spec_tokens, s.count);
+            gates = gates + h.spec_up(h.spec_down(spec_token, s.n_threads), s.n_threads);
         }
     } else {
         const Rows memory(s.memory, s.count, 2 * width);
@@ -98,9 +98,9 @@ inline void run_step(const Owl& h, const Step& s) {
     const Rows state = mapped(gate(2), sigmoid) * activated(cell, h.state_norm, h.state_shift);
     beside(state, cell).copy_to(s.new_memory);
     Rows query = make_query(h.shared, s, state, token);
-    for (Index r = 0; r < slot.count; r++)
+    for (Index r = 0; r < spec_token.count; r++)
         for (Index i = 0; i < query.size; i++)
-            query[r][i] = h.spec_kept[0][0] * query[r][i] + (i < hidden ? h.spec_share[0][i] * slot[r][i] : 0);
+            query[r][i] = h.spec_kept[0][0] * query[r][i] + (i < hidden ? h.spec_share[0][i] * spec_token[r][i] : 0);
     query.copy_to(s.query);
 }
 
