@@ -43,12 +43,32 @@ def stored_tensors(weight: Any) -> list[Tensor]:
     if hasattr(weight, "__tensor_flatten__"):
         parts = (getattr(weight, name) for name in weight.__tensor_flatten__()[0])
         return [one for part in parts if isinstance(part, Tensor) for one in stored_tensors(part)]
-    tensors = [weight.data]
+    tensors = [weight.data, getattr(weight, "SCB", None)]  # LLM.int8's scales
     if (state := getattr(weight, "quant_state", None)) is not None:
         tensors += [state.absmax, state.code]
         if state.nested:
             tensors += [state.state2.code, state.state2.absmax, state.offset]
     return [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+
+
+def storage_settings(weight: Any) -> str | None:
+    """What decides a weight's values beside its `stored_tensors`, or None for a class that may hide more."""
+    if type(weight) in (Tensor, nn.Parameter):
+        return ""
+    if hasattr(weight, "__tensor_flatten__"):
+        names, settings = weight.__tensor_flatten__()
+        inner = [storage_settings(part) for name in names if isinstance(part := getattr(weight, name), Tensor)]
+        return None if None in inner else f"{type(weight).__name__} {settings} {inner}"
+    if not is_foreign(weight) or type(weight).__name__ not in ("Params4bit", "Int8Params"):
+        return None
+    state = getattr(weight, "quant_state", None)
+    return repr([getattr(state, name, None) for name in ("quant_type", "blocksize", "shape", "dtype")])
+
+
+def moved_weights(module: nn.Module) -> Iterable[Any] | None:
+    """A live view of the place to which a layer of LLM.int8 moves its codes and scales in its first `forward`."""
+    state = vars(module).get("state")
+    return vars(state).values() if type(state).__name__ == "MatmulLtState" else None
 
 
 def all_stored_tensors(containers: Iterable[Iterable[Tensor | None]]) -> list[Tensor]:

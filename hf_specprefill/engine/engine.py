@@ -6,7 +6,6 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
 import torch
 
 from ..errors import Unsupported
@@ -14,10 +13,9 @@ from ..kernels.cpu.backend import NativeBackend
 from ..kernels.dispatch import LONG_PREFILL, choose_backend, prefills_on_torch
 from ..kernels.reference import TorchBackend
 from ..models.families import check_parts, is_listed, is_sharded, narrow_cache_dtype
-from ..models.layers import Layer, are_plain, decoder_layers, describe_layers
+from ..models.layers import Layer, are_plain, describe_layers
 from .cache.prefixes import WeightsVersion
 from .cache.state import SequenceState
-from .changes import Structure, WeightsWatch
 from .memory import free_bytes
 from .passes import Pass, PassOptions, PassResult
 from .probe import probe
@@ -25,6 +23,8 @@ from .runners.draft_copy import Q4DraftRunner, rounded_bytes
 from .runners.forward import ModelForward
 from .runners.native import NativeRunner
 from .runners.view import has_foreign_forward, has_global_hooks, has_hooks
+from .structure import Structure
+from .weights import WeightsWatch
 
 if TYPE_CHECKING:
     from .runners.captured import GraphRunner
@@ -61,10 +61,7 @@ class Engine:
         """Whether a token's bits are known not to depend on the rest of its pass."""
         self.narrow_cache_dtype = narrow_cache_dtype(model)
         """The type of the keys and values, where that is narrower than the model's."""
-        last_attention = max(index for index, layer in enumerate(self.layers) if layer.source is not None)
-        ends_recurrent = any(layer.convolves for layer in self.layers[last_attention:])
-        untraced = decoder_layers(model)[last_attention:] if ends_recurrent else []
-        self.structure, self.weights = Structure(model), WeightsWatch(model, untraced)
+        self.structure, self.weights = Structure(model), WeightsWatch(model)
         self._copy: tuple[WeightsVersion, Q4DraftRunner] | None = None
         self._copy_lock = threading.Lock()
 
@@ -88,11 +85,13 @@ class Engine:
             text = self.backend.description + ("; decoding passes are captured in CUDA graphs" if self.captures else "")
         return text + ("; long prefills run on torch, which is faster here" if self._prefill_runner else "")
 
-    def rounded_copy(self) -> Q4DraftRunner:
-        """The model in 4 bits. It is made on first use, and again when the weights have changed."""
-        stack = self._native_stack()
+    def rounded_copy(self, version: WeightsVersion | None = None) -> Q4DraftRunner:
+        """The model in 4 bits. It is made on first use, and again when the weights have changed.
+
+        A caller that has just asked for the weights' `version` passes it on, so that they are not read twice.
+        """
+        stack, version = self._native_stack(), version or self.weights.version()
         with self._copy_lock:
-            version = self.weights.version(np.empty(0, np.int64))
             if self._copy is None or self._copy[0] is not version:
                 self._copy = None  # so that two are never held at once
                 if (needed := self.rounded_bytes()) > free_bytes(torch.device("cpu")):

@@ -111,9 +111,6 @@ class Prefill:
         """Give the states to the prefix cache. They may be used further only if they are not to be kept."""
         if self._prefixes is None:
             return
-        if keep:
-            added = [prompt.state.token_keys[len(prompt.tokens) :] for prompt in self._prompts]
-            self._engine.weights.note_embeddings(np.concatenate(added))
         self._prefixes.release([prompt.state for prompt in self._prompts], keep=keep)
 
     @property
@@ -122,7 +119,7 @@ class Prefill:
         return self._prefixes is not None and self._prefixes.has_room_for([prompt.state for prompt in self._prompts])
 
     def _version(self) -> WeightsVersion:
-        return self._engine.weights.version(np.concatenate([prompt.token_keys for prompt in self._prompts]))
+        return self._engine.weights.version()
 
     def _acquire(self, prompt: Prompt, token_keys: np.ndarray, version: WeightsVersion) -> SequenceState:
         assert self._prefixes is not None

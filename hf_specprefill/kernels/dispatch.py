@@ -50,6 +50,11 @@ def cpu_backend() -> TorchBackend:
     return _verified(forced) or _TORCH
 
 
+def checksum_backend() -> TorchBackend:
+    """Every backend gives the same checksums, so the native kernels compute them even where no pass may use them."""
+    return cpu_backend() if runnable_variants() else _TORCH
+
+
 def _forced() -> str | None:
     forced = os.environ.get("HF_SPECPREFILL_KERNELS")
     if forced and forced not in (*VARIANTS, "triton", "torch"):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool1d, pad, scaled_dot_product_attention
 
-from . import recurrence
+from . import checksum, recurrence
 from .cudnn import WITHOUT_CUDNN
 from .layout import Layout, Segment, upload
 from .operands import Buffers
@@ -65,6 +65,10 @@ class TorchBackend:
     def linear_forward(self, module: nn.Module) -> Callable[..., Tensor] | None:
         """A function to run in place of this layer's `forward`, if the backend has a faster one."""
         return None
+
+    def checksums(self, tensors: Sequence[Tensor]) -> list[int]:
+        """The checksum of each contiguous tensor's bytes, which is the same on every backend."""
+        return checksum.checksums(tensors)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias`."""

@@ -191,6 +191,12 @@ def follows_length(module: nn.Module) -> bool:
     return not LENGTH_DEPENDENT_ROTARY_TYPES.isdisjoint(kinds.values() if isinstance(kinds, dict) else [kinds])
 
 
+def rotary_sources(module: Any) -> list[Tensor]:
+    """The buffers of a module that `follows_length`, without those that longrope rewrites in every pass."""
+    is_rewritten = "longrope" in str(module.rope_type)
+    return [buffer for name, buffer in module._buffers.items() if "original" in name or not is_rewritten]
+
+
 def has_plain_experts(module: nn.Module) -> bool:
     """Whether this is a stack of experts with transformers' own interface, as [experts, rows, columns] without bias."""
     flags, cls = vars(module), type(module)

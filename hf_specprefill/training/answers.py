@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..compat.options import end_token_ids
-from ..engine.cache.prefixes import PrefixCache
+from ..engine.cache.prefixes import PrefixCache, WeightsVersion
 from ..engine.cache.state import SequenceState, pack_tokens
 from ..engine.engine import Engine
 from ..engine.passes import Pass, PassOptions
@@ -52,6 +52,7 @@ def answer(
 ) -> Iterator[Answer]:
     """Fill in each of `prompts`, and yield it as soon as it is complete. A finished row makes way for the next."""
     engine, prefixes = Engine(model), PrefixCache(0 if keeps_prompts else _KEPT_BYTES)
+    version = WeightsVersion()  # the target is frozen, and these prefixes end with this call
     ends = end_token_ids(model.generation_config)
     waiting = iter(prompts)
     running: list[tuple[Answer, SequenceState]] = []
@@ -60,9 +61,7 @@ def answer(
         shares = [batch.add_chain(state, row.tokens[-1:]) for row, state in running]
         while len(running) < batch_size and len(batch.tokens) < _PASS_TOKENS and (row := next(waiting, None)):
             token_keys = pack_tokens(row.prompt[:-1], range(len(row.prompt) - 1))
-            state = prefixes.acquire(
-                token_keys, engine.weights.version(token_keys), None, len(row.prompt) + max_new_tokens
-            )
+            state = prefixes.acquire(token_keys, version, None, len(row.prompt) + max_new_tokens)
             state.truncate(state.length)  # to where recurrent layers can go on
             given = list(row.given or ())[:max_new_tokens][:-1]
             shares.append(batch.add_chain(state, row.prompt[state.length :] + given, n_wanted=1 + len(given)))

@@ -21,6 +21,10 @@ _MAX_ENTRIES = 256  # every prompt is compared with each of them
 class WeightsVersion:
     """Stands for one setting of a model's weights. What was computed under it is worthless once it is gone."""
 
+    def __init__(self, digest: bytes | None = None) -> None:
+        self.digest = digest
+        """A name for the weights' bytes, which is the same in every process. It is None if some cannot be read."""
+
 
 class _Entry:
     """A state that is kept, or one that a call is using. That one can only be copied, and counts towards no limit."""

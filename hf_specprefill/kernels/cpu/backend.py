@@ -6,6 +6,8 @@ import copy
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import compress
+from operator import not_
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from ...compat.quantisers import dequantised
 from ..experts import Groups
 from ..layout import Layout
 from ..matrix import Matrix
-from ..operands import Buffers, is_readable, operand, optional_operand
+from ..operands import Buffers, bytes_operand, is_readable, operand, optional_operand
 from ..recurrence import RecurrentBuffers, Steps
 from ..reference import AttentionRule, Top, TorchBackend
 from .threads import n_threads
@@ -58,6 +60,13 @@ class NativeBackend(TorchBackend):
 
     def _linear_forward(self, parameters: dict[str, Any], input: Tensor) -> Tensor:
         return self.linear(input, parameters["weight"], parameters["bias"])
+
+    def checksums(self, tensors: Sequence[Tensor]) -> list[int]:
+        is_native = [tensor.is_cpu and tensor.numel() > 0 for tensor in tensors]
+        buffers = [bytes_operand(tensor) for tensor in compress(tensors, is_native)]
+        ours = iter(memoryview(self.module.checksums(buffers=buffers, n_threads=n_threads())).cast("q"))
+        others = iter(super().checksums([*compress(tensors, map(not_, is_native))]))
+        return [next(ours if flag else others) for flag in is_native]
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         matrix, x = Matrix.dense(weight, bias), x.contiguous()

@@ -1,6 +1,7 @@
 // The Python module of one instruction set. Its functions take keyword arguments only.
 #include "bind_heads.h"
 #include "bind_stack.h"
+#include "checksum.h"
 
 namespace {
 
@@ -29,6 +30,25 @@ PyObject* py_scan(Value arguments) {
         });
     }
     return none();
+}
+
+// The checksum of each of `buffers`, which are the `bytes_operand`s of operands.py, as eight bytes.
+PyObject* py_checksums(Value arguments) {
+    const Value operands = arguments["buffers"];
+    std::vector<Bytes> buffers;
+    for (Index i = 0, count = operands.size(); i < count; i++) {
+        const Value operand = operands.at(i);
+        require(operand.at(1).integer() == Index(Format::BYTES), operand.name, "has the wrong dtype");
+        require(operand.at(2).size() == 1, operand.name, "has the wrong shape");
+        buffers.push_back({(const char*)operand.at(0).integer(), operand.at(2).at(0).integer(1, INT64_MAX / 2)});
+    }
+    const int n_threads = read_threads(arguments);
+    std::vector<uint64_t> sums;
+    {
+        WithoutGil unlocked;
+        sums = checksums(buffers, n_threads);
+    }
+    return PyBytes_FromStringAndSize((const char*)sums.data(), sums.size() * sizeof(uint64_t));
 }
 
 PyObject* py_threaded(Value) { return PyBool_FromLong(openmp.omp_get_num_threads != nullptr); }
@@ -77,6 +97,7 @@ PyMethodDef methods[] = {
     method<py_make_dlite>("make_dlite"),
     method<py_head_step>("head_step"),
     method<py_head_top>("head_top"),
+    method<py_checksums>("checksums"),
     method<py_scan>("scan"),
     method<py_threaded>("threaded"),
     {nullptr, nullptr, 0, nullptr},

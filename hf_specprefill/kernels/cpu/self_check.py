@@ -30,6 +30,9 @@ def agrees_with_reference(backend: NativeBackend) -> bool:
         results = zip(_results(backend, dtype, dtype), _results(TorchBackend(), dtype, torch.float32), strict=True)
         if not all(torch.allclose(ours.float(), expected, rtol=0.02, atol=0.02) for ours, expected in results):
             return False
+    data = [torch.arange(size, dtype=torch.int16, device="cpu") for size in (5, 20_001)]
+    if backend.checksums(data) != TorchBackend().checksums(data):
+        return False
     return all(_block_format_agrees(backend, block_format) for block_format in BLOCK_FORMATS.values())
 
 
