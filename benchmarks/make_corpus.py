@@ -10,7 +10,7 @@ import sys
 from itertools import islice
 from pathlib import Path
 
-from hf_specprefill import hub
+from hf_specprefill import saving
 from hf_specprefill.drafters import default
 from hf_specprefill.textfiles import read_records
 
@@ -21,7 +21,7 @@ HELD_OUT = 1500  # rows left for fit_mixture.py, which would overrate a table th
 def main(path: str) -> None:
     rows = [row for _, row in islice(read_records(path), HELD_OUT, None) if row["source"] in PERMISSIVE]
     answers = [row["messages"][-1]["content"] for row in sorted(rows, key=lambda row: row["source"])]
-    with hub.replacing(Path(default.__file__).parent / "data/corpus.txt.xz") as temporary:
+    with saving.replacing(Path(default.__file__).parent / "data/corpus.txt.xz") as temporary:
         temporary.write_bytes(lzma.compress(default.SEPARATOR.join(answers).encode(), preset=9))
     print(f"{len(answers):,} answers, {sum(map(len, answers)):,} characters")
 

@@ -8,7 +8,7 @@ import sys
 import matplotlib.pyplot as plt
 import numpy as np
 
-from hf_specprefill import hub
+from hf_specprefill import saving
 from hf_specprefill.evaluation.peer import LOOKUPS, Q4_LOOKUPS
 from hf_specprefill.textfiles import read_json
 
@@ -45,7 +45,7 @@ def main(sources, destination):
     for axes, source in zip(panels[:, 0], sources, strict=True):
         draw(axes, read_json(source))
     panels[0, 0].legend(frameon=False, loc="upper left", ncols=2, fontsize=8)
-    with hub.replacing(destination) as temporary:
+    with saving.replacing(destination) as temporary:
         figure.savefig(temporary, format=destination.rpartition(".")[2], metadata={"Date": None})
 
 

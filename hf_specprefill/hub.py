@@ -1,18 +1,14 @@
-"""Stored files: atomic writes, format versions, finding a file in a folder or on the Hub, and uploads."""
+"""Stored files: text and tensors, format versions, finding a file in a folder or on the Hub, and uploads."""
 
 from __future__ import annotations
 
-import errno
 import json
 import os
-import shutil
-import uuid
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from filelock import BaseFileLock, FileLock
 from huggingface_hub import HfApi, hf_hub_download
 from huggingface_hub.errors import (
     EntryNotFoundError,
@@ -25,68 +21,12 @@ from huggingface_hub.errors import (
 )
 from safetensors import SafetensorError, safe_open
 
+from .saving import StrPath, replacing
+
 if TYPE_CHECKING:
     from torch import Tensor
 
-StrPath = str | os.PathLike[str]
-
-_SCRATCH = ".hf_specprefill-{}.tmp"
 LOG_IN = "log in with `hf auth login`"
-
-
-@contextmanager
-def replacing(path: StrPath) -> Iterator[Path]:
-    """Yield a temporary path that takes the place of `path` only if the block ends without an error."""
-    target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned_saves(target.parent)
-    try:
-        with _scratch_folder(target.parent) as scratch:
-            temporary = scratch / target.name
-            temporary.touch()
-            usual = temporary.stat().st_mode
-            yield temporary
-            temporary.chmod(usual)  # safetensors leaves a file that only its owner can read
-            with temporary.open("rb+") as written:
-                os.fsync(written.fileno())
-            temporary.replace(target)
-    except (OSError, SafetensorError) as error:
-        if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise OSError(f"could not write {target}, which is as it was: {error}") from None
-
-
-@contextmanager
-def _scratch_folder(parent: Path) -> Iterator[Path]:
-    """A folder for one save, since safetensors puts a temporary file of its own beside the file that it writes.
-
-    A lock is held for as long as the folder exists. The system releases the locks of a process that is killed, so a
-    folder whose lock is free has been abandoned.
-    """
-    scratch = parent / _SCRATCH.format(uuid.uuid4().hex)
-    lock = FileLock(scratch.with_suffix(".lock"))
-    try:
-        with suppress(OSError, NotImplementedError):  # on a file system without locks, no other save gets it either
-            lock.acquire()
-        scratch.mkdir()
-        yield scratch
-    finally:
-        _remove_scratch(scratch, lock)
-
-
-def _remove_abandoned_saves(parent: Path) -> None:
-    for scratch in parent.glob(_SCRATCH.format("*")):
-        lock = FileLock(scratch.with_suffix(".lock"))
-        with suppress(OSError, NotImplementedError):  # the timeout of a lock that is held is an OSError
-            lock.acquire(timeout=0)
-            _remove_scratch(scratch, lock)
-
-
-def _remove_scratch(scratch: Path, lock: BaseFileLock) -> None:
-    shutil.rmtree(scratch, ignore_errors=True)
-    lock.release()
-    with suppress(OSError):
-        os.unlink(lock.lock_file)
 
 
 def write_text(path: StrPath, text: str) -> None:

@@ -14,7 +14,7 @@ from tiny import TEXT, tiny_inputs, tiny_model, tiny_tokenizer
 from trained import dlite, owl
 
 import hf_specprefill as sp
-from hf_specprefill import hub
+from hf_specprefill import hub, saving
 from hf_specprefill.drafters import Target, stored
 from hf_specprefill.drafters.default import general_ngrams
 
@@ -135,8 +135,8 @@ def test_an_interrupted_save_leaves_the_old_table(table, tokenizer, tmp_path, mo
 
 SLOW_SAVE = """
 import sys
-from hf_specprefill import hub
-with hub.replacing(sys.argv[1]) as temporary:
+from hf_specprefill import saving
+with saving.replacing(sys.argv[1]) as temporary:
     temporary.write_text("whole")
     temporary.with_name(".tmp123").write_text("as safetensors leaves it")
     print(flush=True)
@@ -162,7 +162,7 @@ def test_a_save_clears_up_after_a_killed_one_only(tmp_path, killed):
 
 
 def test_saves_in_threads_leave_each_other_alone(tmp_path):
-    with hub.replacing(tmp_path / "file") as temporary, ThreadPoolExecutor(4) as pool:
+    with saving.replacing(tmp_path / "file") as temporary, ThreadPoolExecutor(4) as pool:
         temporary.write_text("last")
         list(pool.map(lambda number: hub.write_text(tmp_path / "file", str(number)), range(60)))
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "last"}
@@ -173,7 +173,7 @@ def test_saving_where_there_are_no_locks(tmp_path, monkeypatch):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr("fcntl.flock", refuse)
-    with hub.replacing(tmp_path / "first") as temporary:
+    with saving.replacing(tmp_path / "first") as temporary:
         temporary.write_text("1")
         hub.write_text(tmp_path / "second", "2")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"first": "1", "second": "2"}

@@ -145,8 +145,7 @@ def replay(
     Example: hf-specprefill bench replay HuggingFaceTB/SmolLM2-360M-Instruct chats.jsonl --json replay.json
     """
     load = partial(load_model, model, dtype, device, quantize=quantize)
-    saved = None if json_file == Path("-") else json_file
-    show(_replay(load, setups, drafter or [], chats, conversations, saved), json_file)
+    show(_replay(load, setups, drafter or [], chats, conversations, _resumable(json_file)), json_file)
 
 
 @app.command()
@@ -196,20 +195,32 @@ def pass_cost(
 
 def show(results: Results, json_file: Path | None) -> None:
     """Print the last report. It is saved after every step, and after Ctrl-C the finished steps are printed too."""
-    from .. import hub
+    from .. import hub, saving
 
-    output = None
+    saved, data, text = _resumable(json_file), "", ""
     try:
-        for report, text in results:
-            output = json.dumps(report, indent=1) if json_file == Path("-") else text
-            if json_file and json_file != Path("-"):
-                hub.write_text(json_file, json.dumps(report, indent=1) + "\n")
+        with saving.exclusively(saved):
+            for report, text in results:  # noqa: B007
+                data = json.dumps(report, indent=1) + "\n" if json_file else ""
+                if saved:
+                    hub.write_text(saved, data)
     except KeyboardInterrupt:
-        typer.echo(f"\nStopped{' with these results' if output else ' before any result'}.", err=True)
+        typer.echo(f"\nStopped{' with these results' if text else ' before any result'}.", err=True)
         raise
     finally:
-        if output is not None:
-            print(output)
+        if json_file == Path("-"):
+            print(data, end="")
+        elif text:
+            print(text)
+            if json_file and not saved:
+                hub.write_text(json_file, data)
+
+
+def _resumable(json_file: Path | None) -> Path | None:
+    """The file to save after every step. A pipe gets only the last report."""
+    from ..saving import is_stream
+
+    return None if json_file is None or json_file == Path("-") or is_stream(json_file) else json_file
 
 
 def _numbers(option: str, text: str, most: int) -> list[int]:

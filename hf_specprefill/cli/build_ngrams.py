@@ -9,6 +9,7 @@ import typer
 
 
 def command(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help="The model whose tokenizer to use.", show_default=False)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.", show_default=False)],
     corpus: Annotated[
@@ -39,10 +40,12 @@ def command(
     from ..drafters.ngram import NgramDrafter
     from ..drafters.stored import check_destination
     from ..drafters.target import fingerprint
+    from ..saving import exclusively
 
     if not corpus and not merge:
         raise ValueError("give corpus files, or tables to --merge")
     check_destination(output)
+    context.with_resource(exclusively(output))  # which may be among the tables to merge
     files = corpus_files(corpus or [], skip=output)
     tokenizer, max_bytes = load_tokenizer(model), int(max_mb * 1e6)
     tables = [NgramDrafter.from_pretrained(source) for source in merge or []]

@@ -27,6 +27,7 @@ A backslash at the end of a line continues the message. Ctrl-C stops an answer."
 
 
 def command(
+    context: typer.Context,
     model: Model,
     files: Annotated[
         list[Path] | None,
@@ -61,10 +62,12 @@ def command(
     from ..compression.options import Options
     from ..evaluation.workloads import sampling_options
     from ..integration.api import load_compressor
+    from ..saving import exclusively
     from .conversation import Answerer, read_history
 
     Options(keep=keep, budget=budget)
     speedups = Speedups(drafter, self_draft, cache_size(prefix_cache))
+    context.with_resource(exclusively(history))
     chat = _Chat(history, read_history(history) if history else [])
     chat.attach(files or [])
     chat.save()  # so that a file which cannot be written costs no answer

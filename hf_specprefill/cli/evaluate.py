@@ -12,6 +12,7 @@ from .models import Device, Dtype, Quantize, choose_device, load_model
 
 
 def command(
+    context: typer.Context,
     tasks: Annotated[
         list[str],
         typer.Argument(
@@ -61,12 +62,14 @@ def command(
     from ..evaluation.accuracy.journal import Journal, saved_settings
     from ..evaluation.accuracy.metrics import check_metric
     from ..integration.api import enable
+    from ..saving import exclusively
 
     if quantize is not None and model is None:
         raise ValueError("--quantize needs a --model")
     steps = runner.plan([method.strip() for method in methods.split(",")], keep or [0.25])
     if metric:
         check_metric(metric, trust_remote_code)
+    context.with_resource(exclusively(out))
     # A run that began with another default scorer goes on with it.
     scorer = scorer or saved_settings(out).get("scorer")
     tokenizer = load_tokenizer(model or scorer or DEFAULT_SCORER)

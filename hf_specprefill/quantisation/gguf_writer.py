@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 import torch
 
-from .. import hub
+from .. import hub, saving
 from ..compat.gguf_tokenizers import TOKENIZER_KEY, tokenizer_as_json
 from ..compat.loading import tokenizer_of
 from ..compat.wrappers import unwrap
@@ -37,7 +37,7 @@ def save_gguf(model: Any, path: hub.StrPath, tokenizer: Any = None) -> None:
     if any(type(module).__module__.startswith("peft.") for module in inner.modules()):
         raise ValueError("a GGUF file cannot hold adapters: save them with PEFT, and the model without them")
     tokenizer = tokenizer or getattr(model, "tokenizer", None) or tokenizer_of(inner, ": pass tokenizer=")
-    with hub.replacing(path) as temporary:
+    with saving.replacing(path) as temporary:
         write_gguf(inner, temporary, tokenizer)
 
 

@@ -6,7 +6,7 @@ import os
 import platform
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -22,13 +22,15 @@ from ..drafters.target import Target
 from ..errors import Unsupported
 from ..hub import StrPath, public_name
 from ..models.layers import are_plain, describe_layers
-from .collect import collect, open_store
+from ..saving import exclusively
+from .checkpoint_names import find_checkpoint
+from .collect import ANSWERS, collect, open_store
 from .examples import Examples
 from .prompts import Data, read_chats
 from .recipe import Recipe
 from .stages import Materials, plan_stages
 from .teacher import history_layers
-from .trainer import Trainer, find_checkpoint
+from .trainer import Trainer
 from .validation import beside_default, validate
 
 
@@ -67,14 +69,17 @@ def train(
     work = Path(work or f"{Path(output).resolve()}-work")
     accelerator = Accelerator()
 
-    with _frozen(model), torch.random.fork_rng(), torch.enable_grad():
-        store = open_store(model, target, chats, work, _layers(config, recipe), recipe)
-        if isinstance(config, DLiteConfig) and recipe.teacher_epochs and not store.shards:
-            store.layers = sorted({*store.layers, *history_layers(config.num_target_layers)})
-            store.keeps_prompts = True
-        collect(model, target, chats, store, recipe, recipe.answer_seconds)
+    with _frozen(model), torch.random.fork_rng(), torch.enable_grad(), ExitStack() as held:
+        held.enter_context(_reserved(accelerator, output))
+        with _reserved(accelerator, work / ANSWERS):  # once they are written, several runs can share the answers
+            store = open_store(model, target, chats, work, _layers(config, recipe), recipe)
+            if isinstance(config, DLiteConfig) and recipe.teacher_epochs and not store.shards:
+                store.layers = sorted({*store.layers, *history_layers(config.num_target_layers)})
+                store.keeps_prompts = True
+            collect(model, target, chats, store, recipe, recipe.answer_seconds)
         materials = Materials(model, Examples(store, recipe.validation_share), recipe, accelerator.device)
         checkpoint = find_checkpoint(work, drafter_class.drafter_type, config, recipe, len(materials.examples.tokens))
+        held.enter_context(_reserved(accelerator, checkpoint))
         torch.manual_seed(recipe.seed)
         head = drafter_class.head_class(config).to(accelerator.device)
         torch.manual_seed(recipe.seed)
@@ -105,6 +110,14 @@ def train(
             drafter.save_pretrained(output)
     accelerator.wait_for_everyone()
     return drafter
+
+
+@contextmanager
+def _reserved(accelerator: Accelerator, path: StrPath) -> Iterator[None]:
+    """Keep other runs from writing to a path. The main process holds the lock for all processes of this one."""
+    with exclusively(path if accelerator.is_main_process else None):
+        accelerator.wait_for_everyone()
+        yield
 
 
 def _layers(config: HeadConfig, recipe: Recipe) -> list[int]:

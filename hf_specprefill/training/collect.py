@@ -23,7 +23,7 @@ from .store import StateStore
 
 logger = logging.getLogger(__name__)
 
-_TEXT = "answers.jsonl"
+ANSWERS = "answers.jsonl"
 _SHARD_TOKENS, _SHARD_SECONDS = 16_384, 120.0  # a shard is written at either, which bounds what a kill can lose
 
 
@@ -42,8 +42,8 @@ def open_store(
         "answer settings": [recipe.use_answers, recipe.max_new_tokens, recipe.temperature, recipe.seed],
     }
     store = StateStore(folder, settings, layers)
-    if not store.shards and (store.folder / _TEXT).exists():
-        raise ValueError(f"{store.folder / _TEXT} would be replaced: use another work folder")
+    if not store.shards and (store.folder / ANSWERS).exists():
+        raise ValueError(f"{store.folder / ANSWERS} would be replaced: use another work folder")
     return store
 
 
@@ -115,4 +115,4 @@ def _write_text(store: StateStore, chats: Sequence[Chat], tokenizer: Any) -> Non
         json.dumps({"messages": [*chats[index].messages, {"role": "assistant", "content": tokenizer.decode(tokens)}]})
         for index, _, tokens in sorted(store.answers())
     )
-    hub.write_text(store.folder / _TEXT, "".join(f"{line}\n" for line in lines))
+    hub.write_text(store.folder / ANSWERS, "".join(f"{line}\n" for line in lines))

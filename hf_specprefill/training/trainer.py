@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import math
 import time
 from collections.abc import Sequence
@@ -18,37 +16,11 @@ from accelerate.utils import broadcast
 from torch import Tensor, nn
 
 from .. import hub
-from ..configs import HeadConfig
 from .progress import Progress
 from .recipe import Recipe
 from .stages import Stage
 
 FORMAT, VERSION = "hf_specprefill.checkpoint", 2
-
-
-# The settings that format 1 lacked. Its runs had no followers, and the defaults of the others.
-_NEWER_SETTINGS = frozenset(
-    """accumulation_steps depth_share examples_per_answer followers soft_weight spec_joint_rate
-    teacher_depth_decay teacher_entropy_weight""".split()  # noqa: SIM905
-)
-
-
-def find_checkpoint(work: Path, method: str, config: HeadConfig, recipe: Recipe, n_tokens: int) -> Path:
-    """A checkpoint is named after all that shaped it, so another recipe neither resumes nor overwrites it.
-
-    A run that was begun in format 1 goes on as it was, for which `config` is changed.
-    """
-
-    def path(left_out: frozenset[str] = frozenset()) -> Path:
-        parts = (config.settings(), asdict(recipe))
-        run = [{name: value for name, value in part.items() if name not in left_out} for part in parts]
-        return work / f"{method}-{hashlib.sha256(json.dumps([*run, n_tokens]).encode()).hexdigest()[:12]}.safetensors"
-
-    are_defaults = all(getattr(recipe, name, None) == getattr(Recipe, name, None) for name in _NEWER_SETTINGS)
-    if are_defaults and path(_NEWER_SETTINGS).exists():
-        config.followers = False
-        return path(_NEWER_SETTINGS)
-    return path()
 
 
 @dataclass

@@ -17,7 +17,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from ... import hub
+from ... import hub, saving
 from ...configs import OwlConfig
 from ..base import Drafter
 from ..hybrid import HybridDrafter
@@ -47,7 +47,7 @@ def export_arctic(
     tensors = _arctic_tensors(owl)
     config["torch_dtype"] = str(tensors["head.0.weight"].dtype).removeprefix("torch.")
     # Both files are complete before either takes its place, so a full disk leaves an earlier export as it was.
-    with hub.replacing(folder / "model.safetensors") as weights_path:
+    with saving.replacing(folder / "model.safetensors") as weights_path:
         save_file(tensors, weights_path, metadata={"format": "pt"})
         hub.write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
     if owl is not drafter:
