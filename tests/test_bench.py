@@ -173,6 +173,15 @@ def test_bench_in_batches_and_16_bits(run, model_folder, tmp_path):
     assert report["runs"][3]["tokens"] == report["runs"][2]["tokens"]
 
 
+def test_an_end_token_with_the_id_0_ends_its_row(tokenizer):
+    model = tiny_model(eos_token_id=0)
+    batch = [workloads.Prompt("only", [{"role": "user", "content": text}]) for text in (TEXT, "the lazy dog")]
+    first, second = Benchmark(model, tokenizer, ["stock"], Settings(6)).measure(batch)[0].tokens
+    model.lm_head.weight.data[0] = 1.001 * model.lm_head.weight.data[first[0]]
+    assert first[0] not in second
+    assert Benchmark(model, tokenizer, ["stock"], Settings(6)).measure(batch)[0].tokens == [[0], second]
+
+
 def test_prompt_forms(tmp_path):
     chat = [{"role": role, "content": str(n)} for n, role in enumerate(["user", "assistant"] * 3)]
     records = [

@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM
 import hf_specprefill as sp
 from hf_specprefill.cli import bench_modes
 from hf_specprefill.cli.main import app
-from hf_specprefill.decoding.transcript import Transcript
 from hf_specprefill.engine.engine import Engine
 from hf_specprefill.evaluation import parity
 
@@ -40,6 +39,12 @@ def test_generate(run, model_folder):
     assert "tokens per pass (cpu-" in captured.err
 
 
+def test_generate_ends_where_the_window_does(run, model_folder):
+    error = run("generate", model_folder, "x" * 250, "--max-new-tokens", 20).err
+    assert "room for an answer of 6 tokens.\n6 tokens," in error
+    assert "window is 256" in run("generate", model_folder, "x" * 256, code=1).err
+
+
 def test_check(run, model_folder, monkeypatch):
     lines = run("check", model_folder).out.splitlines()
     assert "all 2 decoder layers in one native call" in lines[1]
@@ -54,10 +59,32 @@ def test_check(run, model_folder, monkeypatch):
     assert output.splitlines()[-1].startswith("Do not enable this model")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_check_refuses_a_token_that_is_no_near_tie_though_the_logits_agree(run, model_folder, monkeypatch, dtype):
-    choose = Transcript.choose
-    monkeypatch.setattr(Transcript, "choose", lambda self, rows: [token // 2 + 1 for token in choose(self, rows)])
+def spoil(monkeypatch, *, tokens=lambda tokens: tokens, logits=lambda logits: logits, kinds=(True, False)):
+    """Change the output of our calls in `check`. `kinds` says in which: those that return scores, or the others."""
+
+    def enable(model, *arguments, **options):
+        generate = sp.enable(model, *arguments, **options).generate
+
+        def spoiled(**given):
+            output, start = generate(**given), given["input_ids"].shape[1]
+            if (has_scores := given["output_scores"]) in kinds:
+                answers = (output.sequences if has_scores else output)[:, start:]
+                with torch.inference_mode():
+                    answers.copy_(tokens(answers))
+                if has_scores:
+                    output.logits = tuple(map(logits, output.logits))
+            return output
+
+        model.generate = spoiled
+
+    monkeypatch.setattr(parity, "enable", enable)
+
+
+@pytest.mark.parametrize(("dtype", "has_scores"), [("float32", True), ("float32", False), ("bfloat16", False)])
+def test_check_refuses_a_token_that_is_no_near_tie_though_the_logits_agree(
+    run, model_folder, monkeypatch, dtype, has_scores
+):
+    spoil(monkeypatch, tokens=lambda tokens: tokens // 2 + 1, kinds=[has_scores])
     lines = run("check", model_folder, "--dtype", dtype, code=1).out.splitlines()
     assert all("MISMATCH: a token changed across a logit gap of" in line for line in lines[2:5])
 
@@ -67,24 +94,21 @@ def test_check_refuses_a_token_that_is_no_near_tie_though_the_logits_agree(run, 
     [(30, 0.2, "This model is safe"), (30, 1.5, "Do not"), (230, 1.5, "This model's logits")],
 )
 def test_check_tolerates_no_error_near_two(tokenizer, monkeypatch, logit, shift, start):
-    model, choose = tiny_model(dtype=torch.bfloat16), Transcript.choose
+    model = tiny_model(dtype=torch.bfloat16)
 
-    def with_a_lower_runner_up(self, rows):
-        tokens = choose(self, rows)
-        *before, last = self.logits
-        self.logits = (*before, last.scatter_add(1, last.topk(2).indices[:, 1:], torch.full((len(last), 1), -shift)))
-        return tokens
+    def with_a_lower_runner_up(logits):
+        return logits.scatter_add(1, logits.topk(2).indices[:, 1:], torch.full((len(logits), 1), -shift))
 
-    monkeypatch.setattr(Transcript, "choose", with_a_lower_runner_up)
+    spoil(monkeypatch, logits=with_a_lower_runner_up)
     step = parity._rounding_step(model, torch.tensor([[logit]]))
     monkeypatch.setattr(parity, "_rounding_step", lambda *_: step)
     assert parity.verdict(list(parity.check(model, tokenizer))).startswith(start)
 
 
 def test_check_calls_a_choice_between_equal_logits_a_near_tie(tokenizer, monkeypatch):
-    model, choose = tiny_model(), Transcript.choose
+    model = tiny_model()
     model.lm_head.weight.data[150:] = model.lm_head.weight.data[:150]
-    monkeypatch.setattr(Transcript, "choose", lambda self, rows: [token % 150 + 150 for token in choose(self, rows)])
+    spoil(monkeypatch, tokens=lambda tokens: tokens % 150 + 150)
     greedy, sampled, batch = list(parity.check(model, tokenizer))[2:]
     assert (greedy.outcome.name, batch.outcome.name) == ("NEAR_TIE", "NEAR_TIE")
     assert sampled.failed  # the two tokens were equally likely, but the noise had decided between them

@@ -202,27 +202,27 @@ def test_a_command_is_refused_while_another_writes_its_file(run, model_folder, t
 @pytest.mark.parametrize(
     ("step", "second", "refused"),
     [
-        ((api, "collect"), ("dlite", "other"), r"answers\.jsonl"),
-        ((trainer.Trainer, "run"), ("owl", "other"), r"owl-\w+\.safetensors"),
-        ((trainer.Trainer, "run"), ("dlite", "head"), "head"),
-        ((trainer.Trainer, "run"), ("dlite", "other"), None),
+        ((api, "collect"), ("other", 1), r"answers\.jsonl"),
+        ((trainer.Trainer, "run"), ("other", 1), r"owl-\w+\.safetensors"),
+        ((trainer.Trainer, "run"), ("head", 2), "head"),
+        ((trainer.Trainer, "run"), ("other", 2), None),
     ],
     ids=["answers", "checkpoint", "output", "shared"],
 )
 def test_two_training_runs_share_only_finished_answers(model, tmp_path, monkeypatch, step, second, refused):
-    options, original = {"work": tmp_path / "work", "count": 4, "max_steps": 1, "spec_steps": 0}, getattr(*step)
+    options, original = {"work": tmp_path / "work", "count": 4, "spec_steps": 0}, getattr(*step)
 
     def start_another(*arguments):
         monkeypatch.setattr(*step, original)
         if refused:
             with pytest.raises(OSError, match=f"{refused} is in use"):
-                train(model, second[0], tmp_path / second[1], **options)
+                train(model, "owl", tmp_path / second[0], max_steps=second[1], **options)
         else:
-            train(model, second[0], tmp_path / second[1], **options)
+            train(model, "owl", tmp_path / second[0], max_steps=second[1], **options)
         return original(*arguments)
 
     monkeypatch.setattr(*step, start_another)
-    train(model, "owl", tmp_path / "head", **options)
+    train(model, "owl", tmp_path / "head", max_steps=1, **options)
     assert getattr(*step) is original
     assert sp.OwlDrafter.from_pretrained(tmp_path / "head").head.config.training["prompts"] == 3
     assert (tmp_path / "other").exists() == (not refused)

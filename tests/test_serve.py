@@ -36,10 +36,8 @@ def chat_tokenizer(template=TEMPLATE):
 
 
 def save(model, folder):
-    # Tokens that are only a part of a character are left out, since a stream and `decode` spell those differently.
     tokenizer = chat_tokenizer()
-    partial = [token for token in range(len(tokenizer)) if not tokenizer.decode([token]).isascii()]
-    model.generation_config.suppress_tokens = [0, *partial, *range(len(tokenizer), model.config.vocab_size)]
+    model.generation_config.suppress_tokens = [0, *range(len(tokenizer), model.config.vocab_size)]
     for part in (model, tokenizer):
         part.save_pretrained(folder)
     return str(folder)
@@ -65,13 +63,14 @@ def expected(name):
     """What stock `generate` answers."""
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
 
-    def answer(prompt, **options):
+    def answer(prompt, stream=False, **options):
         if isinstance(prompt, str):
             inputs = tokenizer(prompt, return_tensors="pt")
         else:
             inputs = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
         output = stock(model, **inputs, **{"max_new_tokens": 30, **options})
-        return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        text = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        return text.rstrip("\N{REPLACEMENT CHARACTER}") if stream else text  # it leaves out an unfinished character
 
     return answer
 
@@ -105,12 +104,12 @@ def post(client, body, path="chat/completions"):
 def test_answers_are_generates_and_the_second_turn_is_cached(client, name, expected, stream):
     messages = [{"role": "system", "content": f"{stream} {TEXT}"}, *user("Which fox?")]
     text, first = ask(client, name, messages, stream)
-    assert text == expected(messages)
+    assert text == expected(messages, stream)
     assert first.prompt_tokens_details.cached_tokens < 10
     assert first.completion_tokens == 30
     messages += [{"role": "assistant", "content": text}, *user("And the dog?")]
     text, second = ask(client, name, messages, stream)
-    assert text == expected(messages)
+    assert text == expected(messages, stream)
     assert first.prompt_tokens - 2 <= second.prompt_tokens_details.cached_tokens < second.prompt_tokens
 
 
@@ -118,6 +117,30 @@ def test_a_seed_gives_generates_sample(client, name, expected):
     options = {"temperature": 0.9, "top_p": 0.8, "extra_body": {"generation_config": '{"do_sample": true}'}}
     text, _ = ask(client, name, user(TEXT), seed=0, **options)
     assert text == expected(user(TEXT), do_sample=True, temperature=0.9, top_p=0.8) != expected(user(TEXT))
+
+
+def test_a_seed_does_not_decide_the_next_requests_sample(client, name):
+    options, later = {"temperature": 2, "extra_body": {"generation_config": '{"do_sample": true}'}}, set()
+    for _ in range(2):
+        ask(client, name, user(TEXT), seed=0, **options)
+        later.add(ask(client, name, user(TEXT), **options)[0])
+    assert len(later) == 2
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", ["chat/completions", "completions"])
+def test_biased_tokens_that_are_parts_of_a_character_arrive_as_that_character(client, name, path, stream):
+    """No token may come twice, so the biases spell the text out."""
+    tokens = chat_tokenizer().encode(text := "\N{FOX FACE}!\N{EURO SIGN}")
+    assert len(set(tokens)) == len(text.encode()) == 8
+    options = {"logit_bias": {str(token): 100 - 12 * n for n, token in enumerate(tokens)}, "max_tokens": 8}
+    options["extra_body"] = {"generation_config": '{"no_repeat_ngram_size": 1}'}
+    if path == "completions":
+        answer = client.completions.create(model=name, prompt="Go", stream=stream, **options)
+        assert "".join(part.choices[0].text for part in (answer if stream else [answer]) if part.choices) == text
+    else:
+        assert ask(client, name, user("Go"), stream, **options)[0] == text
 
 
 def test_options_in_the_forms_that_clients_send(client, name, expected):
@@ -154,7 +177,7 @@ def test_eight_clients_get_their_own_answers_and_usage(client, name, expected):
     with ThreadPoolExecutor(8) as pool:
         for _ in range(2):
             answers = list(pool.map(lambda n: ask(client, name, chats[n], stream=n % 2), range(8)))
-            assert [text for text, _ in answers] == [expected(chat) for chat in chats]
+            assert [text for text, _ in answers] == [expected(chat, n % 2) for n, chat in enumerate(chats)]
     assert len({text for text, _ in answers}) == 8
     assert len({usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens for _, usage in answers}) == 1
 

@@ -1,10 +1,13 @@
-"""The kinds of records that training reads."""
+"""The kinds of records that training reads, and the names of its checkpoints."""
 
 import json
 import math
+from dataclasses import dataclass
 
 import pytest
 
+import hf_specprefill as sp
+from hf_specprefill.training.checkpoint_names import find_checkpoint
 from hf_specprefill.training.prompts import Chat, read_chats
 
 
@@ -72,3 +75,21 @@ def test_conversations_without_a_human_turn_are_left_out_with_a_warning():
 def test_a_bad_record_is_refused_by_its_place(record, message):
     with pytest.raises(ValueError, match=f"row 2: {message}"):
         read_chats(["Hi.", record])
+
+
+def test_a_new_setting_renames_a_checkpoint_only_where_it_is_used(tmp_path):
+    @dataclass(frozen=True, kw_only=True)
+    class LaterRecipe(sp.Recipe):
+        noise: float = 0.0
+
+    class LaterConfig(sp.OwlConfig):
+        gates: int = 4
+
+    def name(config, recipe):
+        return find_checkpoint(tmp_path, "owl", config, recipe, 100)
+
+    today = name(sp.OwlConfig(width=8), sp.Recipe(seed=1))
+    assert name(LaterConfig(width=8), LaterRecipe(seed=1)) == today
+    assert name(LaterConfig(width=8), LaterRecipe(seed=1, noise=0.1)) != today
+    assert name(LaterConfig(width=8, gates=3), LaterRecipe(seed=1)) != today
+    assert name(LaterConfig(width=8), LaterRecipe(seed=2)) != today

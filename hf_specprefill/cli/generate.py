@@ -73,6 +73,9 @@ def command(
         compressor = load_compressor(loaded, scorer=scorer, tokenizer=tokenizer, **limit)
         chat = _shortened(documents, prompt, compressor, tokenizer, limit.get("max_prompt_tokens"))
     inputs = encode([chat], tokenizer, loaded)
+    if (window := max_positions(loaded)) and (room := window - inputs["input_ids"].shape[1]) < max_new_tokens:
+        typer.echo(f"The model's window leaves room for an answer of {room:,} tokens.", err=True)
+        max_new_tokens = room
     if seed is not None:
         torch.manual_seed(seed)
     streamer = None if colour else TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)

@@ -120,23 +120,28 @@ def verdict(findings: Sequence[Finding], *, is_quantised: bool = False) -> str:
 
 
 def _compare(subject: str, model: Any, inputs: dict[str, Tensor], sampled: bool) -> Finding:
-    options = {**inputs, **(_SAMPLING if sampled else {"do_sample": False})}
-    options |= {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
+    options: dict[str, Any] = {**inputs, **(_SAMPLING if sampled else {"do_sample": False})}
+    scored = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
     torch.manual_seed(0)
-    stock = type(model).generate(model, **options, max_new_tokens=_NEW_TOKENS, stopping_criteria=[_in_time(inputs)])
-    expected = stock.sequences[:, inputs["input_ids"].shape[1] :].tolist()
+    stock = type(model).generate(
+        model, **options, **scored, max_new_tokens=_NEW_TOKENS, stopping_criteria=[_in_time(inputs)]
+    )
+    expected = stock.sequences[:, (start := inputs["input_ids"].shape[1]) :].tolist()
     # Stock's answer as the draft makes sure that drafts are accepted, and so that trees are what is compared.
     draft = [row[-len(expected[0]) - 1 :] for row in stock.sequences.tolist()]
+    options |= {"max_new_tokens": len(expected[0]), "draft_text": draft, "tree_size": 8}
     torch.manual_seed(0)
-    ours = model.generate(
-        **options, max_new_tokens=len(expected[0]), assistant_model=SuffixDrafter(), draft_text=draft, tree_size=8
-    )
+    ours = model.generate(**options, **scored, assistant_model=SuffixDrafter())
     stats = last_stats(model)
     assert stats is not None
     if stats.fallback is not None:
         return Finding(subject, f"runs stock generate: {stats.fallback}", Outcome.FALLBACK)
-    actual = ours.sequences[:, inputs["input_ids"].shape[1] :].tolist()
-    differences = first_differences(expected, actual, _with_noise(stock.scores) if sampled else stock.scores)
+    # An ordinary call, which returns no scores, may choose its tokens in another way.
+    torch.manual_seed(0)
+    ordinary = model.generate(**options, **dict.fromkeys(scored, False), assistant_model=SuffixDrafter())
+    scores = _with_noise(stock.scores) if sampled else stock.scores
+    differences = first_differences(expected, ours.sequences[:, start:].tolist(), scores)
+    differences += first_differences(expected, ordinary[:, start:].tolist(), scores)
     n_compared = min([difference.step + 1 for difference in differences] + [len(stock.logits), len(ours.logits)])
     theirs = torch.stack(stock.logits[:n_compared])
     error, step = _gap_error(theirs, torch.stack(ours.logits[:n_compared])), _rounding_step(model, theirs)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from ..compat.options import end_token_ids
 from ..compat.versions import CACHE
 from ..drafters import SelfDrafter
 from ..drafters.suffix import common_prefix
@@ -114,7 +115,7 @@ class Benchmark:
         self._peer_window = 0
         self._prefix: list[int] = []
         self._cache = DynamicCache()
-        self._ends = torch.tensor(model.generation_config.eos_token_id or []).flatten().tolist()
+        self._ends = end_token_ids(model.generation_config)
         # Reads the weights from disk, with no drafter watching.
         inputs = encode([[{"role": "user", "content": "Hello"}]], tokenizer, model)
         for used in {model, *self._models.values(), assistant or model}:

@@ -54,6 +54,13 @@ class Chats(_Handler, ChatCompletionHandler):
 class Completions(_Handler, CompletionHandler):
     request_kind = CompletionRequest
 
+    def _build_generation_kwargs(self, body: dict[str, Any], *others: Any) -> dict[str, Any]:
+        """transformers applies `logit_bias` only to chats."""
+        options = super()._build_generation_kwargs(body, *others)
+        if biases := body.get("logit_bias"):
+            options["sequence_bias"] = {(int(token),): bias for token, bias in biases.items()}
+        return options
+
 
 class Responses(_Handler, ResponseHandler):
     request_kind = ResponseRequest

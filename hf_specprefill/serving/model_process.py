@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from tqdm import tqdm
 from transformers import AutoConfig, AutoProcessor
 from transformers.cli.serving import model_manager
@@ -67,6 +68,8 @@ class Runner(GenerateRunner):
     def _send(self, ids: list[int], tokens: list[int], finished: list[tuple[int, Any]]) -> None:
         """It is called in the generating thread, for each streamed token and at the end of each request."""
         self._send_results(ids, tokens, [(request, self._with_usage(result)) for request, result in finished])
+        if finished:
+            torch.seed()  # a request's seed is set for the whole process, and must not decide the next one's sample
         if finished and self._private:
             self._forget()
 
