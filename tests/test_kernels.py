@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import platform
 import shutil
 import subprocess
 import sysconfig
@@ -195,12 +196,30 @@ def test_linear(backend, dtype, tokens, outputs, inner, biased):
         assert torch.equal(backend.linear(x[rows], weight, bias), out[rows])
 
 
+def multiplies_bf16_pairs(backend):
+    """Whether these kernels use the instruction of `pairs.h`, as they do on AMD's processors with AVX512-BF16."""
+    if backend.name != "cpu-avx512" or not torch.cpu._is_avx512_bf16_supported():
+        return False
+    processors = Path("/proc/cpuinfo")
+    return "AuthenticAMD" in (processors.read_text() if processors.exists() else platform.processor())
+
+
+def flushed(x):
+    return x.masked_fill(x.abs() < torch.finfo(torch.float32).tiny, 0)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_16_bit_value_is_read_and_rounded_like_torch(backend, dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)[:, None]
     factors = torch.tensor([[1.0], [0.3], [1.7]], dtype=dtype)
-    expected = (factors.float() * values.float().T).to(dtype)
-    torch.testing.assert_close(backend.linear(factors, values), expected, rtol=0, atol=0, equal_nan=True)
+    inputs = values.float().T
+    if dtype == torch.bfloat16 and multiplies_bf16_pairs(backend):
+        # VDPBF16PS takes a subnormal input for zero, and flushes a subnormal fp32 sum to zero. Each sum here is one
+        # product, which is exact. The kernels round it to bf16 with integer arithmetic, which flushes nothing.
+        products = flushed(factors.double() * flushed(inputs).double()).float()
+    else:
+        products = factors.float() * inputs
+    torch.testing.assert_close(backend.linear(factors, values), products.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 @given(
