@@ -21,8 +21,8 @@ def linear(rows, columns, dtype):
     return layer
 
 
-def loaded(folder, config, family="llama"):
-    tiny_model(family, **SHAPE).save_pretrained(folder)
+def loaded(folder, config, family="llama", **sizes):
+    tiny_model(family, **SHAPE | sizes).save_pretrained(folder)
     return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
 
 

@@ -36,6 +36,38 @@ def may_quantise_activations(weight: Tensor) -> bool:
     return is_cast or settings is None or any(getattr(weight, name, True) is not None for name in settings)
 
 
+def quant_state(weight: Any) -> Any:
+    """A copy of the state of one of bitsandbytes' 4-bit weights, which stays as it is if another thread repacks them.
+
+    On a CPU with AVX512-BF16, a layer's first `forward` rewrites its codes and scales for a fused kernel, step by step.
+    """
+    if (state := getattr(weight, "quant_state", None)) is None:
+        return None
+    clone = object.__new__(type(state))
+    vars(clone).update(vars(state))
+    return clone
+
+
+def is_4_bit(module: nn.Module) -> bool:
+    """Whether this is a quantised `Linear4bit`, or a subclass that computes the same."""
+    owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+    is_known = (owner.__module__, owner.__name__) == ("bitsandbytes.nn.modules", "Linear4bit")
+    return is_known and getattr(module._parameters.get("weight"), "quant_state", None) is not None
+
+
+def may_repack(module: nn.Module) -> bool:
+    return bool(vars(module).get("support_avx512bf16_for_cpu"))
+
+
+def is_repacked(state: Any) -> bool:
+    return getattr(state, "packing_format_for_cpu", False)
+
+
+def has_been_rewritten(weight: Any) -> bool:
+    """Whether bitsandbytes has ever begun to repack this weight."""
+    return hasattr(getattr(weight, "quant_state", None), "original_qshape")
+
+
 def stored_tensors(weight: Any) -> list[Tensor]:
     """The tensors in which a parameter or buffer keeps its values: itself, or its codes and scales."""
     if type(weight) in (Tensor, nn.Parameter):
@@ -44,7 +76,7 @@ def stored_tensors(weight: Any) -> list[Tensor]:
         parts = (getattr(weight, name) for name in weight.__tensor_flatten__()[0])
         return [one for part in parts if isinstance(part, Tensor) for one in stored_tensors(part)]
     tensors = [weight.data, getattr(weight, "SCB", None)]  # LLM.int8's scales
-    if (state := getattr(weight, "quant_state", None)) is not None:
+    if (state := quant_state(weight)) is not None:
         tensors += [state.absmax, state.code]
         if state.nested:
             tensors += [state.state2.code, state.state2.absmax, state.offset]
@@ -80,6 +112,10 @@ def all_stored_tensors(containers: Iterable[Iterable[Tensor | None]]) -> list[Te
 
 def dequantised(weight: Any) -> Tensor:
     """A weight of one of the two libraries, as that library dequantises it."""
-    if (state := getattr(weight, "quant_state", None)) is not None:
-        return import_module("bitsandbytes.functional").dequantize_4bit(weight.data, state)
-    return weight.dequantize()
+    if (state := quant_state(weight)) is None:
+        return weight.dequantize()
+    functions, codes = import_module("bitsandbytes.functional"), weight.data
+    if is_repacked(state):  # the library's inverse would round nested scales again, and leave plain ones transposed
+        state.absmax, state.original_nested = state.absmax.T.flatten().float(), False
+        codes, state = functions._convert_weight_packed_for_cpu_inverse(codes, state)
+    return functions.dequantize_4bit(codes, state)

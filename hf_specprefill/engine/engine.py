@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -21,7 +22,7 @@ from .passes import Pass, PassOptions, PassResult
 from .probe import probe
 from .runners.draft_copy import Q4DraftRunner, rounded_bytes
 from .runners.forward import ModelForward
-from .runners.native import NativeRunner
+from .runners.native import NativeRunner, UnreadableWeights
 from .runners.view import has_foreign_forward, has_global_hooks, has_hooks
 from .structure import Structure
 from .weights import WeightsWatch
@@ -117,10 +118,11 @@ class Engine:
             raise Unsupported("the model has layers without keys of their own for each head")
         is_long_prefill = batch.is_prefill and len(batch.tokens) >= LONG_PREFILL
         runner = (is_long_prefill and self._prefill_runner) or self._runner
-        if self.structure.has_new_hooks():
-            self.weights.forget()
-            runner = self._forward
-        return batch.run(runner.run, self.backend)
+        if not self.structure.has_new_hooks():
+            with suppress(UnreadableWeights):  # bitsandbytes, for one, may have repacked them since the last pass
+                return batch.run(runner.run, self.backend)
+        self.weights.forget()
+        return batch.run(self._forward.run, self.backend)
 
     def extend(self, state: SequenceState, tokens: Sequence[int], options: PassOptions | None = None) -> PassResult:
         """Run and commit tokens that follow each other. Only the last one is wanted."""

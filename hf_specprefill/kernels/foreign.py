@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat.quantisers import is_foreign, may_quantise_activations, stored_tensors
+from ..compat.quantisers import is_4_bit, is_foreign, is_repacked, may_quantise_activations, quant_state, stored_tensors
 from .operands import is_plain_memory, operand, optional_operand
 
 TABLE_CODES, BYTE_CODES = 10, 11  # the numbers that the native kernels know these formats by
@@ -50,7 +50,7 @@ def codes_of(module: Any) -> Codes | None:
     owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
     if owner is nn.Linear:
         codes = _torchao_codes(weight)
-    elif (owner.__module__, owner.__name__) == ("bitsandbytes.nn.modules", "Linear4bit"):
+    elif is_4_bit(module):
         codes = _bitsandbytes_codes(weight, module.compute_dtype)
     else:
         return None
@@ -60,11 +60,13 @@ def codes_of(module: Any) -> Codes | None:
 
 
 def _bitsandbytes_codes(weight: Any, compute_dtype: torch.dtype | None) -> Codes | None:
-    # On a CPU with AVX512-BF16, bitsandbytes rewrites a weight for a fused kernel of its own at the first call.
-    state = getattr(weight, "quant_state", None)
-    if state is None or getattr(state, "packing_format_for_cpu", False) or weight.dtype != torch.uint8:
+    # A repack changes the state before the codes, so the codes are taken first. These checks reject its every step.
+    data, state = weight.data, quant_state(weight)
+    if is_repacked(state) or data.dtype != torch.uint8 or data.numel() not in data.shape:
         return None
-    if compute_dtype not in (None, state.dtype, torch.float32) or not weight.is_contiguous():
+    if compute_dtype not in (None, state.dtype, torch.float32) or not data.is_contiguous():
+        return None
+    if state.nested and state.absmax.dtype != torch.uint8:
         return None
     nested = (state.state2.code, state.state2.absmax, state.offset) if state.nested else None
     if nested and (state.state2.blocksize != _NESTED_GROUP or not isinstance(state.offset, Tensor)):
@@ -72,7 +74,7 @@ def _bitsandbytes_codes(weight: Any, compute_dtype: torch.dtype | None) -> Codes
     floats = (state.code, *(nested or (state.absmax,)))
     if any(tensor.dtype != torch.float32 for tensor in floats):
         return None
-    data, shape = weight.data.view(-1), (state.shape[0], state.shape[1])
+    data, shape = data.view(-1), (state.shape[0], state.shape[1])
     return Codes(TABLE_CODES, shape, state.dtype, data, state.blocksize, state.absmax, table=state.code, nested=nested)
 
 

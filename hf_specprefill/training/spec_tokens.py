@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat.quantisers import is_foreign
+from ..compat.quantisers import dequantised, is_4_bit, is_foreign
 from ..engine.cache.state import SequenceState
 from ..engine.engine import Engine
 from ..engine.passes import Pass, PassOptions
@@ -27,8 +27,10 @@ class _SpecTokenBackend(TorchBackend):
     """Attention for a spec token after each of the last cached tokens. Each sees the tokens before it, and itself."""
 
     def linear_forward(self, module: Any) -> Callable[..., Tensor] | None:
-        is_plain = module.weight.is_cpu and not is_foreign(module.weight) and "forward" not in vars(module)
-        return partial(_WidenedLinear.apply, module.weight, module.bias) if is_plain else None
+        # The forward of bitsandbytes may repack the target's weights for a kernel that has no gradients.
+        is_known = not is_foreign(module.weight) or is_4_bit(module)
+        is_taken = is_known and module.weight.is_cpu and "forward" not in vars(module)
+        return partial(_WidenedLinear.apply, module.weight, module.bias) if is_taken else None
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, caches: Sequence[Buffers], layout: Layout, rule: AttentionRule
@@ -47,16 +49,20 @@ class _SpecTokenBackend(TorchBackend):
 
 
 class _WidenedLinear(torch.autograd.Function):
-    """A frozen 16-bit linear layer in fp32, which a CPU runs several times faster. It keeps no wide copy."""
+    """A frozen linear layer in fp32, which a CPU runs several times faster. It keeps no wide copy."""
 
     @staticmethod
     def forward(context: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
         context.weight = weight
-        return nn.functional.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+        return nn.functional.linear(x.float(), _widened(weight), None if bias is None else bias.float()).to(x.dtype)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[None, None, Tensor]:
-        return None, None, (gradients[0].float() @ context.weight.float()).to(gradients[0].dtype)
+        return None, None, (gradients[0].float() @ _widened(context.weight)).to(gradients[0].dtype)
+
+
+def _widened(weight: Tensor) -> Tensor:
+    return (dequantised(weight) if is_foreign(weight) else weight).float()
 
 
 class SpecTokenReader:

@@ -29,6 +29,10 @@ from .view import shallow_copy
 _CPU = torch.device("cpu")
 
 
+class UnreadableWeights(ValueError):
+    """The kernels cannot read a layer's weights in the form that they have now."""
+
+
 class _Binding(NamedTuple):
     """The native stack for the weights as they lay at one moment. It does not keep them alive."""
 
@@ -112,8 +116,8 @@ class NativeRunner:
             format=FORMATS[self._dtype],
             cache_format=FORMATS[self._cache_dtype],
         )
-        binding = self._binding = _Binding(handle, addresses, sizes)
-        return binding, storages
+        self._binding = _Binding(handle, addresses, sizes)
+        return self._bind()  # another thread may have moved a weight since its storage was taken
 
     def _as_argument(self, part: Any) -> Any:
         """A part or a setting of a sublayer, as the kernels take it."""
@@ -263,5 +267,5 @@ def matrix_of(part: Projection | Weight) -> Matrix:
     else:
         matrix = Matrix.dense(holder.flatten(0, -2)) if holder.is_contiguous() else None
     if matrix is None:
-        raise ValueError(f"the native kernels cannot read the weights of {part.module}")
+        raise UnreadableWeights(f"the native kernels cannot read the weights of {part.module}")
     return matrix.part(part.rows) if isinstance(part, Projection) and part.rows is not None else matrix

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, PreTrainedConfig
 
+from ...compat.quantisers import is_4_bit
 from ...errors import Unsupported
 from ...kernels.foreign import codes_of
 from ...models.layers import called_functions
@@ -148,7 +149,8 @@ def _with_globals(function: Any, changes: dict[str, Any]) -> Any:
 
 def may_get_kernels(module: nn.Module) -> bool:
     """Whether this is a linear layer whose `forward` a backend may replace in a view."""
-    return type(module) is nn.Linear or (isinstance(module, nn.Linear) and codes_of(module) is not None)
+    is_coded = isinstance(module, nn.Linear) and (is_4_bit(module) or codes_of(module) is not None)
+    return type(module) is nn.Linear or is_coded
 
 
 def rebind_forward(clone: nn.Module) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...compat.quantisers import dequantised
+from ...compat.quantisers import dequantised, has_been_rewritten, may_repack
 from ..experts import Groups
 from ..layout import Layout
 from ..matrix import Matrix
@@ -40,7 +40,8 @@ class NativeBackend(TorchBackend):
         if matrix.codes is None:
             return functools.partial(self._linear_forward, module._parameters)
         is_understood = self._reads_like_its_library(module._parameters["weight"], matrix)
-        return functools.partial(self._coded_forward, copy.copy(module)) if is_understood else None
+        original = matrix if may_repack(module) else None
+        return functools.partial(self._coded_forward, copy.copy(module), original) if is_understood else None
 
     def _reads_like_its_library(self, weight: Any, matrix: Matrix) -> bool:
         """Another release of the library may store its codes in another way, so one matrix of each kind is tried."""
@@ -54,8 +55,11 @@ class NativeBackend(TorchBackend):
             self._verified_codes[kind] = bool(difference.norm() <= 0.02 * expected.norm())
         return self._verified_codes[kind]
 
-    def _coded_forward(self, module: nn.Module, input: Tensor) -> Tensor:
+    def _coded_forward(self, module: nn.Module, original: Matrix | None, input: Tensor) -> Tensor:
+        """A repack leaves the `original` codes intact. A running call goes on with them, as it may be half done."""
         matrix, x = Matrix.of(module), input.contiguous()
+        if matrix is None and has_been_rewritten(module.weight):
+            matrix = original
         return self.multiply(x, matrix) if matrix and is_readable(x) and matrix.takes(x) else module.forward(x)
 
     def _linear_forward(self, parameters: dict[str, Any], input: Tensor) -> Tensor:
