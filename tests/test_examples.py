@@ -11,6 +11,7 @@ from served import served, skip_without_server
 from tiny import SMALL_MODEL
 
 EXAMPLES = sorted(Path(__file__).parents[1].glob("examples/*.py"))
+EXAMPLES = [path for path in EXAMPLES if path.stem != "grpo"]  # which test_rollouts.py runs
 CURRENT = {path.read_bytes() for path in EXAMPLES}
 CHANGED = [path for path in sorted(RELEASED.glob("examples/*.py")) if path.read_bytes() not in CURRENT]
 CASES = {

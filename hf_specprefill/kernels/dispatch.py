@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..compat.training import runs_under_autocast
 from .cpu.backend import NativeBackend
 from .cpu.self_check import agrees_with_reference
 from .device_check import CheckedTorchBackend
@@ -33,7 +34,7 @@ def choose_backend(model: Any, kernels: bool = True) -> TorchBackend:
         return _triton_backend()
     if model.device.type not in ("cpu", "meta", "cuda"):
         return _CHECKED_TORCH
-    if not kernels or forced == "torch" or model.device.type == "cuda" or torch.is_autocast_enabled("cpu"):
+    if not kernels or forced == "torch" or model.device.type == "cuda" or runs_under_autocast(model, "cpu"):
         return _TORCH
     backend = cpu_backend()
     return _TORCH if not forced and _is_outrun(backend, model.dtype) and not has_block_layers(model) else backend

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.quantisers import is_distributed, may_quantise_activations
+from ..compat.training import without_wrappers
 from ..compat.versions import CAN_PATCH_RECURRENCES
 from ..errors import Unsupported
 from .layers import LAYER_TYPES, RECURRENT_TYPES, Layer, are_plain, describe_layers, layer_types, text_config
@@ -93,6 +94,8 @@ def check_parts(model: Any, *, in_step: bool = False) -> None:
             raise Unsupported(f"the model's {name} method has been replaced")
     for module in model.modules():
         _check_module(module)
+        if module is not model and "forward" in vars(module) and without_wrappers(module)[1]:
+            raise Unsupported("only a part of the model runs under autocast")
     for cls in map(type, model.get_decoder().modules()):
         if "Attention" in cls.__name__ and not cls.__module__.startswith("transformers."):
             raise Unsupported(f"the attention layer {cls.__name__} is unknown")
@@ -146,7 +149,8 @@ def _check_module(module: Any) -> None:
 def _is_random_in_training(model: Any) -> bool:
     rates = [rate for name, rate in vars(text_config(model.config)).items() if "drop" in name or "jitter" in name]
     rates += [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
-    return model.is_gradient_checkpointing or any(isinstance(rate, float) and rate > 0 for rate in rates)
+    is_checkpointing = any(vars(module).get("gradient_checkpointing") for module in model.modules())
+    return is_checkpointing or any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 def rotary_parameters(config: Any) -> Iterator[dict[str, Any]]:

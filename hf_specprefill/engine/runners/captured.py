@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ...compat.quantisers import all_stored_tensors
+from ...compat.training import runs_under_autocast
 from ...errors import Unsupported
 from ...kernels.reference import is_close
 from ...kernels.triton.backend import TritonBackend
@@ -56,7 +57,7 @@ class GraphRunner:
             or counts_padding(config, sys.maxsize)
             or any(map(follows_length, model.modules()))
             or any(weight.device != device for weight in model.parameters())
-            or torch.is_autocast_enabled(device.type)
+            or runs_under_autocast(model, device.type)
         )
         recorder = None if has_obstacle else graphs.graphs_for(device)
         return None if recorder is None else cls(model, layers, backend, eager, recorder)

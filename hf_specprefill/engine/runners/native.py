@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +54,8 @@ class NativeRunner:
     def __init__(
         self, decoder: Decoder, layers: list[Layer], backend: NativeBackend, cache_dtype: torch.dtype | None = None
     ) -> None:
+        # The only hooks that a native stack tolerates are idle, or would make the hidden states require gradients.
+        decoder = replace(decoder, embedding=shallow_copy(decoder.embedding, _forward_hooks={}))
         self.decoder, self._layers, self.backend = decoder, layers, backend
         self._dtype = decoder.final_norm.module.weight.dtype
         self._cache_dtype = cache_dtype or self._dtype

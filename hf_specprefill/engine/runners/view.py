@@ -6,16 +6,19 @@ Kernels and attention functions go on the view, so the user's model never sees t
 from __future__ import annotations
 
 import functools
+import inspect
 from collections import ChainMap
 from collections.abc import Callable
+from itertools import filterfalse
 from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers import AttentionInterface, PreTrainedConfig
+from transformers import AttentionInterface, GenerationMixin, PreTrainedConfig
 
 from ...compat.quantisers import is_4_bit
+from ...compat.training import UnderAutocast, only_asks_for_gradients, without_wrappers
 from ...errors import Unsupported
 from ...kernels.foreign import codes_of
 from ...models.layers import called_functions
@@ -154,29 +157,35 @@ def may_get_kernels(module: nn.Module) -> bool:
 
 
 def rebind_forward(clone: nn.Module) -> bool:
-    """Point a copied instance `forward` at the copy, if it is one that we know: compiled, or accelerate's."""
-    state = vars(clone)
-    forward = state["forward"]
+    """Point a copied instance `forward` at the copy, if we know it: compiled, accelerate's or a trainer's."""
+    state, (forward, autocasts) = vars(clone), without_wrappers(clone)
     if _is_own_forward(forward, clone):
         del state["forward"]
-        return True
-    if isinstance(forward, functools.partial) and _is_own_forward(state.get("_old_forward"), clone):
+    elif isinstance(forward, functools.partial) and _is_own_forward(state.get("_old_forward"), clone):
         state["_old_forward"] = MethodType(type(clone).forward, clone)
         state["forward"] = functools.update_wrapper(functools.partial(forward.func, clone), state["_old_forward"])
-        return True
-    return False
+    else:
+        return False
+    if autocasts:
+        state["forward"] = UnderAutocast(clone.forward, autocasts)
+    return True
 
 
 def _is_own_forward(forward: Any, module: nn.Module) -> bool:
     # A bound method hands out its function's attributes, so it has to be recognised first.
     if not isinstance(forward, MethodType):
         forward = getattr(forward, "_torchdynamo_orig_callable", forward)
-    return isinstance(forward, MethodType) and forward.__func__ is type(module).forward
+    # After `deepcopy`, a wrapper still calls the original model. Our own copies share the original's parameters.
+    if not isinstance(forward, MethodType) or getattr(forward.__self__, "_parameters", None) is not module._parameters:
+        return False
+    own = type(module).forward
+    # When accelerate takes its wrappers off a model, it also takes off the decorators that only shape the output.
+    return forward.__func__ is own or (isinstance(module, GenerationMixin) and forward.__func__ is inspect.unwrap(own))
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether something watches this module's calls, apart from transformers' idle recorders of outputs."""
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    """Whether something watches this module's calls, apart from those hooks of transformers that change nothing."""
+    hooks = filterfalse(only_asks_for_gradients, [*module._forward_hooks.values(), *module._forward_pre_hooks.values()])
     return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
 
 
