@@ -1,4 +1,4 @@
-"""The prefills and passes of `bench --sweep`, against ik_llama.cpp on the same GGUF file.
+"""The prefills and passes of `bench sweep`, against ik_llama.cpp on the same GGUF file.
 
 Usage: ik_llama.py FILE.gguf [REPEATS]
 

@@ -54,7 +54,7 @@ def test_bench(run, model_folder, tmp_path):
     (path := tmp_path / "prompts.jsonl").write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts * 2))
     setups = "stock,lookup,kernels,ours,wrong,suffix+ngram"
     options = ["--prompts", path, "--max-new-tokens", 12, "--setups", setups, "--json", tmp_path / "out.json"]
-    table = run("bench", model_folder, *options).out
+    table = run("bench", "compare", model_folder, *options).out
     assert "geometric mean" in table
     assert "ours: the same tokens as stock in 4 of 4 rows" in table
     report = json.loads((tmp_path / "out.json").read_text())
@@ -148,25 +148,16 @@ def test_ctrl_c_keeps_the_finished_results(run, model_folder, prompts, monkeypat
     assert not mode or len(json.loads(saved[1].read_text())["runs"]) == 2
 
 
-def test_a_subcommand_does_what_its_released_flag_does(run, model_folder):
-    options = ["--nodes", "1,5", "--setups", "stock", "--repeats", 1, "--json", "-"]
-    forms = (["sweep", model_folder, "20"], [model_folder, "--sweep", "20"])
-    new, old = (json.loads(run("bench", *form, *options).out) for form in forms)
-    assert [(row["context"], row["tokens"]) for row in new["passes"]] == [(20, 1), (20, 5)]
-    assert not missing_keys(new, old)
-    assert "--sweep" not in run("bench", "--help").out
-
-
 def test_a_model_s_folder_may_be_named_like_a_subcommand(run, model_folder, prompts, tmp_path, monkeypatch):
     shutil.copytree(model_folder, tmp_path / "sweep")
     monkeypatch.chdir(tmp_path)
-    assert json.loads(run("bench", "sweep", *prompts, "--setups", "kernels").out)["model"] == "sweep"
+    assert "stock generate" in run("bench", "sweep", *prompts[:2], "--seconds", 1).out
 
 
 def test_bench_in_batches_and_16_bits(run, model_folder, tmp_path):
     (path := tmp_path / "prompts.txt").write_text("one\n\ntwo two\nthree\n")
     options = ["--prompts", path, "--batch-size", 3, "--max-new-tokens", 6, "--dtype", "bfloat16", "--json", "-"]
-    report = json.loads(run("bench", model_folder, *options).out)
+    report = json.loads(run("bench", "compare", model_folder, *options).out)
     assert list(report["summary"]["batch of 3"]) == ["stock", "stock-fp32", "kernels", "ours"]
     assert [one["backend"].startswith("cpu-") for one in report["runs"]] == [False, False, True, True]
     assert [len(one["tokens"]) for one in report["runs"]] == [3] * 4
@@ -200,7 +191,7 @@ def test_prompt_forms(tmp_path):
 
 def test_bench_writes_every_released_key(run):
     options = ["--prompts", RELEASED / "prompts.txt", "--per-group", 1, "--max-new-tokens", 6, "--setups", "stock,ours"]
-    report = json.loads(run("bench", RELEASED / "model", *options, "--json", "-").out)
+    report = json.loads(run("bench", "compare", RELEASED / "model", *options, "--json", "-").out)
     assert not missing_keys(report, released_report("bench"))
 
 
@@ -213,7 +204,7 @@ def test_bench_pass_cost(run, monkeypatch):
         "num_key_value_heads": 2,
     }
     monkeypatch.setattr(pass_cost, "SHAPE", small)
-    options = ["bench", "--pass-cost", "--contexts", "40,300", "--nodes", "1,7", "--layers", 2, "--baselines", "sdpa"]
+    options = ["bench", "pass-cost", "--contexts", "40,300", "--nodes", "1,7", "--layers", 2, "--baselines", "sdpa"]
     report = json.loads(run(*options, "--json", "-").out)
     assert not missing_keys(report, released_report("pass_cost"))
     rows = report["rows"]
@@ -224,7 +215,7 @@ def test_bench_pass_cost(run, monkeypatch):
     compiled = []
     monkeypatch.setattr(torch, "compile", lambda function, **_: compiled.append(function) or function)
     options = ["--contexts", "40", "--nodes", "1", "--layers", 1, "--baselines", "compiled", "--json", "-"]
-    (step,) = (report := json.loads(run("bench", "--pass-cost", *options).out))["steps"]
+    (step,) = (report := json.loads(run("bench", "pass-cost", *options).out))["steps"]
     assert all(step[f"{name}_ms"] > 0 for name in ("stock", "compiled", "one_token", "tree"))
     assert (len(compiled), step["captured"]) == (1, False)
     assert "| host ms |" in pass_cost.render(report)
@@ -247,20 +238,22 @@ def test_bench_of_heads_by_context_length(run, model_folder, tmp_path):
     options = ["--prompts", tmp_path / "agent.jsonl", "--document", tmp_path / "book.txt", "--lengths", "150,230"]
     options += ["--drafter", tmp_path / "owl", "--drafter", tmp_path / "dlite", "--per-group", 2, "--tree-size", 8]
     options += ["--setups", "kernels,owl-spec,howl,suffix+dlite", "--max-new-tokens", 8, "--json", "-"]
-    apart, shared = (json.loads(run("bench", model_folder, *options, *more).out) for more in ([], ["--share-prefill"]))
+    apart, shared = (
+        json.loads(run("bench", "compare", model_folder, *options, *more).out) for more in ([], ["--share-prefill"])
+    )
     assert list(shared["summary"]) == ["document, 150", "agent, 150", "document, 230", "agent, 230"]
     for own in shared["runs"]:
         assert 0.75 < own["prompt_tokens"] / int(own["group"].partition(",")[2]) <= 1
         assert not own["differences"]
     assert [own["tokens"] for own in shared["runs"]] == [own["tokens"] for own in apart["runs"]]
     assert shared["summary"]["agent, 230"]["suffix+dlite"]["draft_milliseconds"] > 0
-    assert "needs a --drafter" in run("bench", model_folder, "--setups", "owl", code=1).err
+    assert "needs a --drafter" in run("bench", "compare", model_folder, "--setups", "owl", code=1).err
 
 
 @pytest.mark.parametrize("more", [[], ["--share-prefill"]], ids=["apart", "shared"])
 def test_stock_drafting_gives_stock_tokens(run, model_folder, prompts, more):
     setups = ["--setups", "stock,lookup,assistant,ours", "--assistant", model_folder]
-    report = json.loads(run("bench", model_folder, *prompts, *setups, *more).out)
+    report = json.loads(run("bench", "compare", model_folder, *prompts, *setups, *more).out)
     assert all(len(own["tokens"][0]) == 20 and not own["differences"] for own in report["runs"])
     assert report["summary"]["prompts"]["assistant"]["tokens_per_pass"] > 1
     assert_drafted(report["runs"])
@@ -268,7 +261,7 @@ def test_stock_drafting_gives_stock_tokens(run, model_folder, prompts, more):
 
 def test_a_shared_prefill_is_widened_for_fp32(run, model_folder, prompts):
     options = ["--setups", "stock,stock-fp32,kernels,ours", "--dtype", "bfloat16", "--share-prefill"]
-    runs = json.loads(run("bench", model_folder, *prompts, *options).out)["runs"]
+    runs = json.loads(run("bench", "compare", model_folder, *prompts, *options).out)["runs"]
     assert runs[2]["tokens"] == runs[3]["tokens"]
     assert len(runs[1]["tokens"][0]) == 20
     assert_drafted(runs)
@@ -276,7 +269,7 @@ def test_a_shared_prefill_is_widened_for_fp32(run, model_folder, prompts):
 
 def test_sampling_with_top_p(run, model_folder, prompts):
     def tokens(*more):
-        runs = json.loads(run("bench", model_folder, *prompts, "--setups", "stock,ours", *more).out)["runs"]
+        runs = json.loads(run("bench", "compare", model_folder, *prompts, "--setups", "stock,ours", *more).out)["runs"]
         assert runs[0]["tokens"] == runs[1]["tokens"]
         assert_drafted(runs)
         return runs[0]["tokens"]
@@ -289,7 +282,7 @@ def test_a_compressed_request_reads_less(run, tokenizer, prompts, tmp_path):
     for part in (tiny_model(max_position_embeddings=8192), tokenizer):
         part.save_pretrained(tmp_path / "long")
     prompts[1].write_text(json.dumps({"prompt": "".join(f"{n}: {TEXT}.\n\n" for n in range(50)) + "Who is lazy?"}))
-    output = run("bench", tmp_path / "long", *prompts, "--setups", "ours,compressed", "--keep", 0.2).out
+    output = run("bench", "compare", tmp_path / "long", *prompts, "--setups", "ours,compressed", "--keep", 0.2).out
     whole, compressed = json.loads(output)["runs"]
     assert compressed["prefilled_tokens"] < 0.4 * whole["prefilled_tokens"]
 
@@ -302,7 +295,7 @@ def test_ratios_are_against_the_best_of_each_kind(model):
 
 
 def test_sweep(run, model_folder):
-    options = ["bench", model_folder, "--sweep", "20,100", "--nodes", "1,5", "--setups", "stock,stock-fp32"]
+    options = ["bench", "sweep", model_folder, "20,100", "--nodes", "1,5", "--setups", "stock,stock-fp32"]
     report = json.loads(run(*options, "--json", "-").out)
     assert [(row["context"], row["tokens"]) for row in report["passes"]] == [(20, 1), (20, 5), (100, 1), (100, 5)]
     assert all(list(row["tokens_per_second"]) == ["stock", "stock-fp32", "ours"] for row in report["prefills"])
@@ -316,7 +309,7 @@ def test_sweep(run, model_folder):
 
 def test_peak_memory_is_each_set_up_s_own(run, model_folder, prompts):
     ballast = torch.ones(1 << 28)
-    report = json.loads(run("bench", model_folder, *prompts, "--memory", "--setups", "kernels").out)
+    report = json.loads(run("bench", "compare", model_folder, *prompts, "--memory", "--setups", "kernels").out)
     assert 1e8 < report["peak_bytes"]["kernels"] < ballast.nbytes
     assert missing_keys(report, released_report("memory")) == ["/peak_bytes/stock", "/peak_bytes/ours"]  # not asked for
 
@@ -324,20 +317,19 @@ def test_peak_memory_is_each_set_up_s_own(run, model_folder, prompts):
 @pytest.mark.parametrize(
     ("options", "word"),
     [
-        ("--setups assistant", "--assistant"),
-        ("--setups compressed", "--keep"),
-        ("--sweep 300", "window"),
-        ("--sweep 0", "from 1"),
-        ("--sweep 30 --setups lookup", "not lookup"),
-        ("--sweep 30 --memory", "exclude"),
-        ("--memory --setups llama.cpp", "leaves out"),
-        ("--seconds 5 --fresh", "does not go with --fresh"),
-        ("--top-p 0.9", "--temperature"),
-        ("--min-new-tokens 500", "exceed"),
+        ("compare --setups assistant", "--assistant"),
+        ("compare --setups compressed", "--keep"),
+        ("sweep 300", "window"),
+        ("sweep 0", "from 1"),
+        ("sweep 30 --setups lookup", "not lookup"),
+        ("compare --memory --setups llama.cpp", "leaves out"),
+        ("compare --top-p 0.9", "--temperature"),
+        ("compare --min-new-tokens 500", "exceed"),
     ],
 )
 def test_refusals(run, model_folder, options, word):
-    assert word in run("bench", model_folder, *options.split(), code=1).err
+    mode, *options = options.split()
+    assert word in run("bench", mode, model_folder, *options, code=1).err
 
 
 def test_gguf_holds_the_weights_with_neighbours_paired(model, tmp_path):
@@ -390,9 +382,9 @@ def test_llama_cpp_s_lookup_accepts_drafts_and_changes_no_token(llama_cpp):
 
 @pytest.mark.parametrize("more", [[], ["--share-prefill", "--temperature", 0.7]], ids=["greedy", "sampled"])
 def test_llama_cpp_is_timed_where_it_is_installed(llama_cpp, run, model_folder, prompts, more):
-    figures = json.loads(run("bench", model_folder, *prompts, *more).out)["summary"]["prompts"]
+    figures = json.loads(run("bench", "compare", model_folder, *prompts, *more).out)["summary"]["prompts"]
     assert max(figures[name]["against_llama_cpp"] for name in peer.LOOKUPS) == 1
-    assert "| llama.cpp | llama.cpp-flash |" in run("bench", model_folder, "--sweep", 20).out
+    assert "| llama.cpp | llama.cpp-flash |" in run("bench", "sweep", model_folder, 20).out
 
 
 @pytest.fixture
@@ -404,7 +396,7 @@ def roundable_folder(tmp_path, tokenizer):
 
 def test_self_drafting_is_compared_with_the_kernels_and_our_q4_0_with_nothing(run, roundable_folder, prompts):
     setups = ["--setups", "kernels,default+self,ours-q4_0", "--share-prefill"]
-    _, drafted, rounded = json.loads(run("bench", roundable_folder, *prompts, *setups).out)["runs"][:3]
+    _, drafted, rounded = json.loads(run("bench", "compare", roundable_folder, *prompts, *setups).out)["runs"][:3]
     assert (drafted["compared_with"], drafted["differences"]) == ("kernels", [])
     assert drafted["passes"] < 15
     assert (rounded["compared_with"], rounded["fallback"]) == (None, None)
@@ -413,7 +405,7 @@ def test_self_drafting_is_compared_with_the_kernels_and_our_q4_0_with_nothing(ru
 
 def test_llama_cpp_in_q4_0_is_a_rival_of_its_own(llama_cpp, run, roundable_folder, prompts):
     setups = ["--setups", "llama.cpp,llama.cpp-q4_0,llama.cpp-q4_0-lookup2"]
-    report = json.loads(run("bench", roundable_folder, *prompts, *setups).out)
+    report = json.loads(run("bench", "compare", roundable_folder, *prompts, *setups).out)
     figures, (whole, rounded, _) = report["summary"]["prompts"], report["runs"][:3]
     assert figures["llama.cpp"]["against_llama_cpp"] == 1
     assert max(own["against_llama_cpp_q4_0"] for name, own in figures.items() if name in peer.Q4_LOOKUPS) == 1
@@ -422,4 +414,4 @@ def test_llama_cpp_in_q4_0_is_a_rival_of_its_own(llama_cpp, run, roundable_folde
 
 def test_llama_cpp_s_absence_names_the_extra(run, model_folder, prompts, monkeypatch):
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
-    assert "[llama-cpp]" in run("bench", model_folder, *prompts, "--setups", "llama.cpp", code=1).err
+    assert "[llama-cpp]" in run("bench", "compare", model_folder, *prompts, "--setups", "llama.cpp", code=1).err

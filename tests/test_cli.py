@@ -27,7 +27,7 @@ def test_help_is_whole_and_has_an_example_on_one_line(run, name):
     assert example.startswith(f"hf-specprefill {name} ")
     assert example in text
     assert "<list[" not in text.partition("Options:")[2]
-    assert all(parameter.help for parameter in COMMANDS[name].params if not parameter.hidden)
+    assert all(parameter.help for parameter in COMMANDS[name].params)
     listing = " ".join(run(*name.split()[:-1], "--help").out.split())
     assert f"{name.split()[-1]} {COMMANDS[name].help.splitlines()[0]}" in listing
 
@@ -144,8 +144,8 @@ def test_build_and_merge_ngrams(run, model_folder, tokenizer, tmp_path):
         (["generate", "{model}", "Hi", "--device", "abacus"], "abacus"),
         (["generate", "{model}", "x" * 300], "window"),
         (["bench", "{model}", "--prompts", "{folder}/missing.jsonl"], "missing.jsonl"),
-        (["bench", "{model}", "--setups", "fastest"], "fastest"),
-        (["bench", "{model}", "--batch-size", "99"], "batch of 99"),
+        (["bench", "compare", "{model}", "--setups", "fastest"], "fastest"),
+        (["bench", "compare", "{model}", "--batch-size", "99"], "batch of 99"),
         (["build-ngrams", "{model}", "{folder}/missing", "-o", "{folder}/out"], "missing"),
         (["build-ngrams", "{model}", "-o", "{folder}/out"], "give corpus"),
     ],

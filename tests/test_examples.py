@@ -1,4 +1,4 @@
-"""Every script in examples/ runs, on a real model. So does each released one that has since changed or gone."""
+"""Every script in examples/ runs, on a real model."""
 
 import re
 import runpy
@@ -6,14 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from released_files import RELEASED
 from served import served, skip_without_server
 from tiny import SMALL_MODEL
 
 EXAMPLES = sorted(Path(__file__).parents[1].glob("examples/*.py"))
 EXAMPLES = [path for path in EXAMPLES if path.stem != "grpo"]  # which test_rollouts.py runs
-CURRENT = {path.read_bytes() for path in EXAMPLES}
-CHANGED = [path for path in sorted(RELEASED.glob("examples/*.py")) if path.read_bytes() not in CURRENT]
 CASES = {
     "agent": ([], r"<tool_call>.*Oban.*accepted [1-9]"),
     "chat": ([SMALL_MODEL], r"Read \d{3} of \d{3} prompt.*Read \d\d of \d{3} prompt.*Read \d\d of \d{3} prompt"),
@@ -37,7 +34,7 @@ def granite_server():
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("path", EXAMPLES + CHANGED, ids=lambda path: path.stem + "-released" * (path in CHANGED))
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_example(path, tmp_path, monkeypatch, capsys, request):
     arguments, expected = CASES[path.stem]
     if "team/head" in arguments:  # the local server has no models, so this one is passed as a folder

@@ -299,6 +299,7 @@ def test_the_commands(tmp_path, tokenizer, run):
         report = json.loads(
             run(
                 "bench",
+                "compare",
                 *arguments,
                 "--prompts",
                 prompts,

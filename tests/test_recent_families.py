@@ -277,4 +277,4 @@ def test_the_commands_load_a_model_that_has_no_class_for_text_alone(run, tmp_pat
     family("mistral3").save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     assert "one native call" in run("check", tmp_path).out
-    assert "ours" in run("bench", tmp_path, "--sweep", "32", "--repeats", "1").out
+    assert "ours" in run("bench", "sweep", tmp_path, "32", "--repeats", "1").out

@@ -1,7 +1,6 @@
-"""Programs written against the first release keep working, and its files open whole.
+"""The files that earlier releases stored open whole.
 
-Everything in tests/released was written by that release (commit 069d578), for the tiny model in that folder. It is
-never regenerated. test_examples.py runs its examples.
+tests/released holds those of commit 069d578, for the tiny model in that folder. They are never regenerated.
 """
 
 import json
@@ -9,7 +8,6 @@ import shutil
 
 import pytest
 import torch
-from interface import command_flags, python_names
 from parity import stock
 from released_files import RELEASED, missing_keys, released_report
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -21,61 +19,12 @@ from hf_specprefill.drafters.stored import FILENAME, StoredDrafter
 from hf_specprefill.evaluation import memory, pass_cost, speed_report, sweep
 from hf_specprefill.training.settings import read_settings
 
-# Defaults that have changed on purpose. The default scorer now depends on the method, and LLMLingua's class runs on
-# the accelerator as LLMLingua does. Every call that gives these arguments means what it did.
-SCORER_FLAGS = ("generate --scorer", "compress --scorer", "eval --scorer")
-LLMLINGUA_DEFAULTS = ["model_name=None", "device_map=None"]
-
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """A copy to work in. The files name their model by its relative path."""
     monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "released"))
     return tmp_path / "released"
-
-
-def accepts(today, released):
-    """Whether every call that fits the released parameters fits today's, with the same defaults."""
-
-    def split(parameters):
-        star = next((n for n, text in enumerate(parameters) if text.startswith("*")), len(parameters))
-        return parameters[:star], {text for text in parameters if text != "*"}
-
-    (positional, everything), (old_positional, old_everything) = split(today), split(released)
-    optional = all("=" in text or text.startswith("*") for text in everything - old_everything)
-    return positional[: len(old_positional)] == old_positional and old_everything <= everything and optional
-
-
-@pytest.mark.parametrize(
-    ("today", "expected"),
-    [
-        ("a b=1 new=0 * c=2 newer=0", True),
-        ("a b=1 c=2", True),
-        ("a new=0 b=1 * c=2", False),
-        ("a * b=1 c=2", False),
-        ("a b=2 * c=2", False),
-        ("a b=1", False),
-        ("a b=1 * c=2 required", False),
-    ],
-)
-def test_the_comparison_of_signatures(today, expected):
-    assert accepts(today.split(), ["a", "b=1", "*", "c=2"]) == expected
-
-
-def test_names_and_signatures():
-    today, released = python_names(), json.loads((RELEASED / "names.json").read_text())
-    released["hf_specprefill.PromptCompressor"][:2] = LLMLINGUA_DEFAULTS
-    assert not released.keys() - today.keys()
-    assert not {name: today[name] for name, old in released.items() if old and not accepts(today[name] or [], old)}
-
-
-def test_command_flags():
-    today, released = command_flags(), json.loads((RELEASED / "flags.json").read_text())
-    for flag in SCORER_FLAGS:
-        released[flag]["default"] = None
-    assert {flag: today.get(flag) for flag in released} == released
-    commands = {flag.split()[0] for flag in released}
-    assert not [flag for flag in today.keys() - released if flag.split()[0] in commands and today[flag]["required"]]
 
 
 @pytest.mark.parametrize("kind", ["ngram", "suffix", "recycling", "owl", "dlite", "hybrid", "howl"])

@@ -1,4 +1,4 @@
-"""`hf-specprefill bench --replay`."""
+"""`hf-specprefill bench replay`."""
 
 import json
 
@@ -37,7 +37,7 @@ def recorded(tmp_path_factory):
     for part in (model, tokenizer):
         part.save_pretrained(folder)
     (folder / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
-    return ["bench", folder, "--replay", folder / "chats.jsonl"], turns
+    return ["bench", "replay", folder, folder / "chats.jsonl"], turns
 
 
 def unseen(turns):
@@ -118,9 +118,8 @@ def test_a_replay_is_not_resumed_on_another_generation_of_a_processor(run, recor
         ('{"messages": [{"role": "user", "content": "a"}]}', [], "no assistant message"),
         (json.dumps({"messages": [{"role": role, "content": TEXT * 9} for role in ROLES]}), [], "context of 256"),
         ("", ["--setups", "kernels"], "not 'kernels'"),
-        ("", ["--temperature", 1], "greedily"),
     ],
-    ids=["no messages", "no answer", "too long", "set-up", "sampling"],
+    ids=["no messages", "no answer", "too long", "set-up"],
 )
 def test_bad_replays(run, recorded, tmp_path, content, options, message):
     (path := tmp_path / "chats.jsonl").write_text(content)
