@@ -1,4 +1,4 @@
-"""The timings in docs/compression-results.md. Run one command at a time on an otherwise idle machine."""
+"""The timings of compression in docs/benchmarks.md. Run one command at a time on an otherwise idle machine."""
 
 import gzip
 import json

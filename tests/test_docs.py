@@ -14,7 +14,7 @@ import hf_specprefill as sp
 from hf_specprefill.evaluation import machine
 
 MANUAL = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
-PAGES = [*MANUAL, *sorted(ROOT.glob("[mt]*/README.md"))]
+PAGES = [*MANUAL, *sorted(ROOT.glob("[bmt]*/README.md"))]
 
 
 def name_of(page):

@@ -65,7 +65,7 @@ BUILT_IN = [
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """A prompt for each line of a text file, or for each JSON record; docs/benchmarking.md lists the forms."""
+    """A prompt for each line of a text file, or for each JSON record; benchmarks/README.md lists the forms."""
     prompts, size = [], 0
     for prompt in _prompts_of(path):
         prompts.append(prompt)
