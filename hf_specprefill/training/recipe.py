@@ -12,7 +12,7 @@ _ANSWER_SHARE = 0.65  # of `minutes`
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The defaults suit a small head and an hour or two on a laptop. docs/training.md explains each field."""
+    """The defaults suit a small head and an hour or two on a laptop. docs/heads.md explains each field."""
 
     minutes: float | None = None
     seed: int = 0
