@@ -79,6 +79,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"id": repo, "private": repo in self.server.private})
         if "/additional_chat_templates" in self.path:  # every tokenizer asks for this folder
             return self.reply(status=404, X_Error_Code="EntryNotFound")
+        if (found := re.fullmatch("(.+)/tree/main", repo)) and found[1] in self.server.repos:
+            files = self.server.repos[found[1]][-1][1]
+            return self.reply([{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in files])
         found = re.fullmatch("/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", unquote(urlsplit(self.path).path))
         if not found or found[1] not in self.server.repos:
             return self.reply(status=404, X_Error_Code="RepoNotFound")

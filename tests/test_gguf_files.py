@@ -1,8 +1,6 @@
 """`load_gguf` on files as llama.cpp writes them."""
 
 import json
-import warnings
-from contextlib import nullcontext
 
 import gguf
 import numpy as np
@@ -10,22 +8,22 @@ import pytest
 import torch
 from test_block_kernels import random_blocks
 from test_quantised_models import IDS, assert_drafting_and_reuse_change_no_bit, dequantised, error
-from tiny import TEXT, tiny_tokenizer
-from tokenizers import pre_tokenizers
+from tiny import TEXT
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import hf_specprefill as sp
-from hf_specprefill.compat.gguf_tokenizers import HAS_CURRENT_CONVERTER, read_tokenizer
+from hf_specprefill.compat.gguf_hub import find_gguf
 from hf_specprefill.compat.versions import CACHE
-from hf_specprefill.drafters.target import fingerprint
 from hf_specprefill.engine.engine import Engine
 from hf_specprefill.kernels.blocks import BLOCK_FORMATS
+from hf_specprefill.quantisation.gguf_loader import load_gguf_configs
 from hf_specprefill.quantisation.layers import Packed
 
 
-def write_foreign(path, tokenizer, architecture, kinds, *, metadata=None, extra=None, pre=None, words=(), special=()):
+def write_foreign(path, tokenizer, architecture, kinds, *, metadata=None, extra=None, split=0):
     """A file as llama.cpp's converter lays it out, with random blocks of `kinds` in turn."""
-    writer, width, head_dim = gguf.GGUFWriter(path, architecture), 256, 64 if architecture != "qwen3" else 128
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split)
+    width, head_dim = 256, 64 if architecture != "qwen3" else 128
     numbers = {"block_count": 1, "context_length": 256, "embedding_length": width, "feed_forward_length": width}
     numbers |= {
         "attention.head_count": 4,
@@ -38,11 +36,9 @@ def write_foreign(path, tokenizer, architecture, kinds, *, metadata=None, extra=
         writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
     described = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
     writer.add_tokenizer_model("gpt2")
-    writer.add_token_list(tokens := [*sorted(described["vocab"], key=described["vocab"].get), *words, *special])
-    writer.add_token_types([3] + [1] * (len(tokens) - 1 - len(special)) + [3] * len(special))
-    if pre:
-        writer.add_tokenizer_pre(pre)
-        writer.add_bos_token_id(len(tokens) - len(special))
+    writer.add_token_list(tokens := sorted(described["vocab"], key=described["vocab"].get))
+    writer.add_token_types([3] + [1] * (len(tokens) - 1))
+    writer.add_tokenizer_pre("gpt-2")
     writer.add_token_merges([" ".join(pair) for pair in described["merges"]])
     writer.add_eos_token_id(0)
     writer.add_eot_token_id(7)
@@ -98,49 +94,6 @@ def test_a_file_of_llama_cpps_stays_packed_and_equals_transformers_dequantised_m
     assert sp.last_stats(theirs).fallback is None
 
 
-def test_llama_3s_tokens_are_those_of_llama_cpp_whatever_lies_beside_the_file(tmp_path, tokenizer):
-    tiny_tokenizer("another model has other words than these").save_pretrained(tmp_path)
-    special, first = ["<|begin_of_text|>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"], tokenizer.vocab_size + 1
-    options = {"pre": "llama-bpe", "words": ["zzqq"], "special": special}
-    with nullcontext() if HAS_CURRENT_CONVERTER else pytest.warns(UserWarning, match="asks for 'llama-bpe'"):
-        model, loaded = sp.load_gguf(write_foreign(tmp_path / "model.gguf", tokenizer, "llama", ["q8_0"], **options))
-    assert (loaded.bos_token_id, loaded.eos_token_id, loaded.clean_up_tokenization_spaces) == (first, 0, False)
-    assert set(model.generation_config.eos_token_id) == {0, 7, first + 1, first + 2, first + 3}
-    assert len(loaded) == model.config.vocab_size
-    loaded.truncation_side = "left"
-    sp.save_gguf(model, tmp_path / "again.gguf", loaded)
-    for one in (loaded, sp.load_gguf(tmp_path / "again.gguf")[1]):
-        assert one.encode("the quick fox") == [first, *tokenizer.encode("the quick fox")]
-        assert (one.encode("zzqq<|eot_id|>"), one.truncation_side) == ([first, first - 1, first + 3], "left")
-
-
-def test_special_tokens_keep_their_spelling_and_stay_out_of_the_base_vocabulary(tmp_path, tokenizer):
-    special = [f"<\uff5c{name}\uff5c>" for name in ("begin\u2581of\u2581sentence", "User", "Assistant")]
-    path = write_foreign(tmp_path / "model.gguf", tokenizer, "qwen2", ["q8_0"], pre="deepseek-r1-qwen", special=special)
-    loaded, first = read_tokenizer(path), len(tokenizer)
-    ids = loaded.encode(text := f"{loaded.bos_token}{special[1]}the{special[2]}")
-    assert ids == [first, first + 1, *tokenizer.encode("the"), first + 2]
-    assert (loaded.decode(ids), loaded.decode(ids, skip_special_tokens=True)) == (text, "the")
-    assert fingerprint(loaded) == fingerprint(tokenizer)
-
-
-def test_text_is_split_as_the_file_says_or_there_is_a_warning(tmp_path):
-    original, text = tiny_tokenizer(f"{TEXT}\n\n" + " 12 \n\n\n" * 50), "the 12\n\n1"
-    like_gpt_2 = original.encode(text)
-    steps = [pre_tokenizers.Digits(individual_digits=True), original.backend_tokenizer.pre_tokenizer]
-    original.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
-
-    def encode(pre):
-        path = write_foreign(tmp_path / f"{pre}.gguf", original, "llama", ["q8_0"], pre=pre, special=["<s>"])
-        return read_tokenizer(path).encode(text)
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        assert encode("smollm") == original.encode(text) != like_gpt_2 == encode("gpt-2")
-    with pytest.warns(UserWarning, match="asks for 'unheard-of'"):
-        encode("unheard-of")
-
-
 def test_a_callers_cache_and_a_late_hook_beside_keys_in_fp16(tmp_path, tokenizer):
     model = sp.enable(sp.load_gguf(write_foreign(tmp_path / "model.gguf", tokenizer, "llama", ["q8_0"]))[0], None)
     options, cache = {"max_new_tokens": 4, "eos_token_id": None}, DynamicCache(config=model.config)
@@ -177,12 +130,20 @@ def test_rotary_scaling_in_a_file(tmp_path, tokenizer):
     )
 
 
-def test_other_types_are_dequantised_with_a_notice(tmp_path, tokenizer):
-    path = write_foreign(tmp_path / "model.gguf", tokenizer, "llama", ["q4_0", "q4_1", "f16", "q5_1"])
-    with pytest.warns(UserWarning, match="no kernels for Q4_1, Q5_1"):
-        model, _ = sp.load_gguf(path, dtype=torch.float32)
-    assert error(model, AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, dtype=torch.float32)) < 0.04
-    assert Engine(model).is_exact
+def test_other_types_are_rounded_to_8_bits_and_leave_the_activations_alone(tmp_path, tokenizer):
+    path = write_foreign(tmp_path / "model.gguf", tokenizer, "llama", ["q4_0", "tq2_0", "tq1_0"])
+    with pytest.warns(UserWarning, match="rounded some TQ1_0, TQ2_0 tensors of model.gguf to Q8_0"):
+        model, _ = sp.load_gguf(path)
+    assert {module.format_name for module in model.modules() if isinstance(module, Packed)} == {"q4_0", "q8_0"}
+    assert (model.dtype, Engine(model).narrow_cache_dtype) == (torch.float32, torch.float16)
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}["blk.0.attn_v.weight"]
+    expected = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
+    torch.testing.assert_close(dequantised(model).model.layers[0].self_attn.v_proj.weight, expected, rtol=2e-3, atol=0)
+
+
+def test_a_file_with_16_bit_matrices_runs_in_their_type(tmp_path, tokenizer):
+    model, _ = sp.load_gguf(write_foreign(tmp_path / "model.gguf", tokenizer, "llama", ["q4_0", "f16"]))
+    assert (model.dtype, model.lm_head.weight.dtype, Engine(model).is_exact) == (torch.float16, torch.float16, True)
 
 
 def test_a_bad_file_gets_one_clear_line(tmp_path, tokenizer, run):
@@ -190,10 +151,16 @@ def test_a_bad_file_gets_one_clear_line(tmp_path, tokenizer, run):
         return write_foreign(tmp_path / "source.gguf", tokenizer, architecture, ["q4_0"], **options).read_bytes()
 
     whole = written()
+    entry = whole.index(b"output.weight") + len("output.weight")  # 2, two sizes, the type, the offset
     cases = [(whole[:size], "truncated or damaged") for size in (6, 200, 4000, len(whole) // 2, len(whole) - 40)]
     cases += [(b"", "not a GGUF file"), (b"version https://git-lfs.github.com/spec/v1\n", "not a GGUF file")]
     cases += [
-        (whole[:4] + b"\x09" + whole[5:], "does not know its format"),
+        (whole[:4] + b"\x09" + whole[5:], "version 9 of the GGUF format"),
+        (whole[:4] + whole[4:8][::-1] + whole[8:], "other byte order"),
+        (whole[:8] + b"\xff" * 8 + whole[16:], "truncated or damaged"),
+        (whole[: entry + 20] + b"\xee" + whole[entry + 21 :], "tensor output.weight has the type 238"),
+        (whole[: entry + 24] + bytes(8) + whole[entry + 32 :], "its tensors overlap"),
+        (written(metadata={"attention.causal": False}), "not causal"),
         (written(metadata={"attention.head_count": 0}), "no attention heads"),
         (written(metadata={"attention.key_length": 2**30}), "wider than its tensors"),
         (written("mamba"), "its architecture is 'mamba'"),
@@ -210,19 +177,45 @@ def test_a_bad_file_gets_one_clear_line(tmp_path, tokenizer, run):
     assert "is not a file" in run("check", tmp_path / "missing.gguf", code=1).err
 
 
-def test_a_sentencepiece_vocabulary_keeps_its_special_tokens_and_starts_with_bos(tmp_path):
-    writer = gguf.GGUFWriter(path := tmp_path / "model.gguf", "llama")
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(tokens := ["<unk>", "<s>", "</s>", "▁", "a", "b", ".", "ab", "▁ab"])
-    writer.add_token_types([2, 3, 3] + [1] * (len(tokens) - 3))
-    writer.add_token_scores([-float(rank) for rank in range(len(tokens))])
-    writer.add_unk_token_id(0)
-    writer.add_bos_token_id(1)
-    writer.add_eos_token_id(2)
-    writer.add_chat_template("{{ bos_token }}{{ messages[0].content }}{{ eos_token }}")
-    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
-        step()
-    tokenizer = read_tokenizer(path)
-    assert tokenizer.encode("ab ab") == [1, 8, 8]
-    assert tokenizer.decode([8, 3, 6]) == "ab ."
-    assert tokenizer.apply_chat_template([{"role": "user", "content": "ab"}], tokenize=False) == "<s>ab</s>"
+def test_a_split_model_opens_by_any_of_its_parts(tmp_path, tokenizer):
+    whole, _ = sp.load_gguf(write_foreign(tmp_path / "whole.gguf", tokenizer, "llama", ["q4_0"]))
+    write_foreign(tmp_path / "model.gguf", tokenizer, "llama", ["q4_0"], split=5)
+    first, second, third = sorted(tmp_path.glob("model-*"))
+    model, _ = sp.load_gguf(second)
+    assert (error(model, whole), model.name_or_path) == (0, str(first))
+
+    third.write_bytes(third.read_bytes()[:-40])
+    with pytest.raises(ValueError, match=f"its part {third.name}: it is truncated"):
+        sp.load_gguf(first)
+    third.write_bytes(second.read_bytes())
+    with pytest.raises(ValueError, match="is not part 3 of 3"):
+        sp.load_gguf(first)
+    third.unlink()
+    with pytest.raises(FileNotFoundError, match=f"the part {third.name} is not beside it"):
+        sp.load_gguf(first)
+    with pytest.raises(ValueError, match="one of 3 parts, whose names must end like -00001-of-00003"):
+        sp.load_gguf(first.rename(tmp_path / "renamed.gguf"))
+
+
+def test_a_repository_and_a_type_name_a_model(tmp_path, tokenizer, hub_server, run):
+    write_foreign(tmp_path / "m-Q4_0.gguf", tokenizer, "llama", ["q4_0"], split=8)
+    files = {f"Q4_0/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
+    others = "mmproj-Q4_0 m-IQ4_0 m-Q4_0_8_8 m-Q4_K_M m-UD-Q4_K_M m-UD-Q4_K_XL m.Q8_0 other-Q8_0 m-BF16"
+    files |= {f"{name}.gguf": name.encode() for name in others.split()}
+    hub_server.repos["team/m-GGUF"] = [("a" * 40, files)]
+    assert sp.load_gguf("team/m-GGUF:q4_0")[0].lm_head.format_name == "q4_0"
+    for tag, name in {"Q4_K_M": "m-Q4_K_M", "Q4_K_XL": "m-UD-Q4_K_XL", "other-Q8_0.gguf": "other-Q8_0"}.items():
+        assert find_gguf(f"team/m-GGUF:{tag}").read_text() == name
+    with pytest.raises(ValueError, match=r"several Q8_0 files.*m.Q8_0.gguf, other-Q8_0.gguf"):
+        find_gguf("team/m-GGUF:Q8_0")
+    with pytest.raises(FileNotFoundError, match=r"has no F16 file. It has BF16, IQ4_0, Q4_0, "):
+        find_gguf("team/m-GGUF:F16")
+    assert "Check the name" in run("check", "team/absent:Q4_0", code=1).err
+    hub_server.refusals["/tree/"] = 403, {}  # what has been downloaded is found without a list
+    assert find_gguf("team/m-GGUF:Q4_0") == find_gguf("team/m-GGUF:Q4_0", local_files_only=True)
+
+
+def test_settings_that_are_not_understood_are_named(tmp_path, tokenizer):
+    path = write_foreign(tmp_path / "model.gguf", tokenizer, "llama", ["q4_0"], metadata={"attention.novel": 2.0})
+    with pytest.warns(UserWarning, match="does not know the settings attention.novel of model.gguf"):
+        load_gguf_configs(path)

@@ -10,7 +10,10 @@ import typer
 from ..checks import require
 
 Model = Annotated[
-    str, typer.Argument(help="A causal language model: a Hub name, a folder or a .gguf file.", show_default=False)
+    str,
+    typer.Argument(
+        help="A causal language model: a Hub name, a folder, a .gguf file or org/repo:Q4_K_M.", show_default=False
+    ),
 ]
 Dtype = Annotated[str, typer.Option(help="The model's dtype: auto (as stored), bfloat16, float16 or float32.")]
 Device = Annotated[str | None, typer.Option(help="A torch device. [default: the accelerator if there is one]")]

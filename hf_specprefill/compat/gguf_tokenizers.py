@@ -1,24 +1,20 @@
-"""The tokenizer of a GGUF file: the one that `save_gguf` has stored, or one that is made of llama.cpp's vocabulary."""
+"""The tokenizer of a GGUF file: the one that `save_gguf` has stored, or one that gives the ids that llama.cpp gives."""
 
 from __future__ import annotations
 
-import importlib
 import json
 import warnings
-from pathlib import Path
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
-from transformers.integrations import gguf as converters
 
-from .gguf_files import open_gguf, read_value
+from .gguf_files import GgufFile
+from .gguf_splitting import SPLITTINGS
 
 TOKENIZER_KEY = "hf_specprefill.tokenizer"
 """The key under which a GGUF file that we wrote holds its tokenizer."""
-
-HAS_CURRENT_CONVERTER = hasattr(converters, "convert_gguf_tokenizer")
 
 _SETTINGS = (
     "chat_template",
@@ -29,12 +25,17 @@ _SETTINGS = (
     "split_special_tokens",
     "truncation_side",
 )
-# For these pre-tokenizers, llama.cpp takes a word that is in the vocabulary whole, and starts a text with BOS unless
-# the file says otherwise. No key of the file states either.
-_LIKE_LLAMA_3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")
-_LIKE_GPT_2 = ("gpt-2", "phi-2", "mpt", "olmo", "jais")
-_DIGITS_THEN_GPT_2 = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+_SPACE = "\u2581"
+_TEMPLATE_KEY = "tokenizer.chat_template"
+_END_KINDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# Most files name one end token. llama.cpp knows the ends of a text, a turn, a tool call and an infilling by their text.
+_END_TEXTS = """
+    <|endoftext|> <|end_of_text|> </s> <eos> [EOS] <\uff5cend\u2581of\u2581sentence\uff5c>
+    <|eot_id|> <|eot|> <|im_end|> <|ifm|im_end|> <|end|> <end_of_turn> <turn|> <end_of_utterance> <EOT> _<EOT> [EOT]
+    [e~[ <|return|> <|flush|> <|eom_id|> <|call|> <|calls|> <|tool_response>
+    <|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD] <|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame> <|file_sep|>
+    """.split()  # noqa: SIM905
 
 
 def tokenizer_as_json(tokenizer: Any) -> str:
@@ -45,76 +46,161 @@ def tokenizer_as_json(tokenizer: Any) -> str:
     return json.dumps({"tokenizer": tokenizer.backend_tokenizer.to_str(), "settings": settings})
 
 
-def read_tokenizer(path: Path) -> Any:
-    reader = open_gguf(path)
-    if stored := json.loads(read_value(reader, TOKENIZER_KEY, "null")):
+def read_tokenizer(file: GgufFile) -> Any:
+    if stored := json.loads(file.get(TOKENIZER_KEY, "null")):
         return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(stored["tokenizer"]), **stored["settings"])
-    # `from_pretrained` would prefer a tokenizer.json that lies beside the file, whichever model that belongs to.
-    if HAS_CURRENT_CONVERTER:
-        architecture, vocabulary, settings = converters.get_gguf_tokenizer(str(path))
-        backend, _ = converters.convert_gguf_tokenizer(architecture, vocabulary)
-        known = importlib.import_module(f"{converters.__name__}.gguf_tokenizer_mapping").GGUF_PRE_TOKENIZER_SPLITS
-    else:
-        backend, vocabulary, settings = _with_older_converter(path, reader)
-        known = () if read_value(reader, "general.architecture") == "llama" else ("qwen2", "deepseek-r1-qwen")
-    backend = _with_added_tokens(backend, vocabulary["tokens"], [*vocabulary.get("token_type", ())])
-    adds = {name: settings.pop(name) for name in ("add_bos_token", "add_eos_token") if name in settings}
-    splitting = read_value(reader, "tokenizer.ggml.pre", "gpt-2") if vocabulary["tokenizer_type"] == "gpt2" else "gpt-2"
-    if splitting in _LIKE_LLAMA_3:
-        backend.model.ignore_merges = True
-        adds.setdefault("add_bos_token", True)
-    if splitting in _DIGITS_THEN_GPT_2:
-        steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
-        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    elif splitting not in (*known, *_LIKE_GPT_2):
-        warnings.warn(
-            f"hf_specprefill: {path.name} asks for {splitting!r} splitting of text, which this release of transformers "
-            "does not know, so some texts get other tokens. Upgrade transformers, or use the model's own tokenizer.",
-            stacklevel=2,
+    return Vocabulary(file).tokenizer()
+
+
+class Vocabulary:
+    """The tokens that llama.cpp's converter has written."""
+
+    def __init__(self, file: GgufFile) -> None:
+        self._file, self._model = file, file.get("tokenizer.ggml.model")
+        self.texts = [text or f"[EMPTY_{index}]" for index, text in enumerate(self._get("tokens", ()))]
+        self._ids = {text: index for index, text in enumerate(self.texts)}
+        self._kinds = list(self._get("token_type") or [TokenType.NORMAL] * len(self.texts))[: len(self.texts)]
+        if len(self._kinds) < len(self.texts):
+            raise ValueError("it has fewer token types than tokens")
+
+    def _get(self, key: str, default: Any = None) -> Any:
+        return self._file.get(f"tokenizer.ggml.{key}", default)
+
+    def special(self, kind: str) -> int | None:
+        """The id of a token such as "bos"."""
+        defaults = {"unknown": 0, "bos": 1, "eos": 2} if self._model == "llama" else {}
+        ids = self._get(f"{kind}_token_id"), defaults.get(kind)
+        return next((index for index in ids if index is not None and 0 <= index < len(self.texts)), None)
+
+    def end_tokens(self) -> list[int]:
+        named = [index for kind in _END_KINDS if (index := self.special(kind)) is not None]
+        return list(dict.fromkeys([*named, *self._ends_by_text()]))
+
+    def _ends_by_text(self) -> list[int]:
+        found = {text: self._ids[text] for text in _END_TEXTS if text in self._ids}
+        if found.keys() & {"<|return|>", "<|flush|>"} and found.keys() & {"<|call|>", "<|calls|>"}:
+            found.pop("<|end|>", None)  # in gpt-oss's format it ends the reasoning, and the answer follows
+        if "</s>" in found and ("<eos>" in found or self._kinds[found["</s>"]] == TokenType.NORMAL):
+            del found["</s>"]  # for Gemma and Qwen it is HTML
+        return list(found.values())
+
+    def check_tokenizer(self, tokenizer: Any) -> None:
+        """Refuse a tokenizer of another model. The converter respells a few tokens, so a few may differ."""
+        ordinary = [index for index, kind in enumerate(self._kinds) if kind == TokenType.NORMAL]
+        ids = tokenizer.get_vocab()
+        if 100 * sum(ids.get(self.texts[index]) != index for index in ordinary) > len(ordinary):
+            raise ValueError("the tokenizer that was given has other tokens than the file")
+
+    def tokenizer(self) -> Any:
+        if self._model not in ("gpt2", "llama", "gemma4") or not self.texts:
+            raise _refusal(f"its vocabulary is of the kind {self._model!r}" if self.texts else "it has no vocabulary")
+        if len(self._ids) < len(self.texts):
+            raise _refusal("two of its tokens have the same text")
+        added = {index: kind for index, kind in enumerate(self._kinds) if kind in _ADDED}
+        added |= dict.fromkeys(self._ends_by_text(), TokenType.CONTROL)
+        # Added tokens that end the vocabulary are not in the original's base either, by which a drafter knows it.
+        n_used = max(index for index, kind in enumerate(self._kinds) if kind != TokenType.UNUSED or index in added) + 1
+        n_base = next(index for index in range(n_used, -1, -1) if index - 1 not in added)
+        base = dict(zip(self.texts, range(n_base), strict=False))
+        backend, adds_bos = self._byte_level(base) if self._model == "gpt2" else self._with_escaped_spaces(base)
+        backend.add_tokens([self._added_token(index, added[index]) for index in sorted(added)])
+        names = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+        special = {name: index for name, kind in names.items() if (index := self.special(kind)) is not None}
+        tokenizer = PreTrainedTokenizerFast(
+            tokenizer_object=backend, chat_template=self._templates(), name_or_path=str(self._file.path)
         )
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
-    for name, value in adds.items():
-        setattr(tokenizer, name, value)
-    tokenizer.name_or_path = str(path)
-    return tokenizer
+        for name, index in special.items():  # the constructor would also make an ordinary token an added one
+            setattr(tokenizer, name, self.texts[index])
+        adds_bos = self._get("add_bos_token", adds_bos) or self._model == "gemma4"  # its first files said otherwise
+        bos, eos = special.get("bos_token") if adds_bos else None, special.get("eos_token")
+        tokenizer.backend_tokenizer.post_processor = _framing(bos, eos if self._get("add_eos_token") else None, self)
+        return tokenizer
+
+    def _added_token(self, index: int, kind: int) -> AddedToken:
+        text, name = self.texts[index], self._file.get("general.name", "").lower()
+        # No key says that Phi-3's tokens swallow the spaces after them, so llama.cpp goes by the model's name.
+        strips = ("phi-3" in name or "phi3" in name) and text not in ("<unk>", "<s>", "<|endoftext|>")
+        return AddedToken(text, normalized=False, special=kind != TokenType.USER_DEFINED, rstrip=strips)
+
+    def _templates(self) -> str | dict[str, str] | None:
+        default, prefix = self._file.get(_TEMPLATE_KEY), f"{_TEMPLATE_KEY}."
+        named = {key.removeprefix(prefix): self._file.get(key) for key in self._file.metadata if key.startswith(prefix)}
+        return named | ({"default": default} if default else {}) if named else default
+
+    def _byte_level(self, base: dict[str, int]) -> tuple[Tokenizer, bool]:
+        """The tokenizer without added tokens, and whether a text starts with BOS by default."""
+        if (name := self._get("pre") or "default") not in SPLITTINGS:
+            raise _refusal(f"it splits text in the way called {name!r}")
+        if name == "default":
+            warnings.warn(
+                f"hf_specprefill: {self._file.path.name} does not say how to split text, so it gets llama.cpp's "
+                "default, with which the model may answer worse. Pass the original tokenizer as tokenizer=.",
+                stacklevel=2,
+            )
+        splitting = SPLITTINGS[name]
+        backend = Tokenizer(models.BPE(base, self._stored_merges(base), ignore_merges=splitting.takes_whole_words))
+        steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*steps, as_bytes]), decoders.ByteLevel()
+        return backend, splitting.adds_bos
+
+    def _with_escaped_spaces(self, base: dict[str, int]) -> tuple[Tokenizer, bool]:
+        """The same for SentencePiece, and for Gemma 4, which also spells a space as U+2581."""
+        is_scored = self._model == "llama"
+        merges = self._scored_merges(base) if is_scored else self._stored_merges(base)
+        unknown = None if (index := self.special("unknown")) is None or index >= len(base) else self.texts[index]
+        backend = Tokenizer(models.BPE(base, merges, unk_token=unknown, byte_fallback=True))
+        escapes: list[Any] = [normalizers.Replace(" ", _SPACE)]
+        unescapes: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        if is_scored and self._get("add_space_prefix", True):  # at the start, and after every added token
+            escapes.append(normalizers.Prepend(_SPACE))
+            unescapes.append(decoders.Strip(" ", 1, 0))
+        backend.normalizer, backend.decoder = normalizers.Sequence(escapes), decoders.Sequence(unescapes)
+        if not is_scored:
+            backend.pre_tokenizer = pre_tokenizers.Split(Regex("\n+"), "isolated")
+        return backend, True
+
+    def _stored_merges(self, base: dict[str, int]) -> list[tuple[str, str]]:
+        if (merges := self._get("merges")) is None:
+            raise _refusal("it has no merges")
+        if self._get("metaspace.prepend_scheme", "never") != "never":
+            raise _refusal("it puts a space before the first word alone")
+        pairs = ((merge[:cut], merge[cut + 1 :]) for merge in merges if (cut := merge.find(" ", 1)) > 0)
+        return [(left, right) for left, right in pairs if left in base and right in base and left + right in base]
+
+    def _scored_merges(self, base: dict[str, int]) -> list[tuple[str, str]]:
+        """SentencePiece joins the pair whose token has the best score, and among equals the first in the text.
+
+        Ranks cannot depend on the text. For runs of spaces, which are all that usually tie, it comes to the same if
+        the longer left part goes first.
+        """
+        scores = self._get("scores") or [0.0] * len(self.texts)
+        made = [index for text, index in base.items() if len(text) > 1 and self._kinds[index] == TokenType.NORMAL]
+        if 2 * len({scores[index] for index in made}) < len(made):
+            raise _refusal("its tokens have no scores by which to merge them")
+        ranked = sorted(
+            (-scores[index], -cut, text[:cut], text[cut:])
+            for index in made
+            for text in [self.texts[index]]
+            for cut in range(1, len(text))
+            if text[:cut] in base and text[cut:] in base
+        )
+        return [(left, right) for _, _, left, right in ranked]
 
 
-def _with_older_converter(path: Path, reader: Any) -> tuple[Tokenizer, dict[str, Any], dict[str, Any]]:
-    """The converter of transformers 5.17 takes BOS for EOS and fails without one, so only its backend is used."""
-    parsed = importlib.import_module("transformers.modeling_gguf_pytorch_utils").load_gguf_checkpoint(str(path))
-    vocabulary, model_type = parsed["tokenizer"], parsed["config"]["model_type"]
-    convert = importlib.import_module("transformers.integrations.ggml").convert_gguf_tokenizer
-    backend, _ = convert(model_type, {"bos_token_id": vocabulary.get("eos_token_id"), **vocabulary})
-    settings = {"chat_template": read_value(reader, "tokenizer.chat_template")}
-    for name, key in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items():
-        if (token_id := read_value(reader, f"tokenizer.ggml.{key}_token_id")) is not None:
-            settings[f"{name}_token"] = vocabulary["tokens"][token_id]
-    if vocabulary["tokenizer_type"] == "llama":  # SentencePiece
-        settings["add_bos_token"] = True
-    for name in ("add_bos_token", "add_eos_token"):
-        if (value := read_value(reader, f"tokenizer.ggml.{name}")) is not None:
-            settings[name] = value
-    return backend, vocabulary, settings
+def _framing(bos: int | None, eos: int | None, vocabulary: Vocabulary) -> Any:
+    """What puts these tokens around each text."""
+    ends = {name: index for name, index in (("bos", bos), ("eos", eos)) if index is not None}
+
+    def around(text: str) -> list[str]:
+        return [part for part in ("bos", text, "eos") if part in (text, *ends)]
+
+    tokens = [{"id": name, "ids": [index], "tokens": [vocabulary.texts[index]]} for name, index in ends.items()]
+    return processors.TemplateProcessing(around("$A"), around("$A") + around("$B"), tokens)
 
 
-def _with_added_tokens(backend: Tokenizer, tokens: list[str], kinds: list[int]) -> Tokenizer:
-    """Make the file's special and user-defined tokens the only added ones, spelt as the file spells them.
-
-    The converter respells some, and invents others for which the model has no embedding. Those that end the vocabulary
-    are taken out of it, as they are in the original tokenizer, so that a drafter recognises the two as the same.
-    """
-    described = json.loads(backend.to_str())
-    added = {index: tokens[index] for index, kind in enumerate(kinds) if kind in _ADDED and tokens[index]}
-    n_used = next((index + 1 for index in reversed(range(len(kinds))) if kinds[index] != TokenType.UNUSED), len(tokens))
-    n_base = next(index for index in range(n_used, -1, -1) if index - 1 not in added)
-    if len(set(tokens)) < len(tokens):  # the library numbers added tokens from the count of distinct ones
-        n_base = len(tokens)
-    model = described["model"]
-    vocab = model["vocab"] = {added.get(index, text): index for text, index in model["vocab"].items() if index < n_base}
-    model["merges"] = [[a, b] for a, b in model["merges"] if a in vocab and b in vocab and a + b in vocab]
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    described["added_tokens"] = [
-        {"id": index, "content": text, "special": bool(kinds[index] != TokenType.USER_DEFINED), **flags}
-        for index, text in added.items()
-    ]
-    return Tokenizer.from_str(json.dumps(described))
+def _refusal(reason: str) -> ValueError:
+    return ValueError(
+        f"{reason}, so its tokenizer cannot be rebuilt. Give the original one, as in "
+        "load_gguf(path, tokenizer='org/model'); save_gguf can then write both into a file for the commands"
+    )

@@ -12,7 +12,8 @@ from typing import Any
 from huggingface_hub import constants
 from transformers import AutoConfig, AutoTokenizer
 
-from .gguf_files import is_gguf
+from .gguf_files import GgufFile, errors_of, is_gguf, open_gguf
+from .gguf_hub import find_gguf
 from .gguf_tokenizers import read_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -29,21 +30,20 @@ def from_pretrained(kind: Any, name: str | os.PathLike[str], **options: Any) -> 
 
 
 def load_tokenizer(name: str | os.PathLike[str], advice: str = "", **options: Any) -> Any:
-    tokenizer = _gguf_tokenizer(Path(name)) if is_gguf(name) else from_pretrained(AutoTokenizer, name, **options)
+    if is_gguf(name):
+        with errors_of(path := find_gguf(name)):
+            file = open_gguf(path)
+        return gguf_tokenizer(file)
+    tokenizer = from_pretrained(AutoTokenizer, name, **options)
     # For a folder without tokenizer files, some families build a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise ValueError(f"{name} holds no tokenizer{advice}")
     return tokenizer
 
 
-def _gguf_tokenizer(path: Path) -> Any:
-    try:
-        return read_tokenizer(path)
-    except OSError:
-        raise
-    except Exception as error:  # the tokenizers library raises plain exceptions
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"cannot load a tokenizer from {path}: {reason}") from error
+def gguf_tokenizer(file: GgufFile) -> Any:
+    with errors_of(file.path, "a tokenizer from "):
+        return read_tokenizer(file)
 
 
 def keep_tokenizer(config: Any, tokenizer: Any) -> None:

@@ -19,10 +19,12 @@ import numpy as np
 import torch
 
 from ..checks import require
-from ..compat.gguf_files import is_gguf, open_gguf
+from ..compat.gguf_files import open_gguf
 from ..drafters.suffix import common_prefix
 from ..kernels.matrix import has_block_layers
+from ..models.layers import RECURRENT_TYPES, layer_types
 from ..quantisation.gguf_loader import is_quantised
+from ..quantisation.gguf_names import HEADER_KEY
 from ..quantisation.gguf_writer import llama_cpp_obstacle, write_gguf
 
 LOOKUPS = {"llama.cpp": 0, "llama.cpp-lookup": 10, "llama.cpp-lookup2": 2}
@@ -35,20 +37,22 @@ _BATCH = 512
 
 
 def is_available(model: Any) -> bool:
-    return find_spec("llama_cpp") is not None and obstacle(model) is None
+    is_recurrent = layer_types(model.config) & RECURRENT_TYPES  # llama.cpp cannot take back such a layer's tokens
+    return find_spec("llama_cpp") is not None and obstacle(model) is None and not is_recurrent
 
 
 def obstacle(model: Any) -> str | None:
     if model.device.type != "cpu" or getattr(model, "is_quantized", False):
         return "the model must be on the CPU, and not quantised by another library"
-    return llama_cpp_obstacle(model)
+    is_llama_cpps = (path := _own_file(model)) is not None and HEADER_KEY not in open_gguf(path).metadata
+    return None if is_llama_cpps else llama_cpp_obstacle(model)
 
 
 def _own_file(model: Any) -> Path | None:
     """The GGUF file that a model was loaded from, unless it was a 16-bit one and the model has since been quantised."""
-    if not is_gguf(path := Path(model.config.name_or_path)):
+    if not (path := Path(model.config.name_or_path)).is_file():
         return None
-    return path if not has_block_layers(model) or is_quantised(open_gguf(path).tensors) else None
+    return path if not has_block_layers(model) or is_quantised(open_gguf(path).tensors.values()) else None
 
 
 class LlamaCpp:
@@ -108,7 +112,8 @@ class LlamaCpp:
         return np.ctypeslib.as_array(self._api.llama_get_logits_ith(self._context, place), (self._vocab_size,))
 
     def rewind(self, length: int) -> None:
-        self._api.llama_memory_seq_rm(self._api.llama_get_memory(self._context), 0, length, -1)
+        if not self._api.llama_memory_seq_rm(self._api.llama_get_memory(self._context), 0, length, -1):
+            raise ValueError("llama.cpp cannot take back the tokens of a model with recurrent layers")
         del self.tokens[length:]
 
     def hold(self, tokens: Sequence[int]) -> None:

@@ -1,68 +1,349 @@
-"""The config of a model that llama.cpp's converter has written, from the file's metadata."""
+"""The config of a model that llama.cpp's converter has written, from the file's metadata.
+
+An architecture is a function from the file's settings to the arguments of a config. To add one, write that function,
+say in `gguf_tensors.py` what the converter does to its tensors, and give `tests/converted.py` a model of it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 from transformers import AutoConfig
-from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
 
-from ..compat.gguf_files import read_value
-from .gguf_names import ARCHITECTURES
+from ..compat.gguf_files import GgufFile
+from ..compat.versions import CAN_PATCH_RECURRENCES
+from ..models.families import RECENT_MODEL_TYPES
+from .gguf_names import ROTARY_FACTORS
+from .gguf_tensors import read_values
 
-_END_TEXTS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>")
+Arguments = dict[str, Any]
+
+_REQUIRED: Any = object()
+# Settings that repeat what others or the tensors say, or that concern images.
+_REDUNDANT = tuple(
+    """
+    attention.layer_norm_epsilon attention.value_length deepstack_mapping expert_feed_forward_length expert_gating_func
+    expert_shared_feed_forward_length expert_used_count n_deepstack_layers pooling_type rope.dimension_count_swa
+    rope.dimension_sections rope.freq_base_swa rope.scaling.finetuned ssm. vocab_size
+    """.split()  # noqa: SIM905
+)
 
 
-def foreign_config(reader: Any, tensors: Mapping[str, Any]) -> Any:
-    architecture = read_value(reader, "general.architecture")
-    if architecture not in ARCHITECTURES.values():
-        raise ValueError(f"its architecture is {architecture!r}, and only {', '.join(ARCHITECTURES)} stay packed")
-    if read_value(reader, "split.count", 1) > 1:
-        raise ValueError("it is one part of a split model: join the parts with llama-gguf-split --merge")
+class Settings:
+    """The metadata under an architecture's name. It notes what has been read, so that nothing is ignored unseen."""
 
-    def setting(key: str, default: Any = None) -> Any:
-        return read_value(reader, f"{architecture}.{key}", default)
+    def __init__(self, file: GgufFile, architecture: str) -> None:
+        self.tensors, self._file, self._prefix = file.tensors, file, f"{architecture}."
+        self.unread = {key.removeprefix(self._prefix) for key in file.metadata if key.startswith(self._prefix)}
+        self.n_head_modules = self("nextn_predict_layers", 0)
+        self.n_layers = self("block_count") - self.n_head_modules
+        if not 0 < self.n_layers <= len(file.tensors):
+            raise ValueError("it has fewer tensors than layers")
 
-    names = GGUF_CONFIG_MAPPING[architecture]
-    values = {name: setting(key) for key, name in names.items() if name and setting(key) is not None}
-    needed = {"num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "rms_norm_eps"}
-    if missing := sorted(needed - set(values)) + sorted({"token_embd.weight"} - set(tensors)):
-        raise ValueError(f"it lacks {missing[0]}")
-    if values["num_hidden_layers"] > len(tensors):
-        raise ValueError("it has fewer tensors than layers")
-    if not (heads := values["num_attention_heads"]):
+    def __call__(self, key: str, default: Any = _REQUIRED) -> Any:
+        self.unread.discard(key)
+        if (value := self._file.get(self._prefix + key, default)) is _REQUIRED:
+            raise ValueError(f"it lacks {self._prefix}{key}")
+        return value
+
+    def by_layer(self, key: str, default: Any = _REQUIRED) -> list[Any]:
+        value = self(key, default)
+        return value[: self.n_layers] if isinstance(value, list) else [value] * self.n_layers
+
+    def optional(self, **keys: str) -> Arguments:
+        return {name: value for name, key in keys.items() if (value := self(key, None)) is not None}
+
+    def required(self, **keys: str) -> Arguments:
+        return {name: self(key) for name, key in keys.items()}
+
+    def has_tensor(self, ending: str) -> bool:
+        return any(name.endswith(ending) for name in self.tensors)
+
+
+def foreign_config(file: GgufFile) -> Any:
+    architecture = file.get("general.architecture")
+    if architecture not in ARCHITECTURES:
+        raise ValueError(f"its architecture is {architecture!r}, and the known ones are {', '.join(ARCHITECTURES)}")
+    if any(".hadamard." in key for key in file.metadata):
+        raise ValueError("its weights have been rotated by a Hadamard transform, which is not supported")
+    settings = Settings(file, architecture)
+    if not settings("attention.causal", True):
+        raise ValueError("its attention is not causal, so it cannot generate")
+    arguments = ARCHITECTURES[architecture](settings)
+    is_recent = arguments["model_type"] in RECENT_MODEL_TYPES or "mamba" in arguments.get("layer_types", ())
+    if is_recent and not CAN_PATCH_RECURRENCES:
+        raise ValueError(f"its architecture, {architecture}, needs transformers 5.27 or later")
+    if unread := sorted(key for key in settings.unread if not key.startswith(_REDUNDANT)):
+        warnings.warn(
+            f"hf_specprefill does not know the settings {', '.join(unread)} of {file.path.name}, and ignores them",
+            stacklevel=2,
+        )
+    for name, key in {"bos_token_id": "bos", "eos_token_id": "eos", "pad_token_id": "padding"}.items():
+        token = file.get(f"tokenizer.ggml.{key}_token_id")
+        arguments[name] = token if token is not None and 0 <= token < arguments["vocab_size"] else None
+    return AutoConfig.for_model(**arguments)
+
+
+def _decoder(model_type: str, s: Settings, *, partial_rotation: bool = False, **others: Any) -> Arguments:
+    """What all architectures have in common."""
+    if "token_embd.weight" not in s.tensors:
+        raise ValueError("it lacks the tensor token_embd.weight")
+    width, heads = s("embedding_length"), max(s.by_layer("attention.head_count"))
+    if not heads:
         raise ValueError("it has no attention heads")
-    values["head_dim"] = setting("attention.key_length", values["hidden_size"] // heads)
-    if values["head_dim"] > max(int(tensor.shape.max()) for tensor in tensors.values()):
+    head_dim = s("attention.key_length", width // heads)
+    if head_dim > max(max(tensor.shape, default=0) for tensor in s.tensors.values()):
         raise ValueError("its attention heads are wider than its tensors")
-    if setting("rope.dimension_count", values["head_dim"]) != values["head_dim"]:
+    rotary = _rotary(s)
+    rotated = s("rope.dimension_count", head_dim)
+    if partial_rotation:
+        rotary["partial_rotary_factor"] = rotated / head_dim
+    elif rotated != head_dim:
         raise ValueError("it rotates only a part of each head, which is not supported")
-    values.setdefault("num_key_value_heads", heads)
-    values["vocab_size"] = int(tensors["token_embd.weight"].shape[1])
-    values["tie_word_embeddings"] = "output.weight" not in tensors
-    if architecture != "qwen2":  # which always has these biases
-        values["attention_bias"] = "blk.0.attn_q.bias" in tensors
+    arguments = {
+        "model_type": model_type,
+        "vocab_size": s.tensors["token_embd.weight"].shape[0],
+        "tie_word_embeddings": "output.weight" not in s.tensors,
+        "num_hidden_layers": s.n_layers,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": max(s.by_layer("attention.head_count_kv", heads)),
+        "head_dim": head_dim,
+        "rms_norm_eps": s("attention.layer_norm_rms_epsilon"),
+        "attention_bias": s.has_tensor("attn_q.bias") or s.has_tensor("attn_qkv.bias"),
+        "rope_parameters": rotary,
+        **s.optional(max_position_embeddings="context_length"),
+    }
+    if inner := s.by_layer("feed_forward_length", 0)[0]:  # a model with nothing but experts has none
+        arguments["intermediate_size"] = inner
+    return arguments | others
 
-    rotary = {"rope_type": "default", "rope_theta": values.pop("rope_theta", 1e4)}
-    scaling, factor = (
-        setting("rope.scaling.type", "linear"),
-        setting("rope.scaling.factor", setting("rope.scale_linear", 1.0)),
-    )
-    if scaling not in ("none", "linear", "yarn"):
+
+def _rotary(s: Settings) -> Arguments:
+    rotary = {"rope_type": "default", "rope_theta": float(s("rope.freq_base", 1e4))}
+    scaling, factor = s("rope.scaling.type", "linear"), s("rope.scaling.factor", s("rope.scale_linear", 1.0))
+    original = {
+        "original_max_position_embeddings": s("rope.scaling.original_context_length", s("context_length", None))
+    }
+    if "rope_factors_long.weight" in s.tensors:
+        rotary |= {"rope_type": "longrope", **original, **s.optional(attention_factor="rope.scaling.attn_factor")}
+        for kind in ("long", "short"):
+            rotary[f"{kind}_factor"] = read_values(s.tensors[f"rope_factors_{kind}.weight"]).flatten().tolist()
+    elif scaling not in ("none", "linear", "yarn"):
         raise ValueError(f"its rotary scaling, {scaling}, is not supported")
-    if scaling != "none" and factor not in (0, 1):
-        rotary |= {"rope_type": scaling, "factor": factor}
-        if scaling == "yarn":
-            original = setting("rope.scaling.original_context_length", values.get("max_position_embeddings"))
-            rotary["original_max_position_embeddings"] = original
-    for token in ("bos", "eos"):
-        values[f"{token}_token_id"] = read_value(reader, f"tokenizer.ggml.{token}_token_id")
-    return AutoConfig.for_model(architecture, rope_parameters=rotary, **values)
+    elif scaling != "none" and factor not in (0, 1):
+        rotary |= {"rope_type": scaling, "factor": float(factor)}
+    keys = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "truncate": "truncate"}
+    keys |= {"attention_factor": "attn_factor", "mscale_all_dim": "log_multiplier"}
+    yarn = s.optional(**{name: f"rope.scaling.yarn_{key}" for name, key in keys.items()})
+    if rotary["rope_type"] == "yarn":
+        rotary |= original | yarn | ({"mscale": 1.0} if "mscale_all_dim" in yarn else {})
+    return rotary
 
 
-def end_tokens(reader: Any, tokenizer: Any) -> list[int]:
-    """The tokens that end the text, a turn or a message. Most files name only one, so they are also found by text."""
-    tokens = [read_value(reader, f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
-    tokens += map(tokenizer.backend_tokenizer.token_to_id, _END_TEXTS)
-    return list(dict.fromkeys(token for token in tokens if token is not None))
+def _experts(s: Settings, count: str = "num_experts", **others: str) -> Arguments:
+    return s.required(**{count: "expert_count"}, num_experts_per_tok="expert_used_count", **others)
+
+
+def _expert_width(s: Settings, name: str = "exps") -> int:
+    """Older files do not state it."""
+    return next(tensor.shape[-1] for key, tensor in s.tensors.items() if key.endswith(f"ffn_down_{name}.weight"))
+
+
+def _windows(s: Settings, period: int) -> Arguments:
+    """Unless the file says otherwise, the last layer of each period sees the whole text."""
+    window, pattern = s("attention.sliding_window", 0), s("attention.sliding_window_pattern", period)
+    slides = pattern if isinstance(pattern, list) else [(index + 1) % pattern for index in range(s.n_layers)]
+    kinds = ["sliding_attention" if window and one else "full_attention" for one in slides]
+    return {"layer_types": kinds, **({"sliding_window": window} if window else {})}
+
+
+def _llama(s: Settings) -> Arguments:
+    if s("expert_count", 0):
+        return _decoder("mixtral", s, **_experts(s, "num_local_experts"))
+    return _decoder("llama", s, mlp_bias=s.has_tensor("ffn_down.bias"))
+
+
+def _mistral3(s: Settings) -> Arguments:
+    if (beta := s("attention.temperature_scale", None)) is None:
+        return _llama(s)
+    arguments = _decoder("ministral3", s)
+    length = s("rope.scaling.original_context_length")
+    arguments["rope_parameters"] |= {"llama_4_scaling_beta": beta, "original_max_position_embeddings": length}
+    return arguments
+
+
+def _smollm3(s: Settings) -> Arguments:
+    rotates = s("attention.rope_pattern", None)  # without it, every fourth layer does not
+    return _decoder("smollm3", s, no_rope_layers=rotates and [*map(int, rotates)])
+
+
+def _qwen_moe(model_type: str, s: Settings) -> Arguments:
+    is_older = model_type == "qwen2_moe"
+    shared = {"shared_expert_intermediate_size": _expert_width(s, "shexp")} if is_older else {}
+    experts = _experts(s) | shared | {"moe_intermediate_size": _expert_width(s), "norm_topk_prob": not is_older}
+    return _decoder(model_type, s) | experts
+
+
+def _qwen35(s: Settings) -> Arguments:
+    period = s("full_attention_interval", 4)
+    recurs = s("attention.recurrent_layers", [(index + 1) % period for index in range(s.n_layers)])[: s.n_layers]
+    arguments = _decoder("qwen3_5_text", s, partial_rotation=True) | s.required(
+        linear_conv_kernel_dim="ssm.conv_kernel",
+        linear_key_head_dim="ssm.state_size",
+        linear_num_key_heads="ssm.group_count",
+        linear_num_value_heads="ssm.time_step_rank",
+    )
+    arguments["linear_value_head_dim"] = s("ssm.inner_size") // s("ssm.time_step_rank")
+    arguments["layer_types"] = ["linear_attention" if one else "full_attention" for one in recurs]
+    arguments["rope_parameters"] |= {"mrope_section": s("rope.dimension_sections")[:3], "mrope_interleaved": True}
+    arguments["mtp_num_hidden_layers"] = s.n_head_modules
+    if not s("expert_count", 0):
+        return arguments
+    widths = {"moe_intermediate_size": _expert_width(s), "shared_expert_intermediate_size": _expert_width(s, "shexp")}
+    return arguments | _experts(s) | widths | {"model_type": "qwen3_5_moe_text"}
+
+
+def _gemma(model_type: str, s: Settings, period: int, layers_of_27b: int) -> Arguments:
+    arguments = _decoder(model_type, s, **_windows(s, period))
+    # No key holds the queries' scale, which only in the models of 27B is not that of a head's size.
+    share = arguments["hidden_size"] // arguments["num_attention_heads"]
+    arguments["query_pre_attn_scalar"] = share if s.n_layers == layers_of_27b else arguments["head_dim"]
+    arguments |= {name: s(name, None) or None for name in ("attn_logit_softcapping", "final_logit_softcapping")}
+    return arguments | (
+        {"attn_implementation": "eager"} if arguments["attn_logit_softcapping"] else {}
+    )  # SDPA has no cap
+
+
+def _gemma3(s: Settings) -> Arguments:
+    arguments = _gemma("gemma3_text", s, 6, 62)
+    return arguments | _rotary_by_layer_type(s, arguments["rope_parameters"])
+
+
+def _rotary_by_layer_type(s: Settings, full: Arguments) -> Arguments:
+    sliding = {"rope_type": "default", "rope_theta": float(s("rope.freq_base_swa", 1e4))}
+    return {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
+
+
+def _gemma4(s: Settings) -> Arguments:
+    arguments = _decoder("gemma4_text", s, **_windows(s, 6))
+    if ROTARY_FACTORS not in s.tensors:
+        raise ValueError(f"it lacks the tensor {ROTARY_FACTORS}")
+    factors = read_values(s.tensors[ROTARY_FACTORS]).flatten().numpy()  # a huge one keeps a pair from rotating
+    n_rotated = int((factors == 1).sum())
+    if not np.all(factors[n_rotated:] > 1e20):
+        raise ValueError("its rotary factors are not those of Gemma 4")
+    full = {"rope_type": "proportional", "partial_rotary_factor": n_rotated / len(factors)}
+    key_heads = dict(zip(arguments["layer_types"], s.by_layer("attention.head_count_kv"), strict=True))
+    widths, last = s.by_layer("feed_forward_length"), arguments["layer_types"].index("full_attention")
+    arguments |= _rotary_by_layer_type(s, arguments["rope_parameters"] | full) | {
+        "global_head_dim": arguments["head_dim"],
+        "head_dim": s("attention.key_length_swa"),
+        "num_key_value_heads": key_heads.get("sliding_attention", key_heads["full_attention"]),
+        "num_global_key_value_heads": key_heads["full_attention"],
+        "attention_k_eq_v": f"blk.{last}.attn_v.weight" not in s.tensors,
+        "num_kv_shared_layers": s("attention.shared_kv_layers", 0),
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "hidden_size_per_layer_input": s("embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": arguments["vocab_size"],
+        "final_logit_softcapping": s("final_logit_softcapping", None) or None,
+    }
+    if not s("expert_count", 0) or not s.has_tensor("ffn_down_exps.weight"):
+        return arguments
+    experts = s.required(num_experts="expert_count", top_k_experts="expert_used_count")
+    return arguments | experts | {"enable_moe_block": True, "moe_intermediate_size": _expert_width(s)}
+
+
+def _gpt_oss(s: Settings) -> Arguments:
+    arguments = _decoder("gpt_oss", s, **_windows(s, 2), **_experts(s, "num_local_experts"))
+    if arguments["rope_parameters"]["rope_type"] == "yarn":
+        arguments["rope_parameters"].setdefault("truncate", False)  # as in the originals of files that do not say
+    return arguments | {"intermediate_size": _expert_width(s)}
+
+
+def _granite(s: Settings) -> Arguments:
+    arguments = _decoder("granite", s) | {
+        f"{name}_multiplier": float(s(f"{name}_scale", 1)) for name in ("embedding", "residual")
+    }
+    arguments["logits_scaling"] = float(s("logit_scale", 1))
+    arguments["attention_multiplier"] = s("attention.scale", 0) or arguments["head_dim"] ** -0.5
+    attends, rotates = s.by_layer("attention.head_count_kv", 1), s("rope.scaling.finetuned", True)
+    has_experts, shared = s("expert_count", 0), "ffn_down_shexp.weight" if s("expert_count", 0) else "ffn_down.weight"
+    experts = _experts(s, "num_local_experts") if has_experts else {"num_local_experts": 0, "num_experts_per_tok": 0}
+    width = next((tensor.shape[-1] for name, tensor in s.tensors.items() if name.endswith(shared)), 0)
+    if all(attends) and rotates and not (has_experts and width):
+        return arguments | ({"model_type": "granitemoe", **experts} if has_experts else {"intermediate_size": width})
+    arguments |= experts | {
+        "model_type": "granitemoehybrid",
+        "layer_types": ["attention" if one else "mamba" for one in attends],
+        "position_embedding_type": "rope" if rotates else "nope",
+        "shared_intermediate_size": width,
+        "mamba_n_heads": 1,
+    }
+    if all(attends):
+        return arguments
+    sizes = {"d_conv": "conv_kernel", "d_state": "state_size", "n_groups": "group_count", "n_heads": "time_step_rank"}
+    arguments |= {f"mamba_{name}": s(f"ssm.{key}") for name, key in sizes.items()}
+    arguments["mamba_expand"] = s("ssm.inner_size") // arguments["hidden_size"]
+    return arguments | {"mamba_conv_bias": s.has_tensor("ssm_conv1d.bias")}
+
+
+def _lfm2(s: Settings) -> Arguments:
+    arguments = _decoder("lfm2", s, conv_L_cache=s("shortconv.l_cache"), conv_bias=s.has_tensor("in_proj.bias"))
+    arguments["layer_types"] = ["full_attention" if one else "conv" for one in s.by_layer("attention.head_count_kv")]
+    arguments["norm_eps"] = arguments.pop("rms_norm_eps")
+    if not s("expert_count", 0):
+        return arguments | {"block_auto_adjust_ff_dim": False}  # the file has the adjusted width
+    arguments |= _experts(s, num_dense_layers="leading_dense_block_count") | {"model_type": "lfm2_moe"}
+    return arguments | {"moe_intermediate_size": _expert_width(s), "use_expert_bias": s.has_tensor("exp_probs_b.bias")}
+
+
+def _phi3(s: Settings) -> Arguments:
+    arguments, window = _decoder("phi3", s, partial_rotation=True), s("attention.sliding_window", 0)
+    length = arguments["max_position_embeddings"]
+    arguments["original_max_position_embeddings"] = s("rope.scaling.original_context_length", length)
+    return arguments | {"sliding_window": window if 0 < window < length else None}
+
+
+def _olmo2(s: Settings) -> Arguments:
+    if not s("attention.sliding_window", 0):
+        return _decoder("olmo2", s)
+    arguments = _decoder("olmo3", s, **_windows(s, 4))
+    full = arguments["rope_parameters"]
+    sliding = {"rope_type": "default", "rope_theta": float(s("rope.freq_base_swa", full["rope_theta"]))}
+    return arguments | {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
+
+
+ARCHITECTURES: dict[str, Callable[[Settings], Arguments]] = {
+    "arcee": partial(_decoder, "arcee"),
+    "gemma": partial(_decoder, "gemma"),
+    "gemma2": partial(_gemma, "gemma2", period=2, layers_of_27b=46),
+    "gemma3": _gemma3,
+    "gemma4": _gemma4,
+    "gpt-oss": _gpt_oss,
+    "granite": _granite,
+    "granitehybrid": _granite,
+    "granitemoe": _granite,
+    "lfm2": _lfm2,
+    "lfm2moe": _lfm2,
+    "llama": _llama,
+    "mistral3": _mistral3,
+    "olmo2": _olmo2,
+    "olmoe": lambda s: _decoder("olmoe", s, **_experts(s)),
+    "phi3": _phi3,
+    "qwen2": partial(_decoder, "qwen2"),
+    "qwen2moe": partial(_qwen_moe, "qwen2_moe"),
+    "qwen2vl": partial(_decoder, "qwen2"),  # for text alone, the three rotary axes are one
+    "qwen3": partial(_decoder, "qwen3"),
+    "qwen35": _qwen35,
+    "qwen35moe": _qwen35,
+    "qwen3moe": partial(_qwen_moe, "qwen3_moe"),
+    "qwen3vl": partial(_decoder, "qwen3"),
+    "qwen3vlmoe": partial(_qwen_moe, "qwen3_moe"),
+    "seed_oss": partial(_decoder, "seed_oss"),
+    "smollm3": _smollm3,
+}

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +36,8 @@ from .source import refuse
 from .trimmed import DRAFT_VOCAB_SIZE
 
 logger = logging.getLogger(__name__)
+
+_KEPT_HEADS: WeakKeyDictionary[Any, MtpHead] = WeakKeyDictionary()  # by model
 
 
 class NoHead(ValueError):
@@ -153,30 +156,52 @@ def _count_of_modules(text: Any) -> int:
     return getattr(text, "num_mtp_layers", None) or getattr(text, "mtp_num_hidden_layers", None) or 0
 
 
-def _read_head(model: Any) -> MtpHead:
-    name = model.config.name_or_path or f"this {model.config.model_type} model"
-    if not _count_of_modules(text_config(model.config)):
-        raise NoHead(f"the config of {name} names no multi-token head")
+def keep_head(model: Any, head: MtpHead) -> None:
+    """Have a model draft with this head, which came with it from a file that is no checkpoint."""
+    _KEPT_HEADS[model] = head
+
+
+def empty_head(model: Any) -> MtpHead:
+    """The head that a model's config describes, with weights that have not been read."""
+    with torch.random.fork_rng(devices=[]):
+        head = MtpHead(modeling_layers.MtpModel(_stand_in(model), 1))
+    head.layer.to(model.dtype)
+    return head
+
+
+def _stand_in(model: Any) -> Any:
+    """The model as transformers must see it to build its head."""
     if not hasattr(modeling_layers.__dict__.get("MtpModel"), "forward_layer"):
         raise NoHead("multi-token heads need transformers 5.27 or later")
-    if (folder := checkpoint_folder(model.config)) is None:
-        raise NoHead(f"the safetensors files of {name} are neither in a folder of that name nor in the Hub's cache")
-    if (folder / "config.json").is_file() and read_json(folder / "config.json").get("quantization_config"):
-        raise NoHead(f"the checkpoint of {name} is quantised, and so may be its head")
     config = copy.deepcopy(model.config)
-    config.name_or_path, config.dtype, text = str(folder), model.dtype, text_config(config)
+    config.dtype, text = model.dtype, text_config(config)
     text.num_mtp_layers = 1
     if getattr(text, "mtp_num_hidden_layers", None):
         text.mtp_layer_types = ["full_attention"]
     # The conversions of a loaded model include its quantisation, which the head's weights have not been through.
     stand_in = shallow_copy(model, config=config, _weight_conversions=None)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            # The two tables are borrowed for each call, and with an adapter they would have other names.
-            embedding = nn.Embedding(1, 1)
-            vars(stand_in).update(lm_head=nn.Linear(1, 1, bias=False), get_input_embeddings=lambda: embedding)
+    # The two tables are borrowed for each call, and with an adapter they would have other names.
+    embedding = nn.Embedding(1, 1)
+    vars(stand_in).update(lm_head=nn.Linear(1, 1, bias=False), get_input_embeddings=lambda: embedding)
+    return stand_in
+
+
+def _read_head(model: Any) -> MtpHead:
+    if model in _KEPT_HEADS:
+        return _KEPT_HEADS[model]
+    name = model.config.name_or_path or f"this {model.config.model_type} model"
+    if not _count_of_modules(text_config(model.config)):
+        raise NoHead(f"the config of {name} names no multi-token head")
+    with torch.random.fork_rng(devices=[]):
+        stand_in = _stand_in(model)
+        if (folder := checkpoint_folder(model.config)) is None:
+            raise NoHead(f"the safetensors files of {name} are neither in a folder of that name nor in the Hub's cache")
+        if (folder / "config.json").is_file() and read_json(folder / "config.json").get("quantization_config"):
+            raise NoHead(f"the checkpoint of {name} is quantised, and so may be its head")
+        stand_in.config.name_or_path = str(folder)
+        try:
             return MtpHead(modeling_layers.MtpModel.from_pretrained(stand_in, device_map={"": "cpu"}))
-    except Exception as error:  # transformers raises many kinds
-        if "weights are missing" in str(error):
-            raise NoHead(f"the checkpoint of {name} does not hold the weights of its multi-token head") from None
-        raise ValueError(f"the multi-token head of {name} cannot be loaded: {error}") from error
+        except Exception as error:  # transformers raises many kinds
+            if "weights are missing" in str(error):
+                raise NoHead(f"the checkpoint of {name} does not hold the weights of its multi-token head") from None
+            raise ValueError(f"the multi-token head of {name} cannot be loaded: {error}") from error

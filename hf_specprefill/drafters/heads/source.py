@@ -88,7 +88,9 @@ def converted(module: M, convert: Callable[[nn.Module, Tensor], Tensor], device:
         if "config" in vars(inner):
             memo[id(inner.config)] = inner.config
         for parameter in inner.parameters(recurse=False):
-            memo[id(parameter)] = nn.Parameter(convert(inner, parameter.detach().to(device)).contiguous(), False)
+            moved = parameter.detach().to(device)
+            moved = convert(inner, moved) if moved.is_floating_point() else moved  # packed weights stay as they are
+            memo[id(parameter)] = nn.Parameter(moved.contiguous(), False)
         for buffer in inner.buffers(recurse=False):
             memo[id(buffer)] = buffer.to(device, copy=True)
     return copy.deepcopy(module, memo).eval()
