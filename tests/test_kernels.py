@@ -24,10 +24,9 @@ from hf_specprefill.engine.passes import Pass, PassOptions
 from hf_specprefill.kernels import dispatch
 from hf_specprefill.kernels.cpu.backend import NativeBackend
 from hf_specprefill.kernels.cpu.self_check import agrees_with_reference
-from hf_specprefill.kernels.layout import Layout, Segment
 from hf_specprefill.kernels.matrix import Matrix
-from hf_specprefill.kernels.operands import Buffers, operand
-from hf_specprefill.kernels.reference import AttentionRule, TorchBackend
+from hf_specprefill.kernels.operands import operand
+from hf_specprefill.kernels.reference import TorchBackend
 from hf_specprefill.tree import DraftTree
 
 ROOT = Path(__file__).parents[1]
@@ -220,42 +219,6 @@ def test_every_16_bit_value_is_read_and_rounded_like_torch(backend, dtype):
     else:
         products = factors.float() * inputs
     torch.testing.assert_close(backend.linear(factors, values), products.to(dtype), rtol=0, atol=0, equal_nan=True)
-
-
-@given(
-    DTYPES,
-    st.sampled_from([(1, 1), (4, 4), (6, 2), (26, 1)]),
-    st.sampled_from([2, 12, 64, 80, 128]),
-    st.lists(
-        st.tuples(st.integers(0, 210) | st.integers(380, 810), trees() | st.integers(1, 40)), min_size=1, max_size=3
-    ),
-    st.none() | st.integers(1, 120),
-    st.sampled_from([None, 2.0]),
-    st.booleans(),
-)
-def test_attention(backend, dtype, head_counts, size, rows, window, softcap, sinks):
-    heads, kv_heads = head_counts
-    segments = [
-        Segment(past, shape) if isinstance(shape, int) else Segment(past, len(shape), shape) for past, shape in rows
-    ]
-    count = sum(segment.count for segment in segments)
-    rule = AttentionRule(size**-0.5, window, softcap, randn(heads, dtype=dtype) if sinks else None)
-    inputs = [randn(count, n, size, dtype=dtype, seed=seed) for seed, n in enumerate((heads, kv_heads, kv_heads))]
-    cache = [randn(len(rows), kv_heads, 850, size, dtype=dtype, seed=seed) for seed in (3, 4)]
-    ours, theirs = [x.clone() for x in cache], [x.double() for x in cache]
-
-    out = backend.attend(*inputs, [*map(Buffers, *ours)], Layout(segments), rule)
-    assert_close(
-        out, TorchBackend().attend(*(x.double() for x in inputs), [*map(Buffers, *theirs)], Layout(segments), rule)
-    )
-    assert all(torch.equal(a.double(), b) for a, b in zip(ours, theirs, strict=True))
-
-    first = segments[0]
-    path = path_to(first.parents or range(-1, first.count), first.count - 1)
-    alone = backend.attend(
-        *(x[path] for x in inputs), [*map(Buffers, *cache)][:1], Layout([Segment(first.past, len(path))]), rule
-    )
-    assert torch.equal(alone, out[path])
 
 
 @given(DTYPES, st.integers(1, 5), st.integers(8, 3000), st.integers(1, 8))

@@ -170,18 +170,19 @@ PyObject* py_attend(Value arguments) {
     out.expect(query.format, {n_tokens, query.shape[1], query.shape[2]});
     const AttentionRule rule = read_rule(arguments, query.shape[1], key.shape[1], query.shape[2]);
     const std::vector<Cache> caches = layout.read_caches(arguments["caches"], query.format, rule);
-    const Attention attention = {rule, layout.tokens.data(), caches.data(), layout.sizes.length, layout.sizes.count};
+    const Attention attention = {rule, layout.sizes, layout.tokens.data(), caches.data()};
+    const std::unique_ptr<float[]> shared(new float[attention.shared(n_tokens)]);
     const int n_threads = read_threads(arguments);
     with_element_type(query.format, [&](auto element) {
         using T = decltype(element);
         const Index key_size = rule.n_kv_heads * rule.head_dim;
         WithoutGil unlocked;
-        run_threads(n_threads, attention.scratch(), [&](Thread thread) {
+        run_threads(n_threads, attention.scratch().size, [&](Thread thread) {
             for (Index t = thread.begin(n_tokens); t < thread.end(n_tokens); t++)
                 append<T>(attention, layout.tokens[t], (const T*)key.data + t * key_size,
                           (const T*)value.data + t * key_size);
             thread.barrier();
-            attend(thread, attention, 0, n_tokens, (const T*)query.data, (T*)out.data);
+            attend(thread, attention, 0, n_tokens, (const T*)query.data, (T*)out.data, shared.get());
         });
     });
     return none();

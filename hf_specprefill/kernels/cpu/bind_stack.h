@@ -204,7 +204,7 @@ PyObject* py_run_stack(Value arguments) {
 
     std::vector<std::vector<SublayerInputs>> inputs(n_layers);
     std::vector<char*> states;
-    Index workspace_width = 0, scratch = 0;
+    Index workspace_width = 0, shared = 0, scratch = 0;
     for (Index i = 0; i < n_layers; i++) {
         const Value given = arguments["layers"].at(i);
         states.push_back(optional_tensor(given["states"], stack.format, {n_outputs, width}));
@@ -212,9 +212,12 @@ PyObject* py_run_stack(Value arguments) {
             inputs[i].push_back(read_inputs(sublayer, given, layout, stack.format));
             workspace_width = std::max(workspace_width, width + sublayer.workspace());
             scratch = std::max(scratch, sublayer.scratch(layout.sizes));
+            if (const auto* attention = std::get_if<SelfAttention>(&sublayer.body))
+                shared = std::max(shared, Attention{attention->rule, layout.sizes}.shared(n_tokens));
         }
     }
-    const std::unique_ptr<float[]> workspace(new float[longest_chunk(n_tokens, layout.sizes) * workspace_width]);
+    const std::unique_ptr<float[]> workspace(
+        new float[longest_chunk(n_tokens, layout.sizes) * workspace_width + shared]);
     with_element_type(stack.format, [&](auto element) {
         using T = decltype(element);
         T* hidden = Tensor(arguments["hidden"]).as<T>({n_tokens, width});

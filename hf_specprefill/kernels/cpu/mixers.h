@@ -17,8 +17,7 @@ struct SelfAttention {
     Index key_size() const { return rule.n_kv_heads * rule.head_dim; }
     Index workspace() const { return query.rows + 4 * output.columns + 2 * key_size() + rule.n_heads; }
     Index scratch(const PassSizes& sizes) const {
-        const Attention attention{rule, nullptr, nullptr, sizes.length, sizes.count};
-        return std::max(matmul_scratch(std::max(query.columns, output.columns)), attention.scratch());
+        return std::max(matmul_scratch(std::max(query.columns, output.columns)), Attention{rule, sizes}.scratch().size);
     }
 
     template <class T>
@@ -32,7 +31,7 @@ struct SelfAttention {
     void run_with_cache(Work<T>& work) const {
         const SublayerInputs& in = work.inputs;
         const Index first = work.chunk.first, head_dim = rule.head_dim, query_size = output.columns;
-        const Attention attention{rule, work.chunk.tokens, in.caches.data(), work.sizes.length, work.sizes.count};
+        const Attention attention{rule, work.sizes, work.chunk.tokens, in.caches.data()};
         const bool has_queries = work.has_output || in.observed;
         constexpr bool NARROWS = !std::is_same_v<T, C>;
         T *projected = work.take(query.rows), *attended = work.take(query_size);
@@ -68,7 +67,7 @@ struct SelfAttention {
             append<C>(attention, attention.tokens[first + t], keys + t * key_size(), values + t * key_size());
         });
         if (!work.has_output) return;
-        attend(work.thread, attention, first, work.chunk.count, narrow_queries, narrow_attended);
+        attend(work.thread, attention, first, work.chunk.count, narrow_queries, narrow_attended, work.workspace);
         work.thread.barrier();
         if (NARROWS || has_gate || head_gate.data)
             work.for_each_token([&](Index t) {

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "matmul.h"
 #include "recurrence.h"
 
 namespace {
@@ -25,11 +26,6 @@ struct SublayerInputs {
     void* observed;  // receives the rotated queries of all tokens
 };
 
-// The sizes of a pass on which scratch memory depends. Each is the largest of any segment.
-struct PassSizes {
-    Index length, count, n_uncertain;
-};
-
 // One thread's view of a chunk on its way through a sublayer. All threads take the same arrays from the workspace.
 template <class T>
 struct Work {
@@ -41,7 +37,7 @@ struct Work {
     bool has_output;  // if not, the tokens only leave their traces in the sequence's state
     Index hidden_size;
     T *hidden, *normed;  // [chunk.count, hidden_size]
-    float* workspace;
+    float* workspace;    // what has not been taken yet, and behind it what attention shares among the threads
 
     // An array with `width` values for each token. A sublayer's `workspace()` is the sum of the widths that it takes.
     template <class Element = T>
