@@ -40,6 +40,8 @@ _SETTINGS |= dict.fromkeys(_LAYER_COUNTS.split(), N_LAYERS) | {"mamba_n_heads": 
 _TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 _PLACEHOLDERS = {"image_token": IMAGE, "video_token": VIDEO, "audio_token": AUDIO, "vision_start_token": IMAGE_START}
 
+GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
 _PARTIAL_MROPE = {"rope_parameters": {**_MROPE, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}}
 _WINDOWED = {"layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -50,6 +52,7 @@ _OVERRIDES = {
     "dots1": {"n_shared_experts": 1},
     "gemma3_text": _WINDOWED,
     "gemma4_text": {**_WINDOWED, "num_kv_shared_layers": 2, "final_logit_softcapping": 20.0, "global_head_dim": 32},
+    "gemma4_unified_text": {**_WINDOWED, "final_logit_softcapping": 20.0, "global_head_dim": 32},
     "granitemoehybrid": {"layer_types": ["mamba", "attention", "mamba", "mamba"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": _CONVOLVED,
@@ -61,6 +64,7 @@ _OVERRIDES = {
     "qwen2_vl_text": {"rope_parameters": _MROPE},
     "qwen3_5_moe_text": _PARTIAL_MROPE,
     "qwen3_5_text": _PARTIAL_MROPE,
+    "qwen3_vl_moe_text": {"rope_parameters": _MROPE},
     "qwen3_vl_text": {"rope_parameters": _MROPE},
     "qwen3_vl_vision": {"deepstack_visual_indexes": [0]},
     "zaya": {"num_experts_per_tok": 1},

@@ -3,7 +3,9 @@
 import lzma
 
 import gguf
+import numpy as np
 import pytest
+import torch
 from converted import IDS, MODELS, STORED, distance, outputs
 from safetensors.torch import load_file
 
@@ -58,7 +60,8 @@ def rewritten(path, kind_of=lambda name: "Q8_0", architecture=None):
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.filterwarnings("error:hf_specprefill")
 def test_a_converted_file_gives_the_originals_outputs(tmp_path, tokenizer, name):
-    assert is_listed(model := loaded(unpacked(name, tmp_path), tokenizer))
+    model = loaded(unpacked(name, tmp_path), tokenizer)
+    assert is_listed(model)
     assert distance(outputs(model), EXPECTED[name]) < 1e-4
 
 
@@ -88,7 +91,7 @@ def test_a_quantised_file_stays_packed_is_accelerated_and_can_be_saved(tmp_path,
     output = sp.enable(model).generate(IDS, max_new_tokens=6, return_dict_in_generate=True, output_logits=True)
     assert distance(output.logits[0], logits[:, -1]) < 0.06
     assert sp.last_stats(model).fallback is None
-    assert Engine(model).is_exact == (name not in ("gemma4-experts", "gpt-oss"))
+    assert Engine(model).is_exact
 
 
 def test_a_files_head_drafts_and_one_that_lacks_a_tensor_is_reported(tmp_path, tokenizer):
@@ -108,3 +111,13 @@ def test_the_parts_of_the_experts_may_have_different_types(tmp_path, tokenizer):
         model, _ = sp.load_gguf(path, tokenizer=tokenizer)
     assert distance(outputs(model), EXPECTED["mixtral"]) < 0.1
     assert Engine(model).is_exact
+
+
+def test_deltanets_output_projection_keeps_the_files_blocks(tmp_path, tokenizer):
+    path = unpacked("qwen35", tmp_path)
+    plain = loaded(path, tokenizer).model.layers[0].linear_attn.out_proj
+    layer = loaded(path := rewritten(path), tokenizer).model.layers[0].linear_attn.out_proj
+    assert np.array_equal(layer.file_rows(np.arange(32)), open_gguf(path).tensors["blk.0.ssm_out.weight"].read())
+    torch.testing.assert_close(layer.rows(torch.arange(32)), plain.weight, atol=1e-3, rtol=0)
+    x = torch.randn(3, layer.in_features, generator=torch.Generator().manual_seed(0))
+    assert distance(layer(x), plain(x)) < 0.02

@@ -8,7 +8,7 @@ import pytest
 import torch
 from accelerate import cpu_offload
 from parity import Scripted, assert_drafts_like_stock, assert_falls_back, stock
-from shrunk import IMAGE, shrunk_model
+from shrunk import GEMMA_4_EXPERTS, IMAGE, shrunk_model
 from test_prefix_reuse import ask, kept, reused, text
 from tiny import tiny_inputs, tiny_model
 from trained import train
@@ -27,10 +27,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:hf_specprefill (is using stock|l
 recent = pytest.mark.skipif(not CAN_PATCH_RECURRENCES, reason="these families need transformers 5.27")
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
-FAMILIES = [*sorted(RECENT_MODEL_TYPES - {"qwen3_vl_text"}), "granitemoehybrid"]  # that one exists only in its wrapper
+ONLY_IN_A_WRAPPER = {"qwen3_vl_text", "qwen3_vl_moe_text"}
+FAMILIES = [*sorted(RECENT_MODEL_TYPES - ONLY_IN_A_WRAPPER), "granitemoehybrid"]
 HYBRIDS = ["granitemoehybrid", "lfm2", "qwen3_5_text"]  # one for each kind of layer
-ON_A_VIEW = {"deepseek_v3", "llama4", "llama4_text", "nemotron_h", "qwen3_next"}
+ON_A_VIEW = {"deepseek_v3", "llama4", "llama4_text", "qwen3_next"}
 VARIANTS = {
+    "Gemma 4 with experts": ("gemma4_text", GEMMA_4_EXPERTS),
+    "gpt-oss": ("gpt_oss", {"swiglu_limit": 1.0}),
+    "SmolLM3": ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}),
     "Gemma 4 with keys for values": ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
     "dense Nemotron-H": ("nemotron_h", {"layers_block_type": ["mamba", "mlp", "attention", "mamba"]}),
     "LFM3 with sandwich norms": ("lfm3", {"use_sandwich_norm": True}),
@@ -97,6 +101,13 @@ def test_variants_of_the_native_stack(name):
 
 
 @recent
+def test_experts_that_are_chosen_by_groups_run_on_their_own_layers():
+    model = shrunk_model("nemotron_h", n_group=2)
+    assert "one native call" not in Engine(model).description
+    assert_drafts_like_stock(model, tiny_inputs(11), max_new_tokens=6)
+
+
+@recent
 @pytest.mark.parametrize("model_type", HYBRIDS)
 @pytest.mark.parametrize("function", ["convolve", "recur"])
 def test_the_contract_fails_if_a_siblings_state_leaks(monkeypatch, model_type, function):
@@ -121,7 +132,7 @@ def test_the_contract_fails_if_a_siblings_state_leaks(monkeypatch, model_type, f
 
 
 @recent
-@pytest.mark.parametrize("model_type", [*HYBRIDS, "gemma4", "lfm2_moe", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("model_type", [*HYBRIDS, "gemma4", "gpt_oss", "lfm2_moe", "nemotron_h", "qwen3_5_moe_text"])
 @pytest.mark.parametrize("form", ["bfloat16", "float16", "q4_0"])
 def test_drafts_batches_threads_and_reuse_change_no_bit_on_the_native_stack(request, model_type, form):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))

@@ -15,16 +15,18 @@ from .layers import text_config
 from .sublayers import ACTIVATIONS, Norm, Sublayer, describe_layer, describe_norm
 
 _FAMILIES = """
-    Gemma Gemma2 Gemma3 Gemma4 Granite GraniteMoe GraniteMoeHybrid Lfm2 Lfm2Moe Lfm3 Llama Ministral Ministral3 Mistral
-    Mixtral NemotronH Phi3 Qwen2 Qwen2Moe Qwen2VL Qwen2_5_VL Qwen3 Qwen3Moe Qwen3VL Qwen3_5 Qwen3_5Moe
+    Arcee Gemma Gemma2 Gemma3 Gemma4 Gemma4Unified GptOss Granite GraniteMoe GraniteMoeHybrid Lfm2 Lfm2Moe Lfm3 Llama
+    Ministral Ministral3 Mistral Mixtral NemotronH Phi3 Qwen2 Qwen2Moe Qwen2VL Qwen2_5_VL Qwen3 Qwen3Moe Qwen3VL
+    Qwen3VLMoe Qwen3_5 Qwen3_5Moe SeedOss SmolLM3
     """.split()  # noqa: SIM905
 _PARTS = """
     Attention Block DecoderLayer Experts ForCausalLM GatedDeltaNet Mamba2Mixer MambaLayer MLP Model MoE RMSNorm
-    RMSNormGated RotaryEmbedding ScaledWordEmbedding ShortConv SparseMoeBlock TopKRouter
+    RMSNormGated RotaryEmbedding Router ScaledWordEmbedding ShortConv SparseMoeBlock TopKRouter TopkRouter
     """.split()  # noqa: SIM905
 # Multimodal models that, given only text, do no more than run their text model and its output layer.
 _WRAPPERS = """
-    Gemma3 Gemma4 Idefics3 Lfm2Vl Llava Mistral3 Qwen2VL Qwen2_5_VL Qwen3VL Qwen3_5 Qwen3_5Moe SmolVLM
+    Gemma3 Gemma4 Gemma4Unified Idefics3 Lfm2Vl Llava Mistral3 Qwen2VL Qwen2_5_VL Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe
+    SmolVLM
     """.split()  # noqa: SIM905
 _KNOWN_CLASSES = frozenset(
     {f"{family}{text}{part}" for family in _FAMILIES for text in ("", "Text") for part in _PARTS}
@@ -43,8 +45,10 @@ class Decoder:
     replaced_tokens: dict[int, int]
     """The placeholders for images and audio that a wrapper embeds as other tokens."""
     rotary: nn.Module | None
-    rotary_arguments: list[tuple[str, ...]]
-    """For each layer, what `rotary` is given after the positions."""
+    rotary_arguments: list[tuple[str, ...] | None]
+    """For each layer, what `rotary` is given after the positions, or None if the layer does not rotate."""
+    rotary_repeats: int
+    """How often the angles that `rotary` gives have to be repeated, to have one for each rotated value."""
     query_scaling: tuple[float, int] | None
     """(beta, length), if queries are scaled by 1 + beta log(1 + position // length)."""
     layers: list[list[Sublayer]]
@@ -76,7 +80,11 @@ def describe_decoder(model: Any) -> Decoder | None:
         embedding_scale=base.embedding_multiplier if is_granite else 1.0,
         replaced_tokens=_replaced_tokens(model.config),
         rotary=rotary,
-        rotary_arguments=[(config.layer_types[index],) if is_by_type else () for index in range(len(layers))],
+        rotary_arguments=[
+            ((config.layer_types[index],) if is_by_type else ()) if _rotates(layer) else None
+            for index, layer in enumerate(base.layers)
+        ],
+        rotary_repeats=2 if family == "gpt_oss" else 1,
         query_scaling=tuple(map(config.rope_parameters.get, scaling_names)) if family == "ministral3" else None,
         layers=layers,
         final_norm=final_norm,
@@ -86,8 +94,12 @@ def describe_decoder(model: Any) -> Decoder | None:
     )
 
 
+def _rotates(layer: nn.Module) -> bool:
+    return bool(getattr(layer._modules.get("self_attn"), "use_rope", True))
+
+
 def _replaced_tokens(config: Any) -> dict[int, int]:
-    if config.model_type == "gemma4":
+    if config.model_type in ("gemma4", "gemma4_unified"):
         placeholders = config.image_token_id, config.video_token_id, config.audio_token_id
         return dict.fromkeys(placeholders, config.text_config.pad_token_id)
     if config.model_type == "gemma3" and config.image_token_id >= config.text_config.vocab_size:

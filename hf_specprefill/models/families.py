@@ -26,8 +26,9 @@ MODEL_TYPES = frozenset(
 # So are these, which on an older transformers are probed like any type that is not listed.
 RECENT_MODEL_TYPES = frozenset(
     """
-    deepseek_v3 gemma3 gemma4 gemma4_text lfm2 lfm2_moe lfm3 llama4 llama4_text ministral3 mistral3 nemotron_h qwen3_5
-    qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next qwen3_vl qwen3_vl_text
+    deepseek_v3 gemma3 gemma4 gemma4_text gemma4_unified gemma4_unified_text lfm2 lfm2_moe lfm3 llama4 llama4_text
+    ministral3 mistral3 nemotron_h qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next qwen3_vl qwen3_vl_moe
+    qwen3_vl_moe_text qwen3_vl_text
     """.split()  # noqa: SIM905
 )
 FIXED_ROTARY_TYPES = frozenset({"default", "linear", "llama3", "proportional", "yarn"})

@@ -9,7 +9,7 @@ from ..errors import Unsupported
 from .families import rotary_parameters
 from .layers import text_config
 
-WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size")
+WINDOW_SETTINGS = ("sliding_window", "sliding_window_size", "attention_chunk_size")
 """The lengths that the probe crosses by making them short."""
 
 _SHORT = 8  # the probe's texts are longer, so it crosses any length up to this

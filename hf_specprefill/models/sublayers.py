@@ -31,7 +31,7 @@ class NormStyle(IntEnum):
 
 _NORM_STYLES = {
     **dict.fromkeys(("Gemma", "Gemma2", "Gemma3", "Qwen3_5", "Qwen3_5Moe"), NormStyle.ZERO_CENTRED),
-    **dict.fromkeys(("Gemma4", "NemotronH"), NormStyle.WEIGHTED),
+    **dict.fromkeys(("Gemma4", "Gemma4Unified", "GptOss", "NemotronH"), NormStyle.WEIGHTED),
 }
 
 
@@ -40,6 +40,7 @@ class Norm:
     module: Any
     style: NormStyle
     epsilon: float
+    name: str = "weight"
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Weight:
 
     module: nn.Module
     name: str
+    bias_name: str = ""
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ def describe_norm(module: Any) -> Norm | None:
 
 def describe_layer(layer: Any) -> list[Sublayer]:
     if (mixer := _child(layer, "mixer")) is not None:  # Nemotron-H has one sublayer in a layer
-        return [_residual(layer, _mlp(mixer) if layer.block_type == "mlp" else _mixer(mixer), layer.norm)]
+        describe = {"mlp": _mlp, "moe": _nemotron_mixture}.get(layer.block_type, _mixer)
+        return [_residual(layer, describe(mixer), layer.norm)]
     mixer = _mixer(_child(layer, "self_attn", "linear_attn", "mamba", "conv"))
     if hasattr(layer, "operator_norm"):
         names = "operator_norm", "post_operator_norm", "ffn_norm", "post_ffn_norm"
@@ -147,6 +150,7 @@ def _attention(module: Any) -> Sublayer:
         "query_norm": describe_norm(_child(module, "q_norm", "q_layernorm")),
         "key_norm": describe_norm(_child(module, "k_norm", "k_layernorm")),
         "value_norm": describe_norm(_child(module, "v_norm")),
+        "sink_logits": Values(module, "sinks") if hasattr(module, "sinks") else None,
         "has_gate": type(module).__name__.startswith("Qwen3_5"),
         "head_dim": module.head_dim,
         "n_kv_heads": output.in_features // module.head_dim // module.num_key_value_groups,
@@ -177,6 +181,7 @@ def _recurrent_mixer(module: Any) -> Sublayer:
             **shared,
             **{name: Projection(getattr(module, f"in_proj_{suffix}")) for name, suffix in linears.items()},
             "is_delta": True,
+            "is_tiled": hasattr(module.out_proj, "file_columns"),
             "n_heads": module.num_v_heads,
             "n_key_heads": module.num_k_heads,
             "key_dim": module.head_k_dim,
@@ -197,7 +202,7 @@ def _recurrent_mixer(module: Any) -> Sublayer:
 
 def _feed_forward(layer: Any) -> Sublayer:
     if getattr(layer, "enable_moe_block", False):
-        raise KeyError("experts beside an MLP, each with norms of its own")
+        return _gemma4_mixture(layer)
     if (mixture := _child(layer, "block_sparse_moe")) is not None:
         return _mixture(mixture, _child(layer, "shared_mlp"))
     module = _child(layer, "mlp", "feed_forward", "shared_mlp")
@@ -205,7 +210,8 @@ def _feed_forward(layer: Any) -> Sublayer:
 
 
 def _activation(module: nn.Module) -> int:
-    if hasattr(module, "w1") or getattr(module, "act_fn", None) is nn.functional.silu:  # LFM's is no module
+    # LFM's is no module, and gpt-oss's is a clamped kind of it.
+    if hasattr(module, "w1") or hasattr(module, "limit") or getattr(module, "act_fn", None) is nn.functional.silu:
         return ACTIVATIONS["SiLU"]
     return ACTIVATIONS[type(_child(module, "act_fn", "activation_fn", "activation")).__name__]
 
@@ -220,27 +226,73 @@ def _mlp(module: Any) -> Sublayer:
     return {"kind": Kind.MLP, **projections, "down": Projection(down), "activation": _activation(module)}
 
 
-def _mixture(module: Any, shared: Any) -> Sublayer:
-    router, experts, shared_gate = (
-        _child(module, "gate", "router"),
-        module.experts,
-        _child(module, "shared_expert_gate"),
-    )
+_SOFTMAX_ROUTING = {
+    "has_sigmoid": False,
+    "rounds_scores": True,
+    "normalises": True,
+    "epsilon": 0.0,
+    "weight_scale": 1.0,
+}
+
+
+def _experts(experts: Any, shared: Any) -> Sublayer:
+    """All parts of a mixture but its router. The experts' matrices are stacked, or packed as two linear layers."""
     parts = {"activation": _activation(experts)} if shared is None else _mlp(shared)
     if parts["activation"] != _activation(experts):
         raise KeyError("experts with different activations")
-    has_sigmoid = type(router).__name__.startswith("Lfm2Moe")
-    return {
-        **parts,
+    is_stacked = not isinstance(down := experts.down_proj, nn.Module)
+    is_transposed = is_stacked and getattr(experts, "is_transposed", False)
+    form, has_up = "transposed" if is_transposed else "experts", hasattr(experts, "gate_up_proj")
+    parts |= {
         "kind": Kind.MIXTURE,
-        "router": Weight(router, "weight"),
-        "experts_gate_up": Weight(experts, "gate_up_proj"),
-        "experts_down": Weight(experts, "down_proj"),
+        f"{form}_gate_up": Weight(experts, "gate_up_proj" if has_up else "up_proj"),
+        f"{form}_down": Weight(experts, "down_proj"),
+        "has_up": has_up,
+        "inner_size": down.shape[1 if is_transposed else 2] if is_stacked else down.in_features,
+    }
+    if hasattr(experts, "limit"):
+        parts |= {f"{name}_biases": Values(experts, f"{name}_proj_bias") for name in ("gate_up", "down")}
+        parts["clamp"] = experts.limit, experts.alpha
+    return parts | _SOFTMAX_ROUTING
+
+
+def _mixture(module: Any, shared: Any) -> Sublayer:
+    router, shared_gate = _child(module, "gate", "router"), _child(module, "shared_expert_gate")
+    parts = _experts(module.experts, shared) | {
+        "router": Weight(router, "weight", "bias" if "bias" in router._parameters else ""),
         "shared_gate": None if shared_gate is None else Projection(shared_gate),
-        "choice_biases": Values(module, "expert_bias") if has_sigmoid and router.use_expert_bias else None,
         "top_k": router.top_k,
-        "has_sigmoid": has_sigmoid,
         "normalises": getattr(router, "norm_topk_prob", True),
-        "epsilon": 1e-6 if has_sigmoid else 0.0,
-        "weight_scale": router.routed_scaling_factor if has_sigmoid else 1.0,
+    }
+    if type(router).__name__.startswith("Lfm2Moe"):
+        parts |= {"has_sigmoid": True, "epsilon": 1e-6, "weight_scale": router.routed_scaling_factor}
+        parts["choice_biases"] = Values(module, "expert_bias") if router.use_expert_bias else None
+    return parts
+
+
+def _nemotron_mixture(module: Any) -> Sublayer:
+    router = module.gate
+    if router.topk_group != router.num_group or type(module.fc1_latent_proj) is not nn.Identity:
+        raise KeyError("experts that are chosen by groups, or that work on a latent")
+    return _mixture(module, module.shared_experts) | {
+        "has_sigmoid": True,
+        "rounds_scores": False,
+        "epsilon": 1e-20,
+        "weight_scale": router.routed_scaling_factor,
+        "choice_biases": Values(router, "e_score_correction_bias"),
+    }
+
+
+def _gemma4_mixture(layer: Any) -> Sublayer:
+    """The layer's MLP is the shared expert."""
+    router = layer.router
+    return _experts(layer.experts, layer.mlp) | {
+        "router": Projection(router.proj),
+        "router_norm": Norm(router, NormStyle.ROUNDS_FIRST, router.eps, "scale"),
+        "router_scale": router.scalar_root_size,
+        "expert_scales": Values(router, "per_expert_scale"),
+        "top_k": router.config.top_k_experts,
+        "experts_norm": describe_norm(layer.pre_feedforward_layernorm_2),
+        "experts_output_norm": describe_norm(layer.post_feedforward_layernorm_2),
+        "shared_output_norm": describe_norm(layer.post_feedforward_layernorm_1),
     }

@@ -15,6 +15,8 @@ OTHER_ARCHITECTURE = "transformers"
 FORMAT, VERSION = "hf_specprefill.gguf", 1
 HEADER_KEY = "hf_specprefill.header"
 """The key under which a file that we wrote holds JSON with its format and the model's configs."""
+TILED = "_tiled"
+"""Under transformers' own names, this follows the name of a matrix whose columns have llama.cpp's order of heads."""
 ROTARY_FACTORS = "rope_freqs.weight"
 """The tensor by which llama.cpp divides the rotary frequencies."""
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..compat.gguf_files import GgufFile, StoredTensor
-from .gguf_names import OTHER_ARCHITECTURE, file_order, name_table
+from .gguf_names import OTHER_ARCHITECTURE, TILED, file_order, name_table
 
 PLAIN_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -109,7 +109,7 @@ class Sources:
         if not has_rows or len({part.shape for part in parts}) > 1 or width not in (1, parts[0].shape[-1]):
             raise ValueError(f"its tensor {parts[0].name} is {[*parts[0].shape]}, where the model has {[*shape]}")
         if self.has_own_names:
-            return Source(parts, np.arange(n_rows))
+            return Source(parts, np.arange(n_rows), self._value_heads(width) if parts[0].name != name else None)
         rows, columns = np.argsort(file_order(name, n_rows, self._config, self._architecture)), None
         if len(parts) == 2:  # each expert's gate is followed by its other half
             n_experts = parts[0].shape[0] if "experts" in name else 1
@@ -136,7 +136,7 @@ class Sources:
 
     def _alternatives(self, name: str) -> list[list[str]]:
         if self.has_own_names:
-            return [[name]]
+            return [[name + TILED], [name]]
         if found := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name):
             for pattern, alternatives in _LAYER_NAMES.items():
                 if re.fullmatch(pattern, found[2]):

@@ -66,7 +66,7 @@ class WeightReader:
                 panels = empty_panels(block_format, (empty.shape[0], empty.shape[1]))
                 unfilled.append((panels, source, block_format))
                 for owner, _, _ in places:
-                    replace_layer(root, owner, panels, block_format, self.dtype)
+                    replace_layer(root, owner, panels, block_format, self.dtype, source.columns)
                 continue
             value = source.values(empty.shape[-1] if empty.ndim > 1 else 1).reshape(empty.shape).to(empty.dtype)
             value = nn.Parameter(value) if isinstance(empty, nn.Parameter) else value
@@ -89,26 +89,15 @@ def _has_blocks(source: Source) -> bool:
 def _stored_format(source: Source) -> BlockFormat | None:
     """The format of a matrix, if its blocks can be used as they are."""
     kinds = {part.kind.name.lower() for part in source.parts}
-    block_format = BLOCK_FORMATS.get(kinds.pop())
-    if kinds or block_format is None or source.columns is None:
-        return None if kinds else block_format
-    blocks = source.columns.reshape(-1, block_format.columns)
-    is_whole = np.array_equal(blocks, blocks[:, :1] // blocks.shape[1] * blocks.shape[1] + np.arange(blocks.shape[1]))
-    return block_format if is_whole else None
+    return BLOCK_FORMATS.get(kinds.pop()) if len(kinds) == 1 else None
 
 
 def _fill_panels(panels: Tensor, source: Source, block_format: BlockFormat) -> None:
-    is_stored = _stored_format(source) is not None
     for start in range(0, len(panels), _PANELS_AT_ONCE):
         wanted = slice(start * PANEL_ROWS, (start + _PANELS_AT_ONCE) * PANEL_ROWS)
-        if not is_stored:
-            values = source.read(wanted, lambda part, rows: read_values(part, rows).float().numpy())
-            rows = gguf.quantize(
-                values if source.columns is None else values[:, source.columns], gguf.GGMLQuantizationType.Q8_0
-            )
-        else:
-            rows = source.read(wanted, StoredTensor.read)
-            if source.columns is not None:
-                order = source.columns[:: block_format.columns] // block_format.columns
-                rows = rows.reshape(len(rows), len(order), -1)[:, order].reshape(rows.shape)
+        rows = source.read(wanted, StoredTensor.read if _stored_format(source) else _in_q8_0)
         block_format.pack(rows, panels.detach().numpy()[start : start + _PANELS_AT_ONCE])
+
+
+def _in_q8_0(tensor: StoredTensor, rows: range) -> np.ndarray:
+    return gguf.quantize(read_values(tensor, rows).float().numpy(), gguf.GGMLQuantizationType.Q8_0)

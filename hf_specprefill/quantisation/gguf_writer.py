@@ -21,12 +21,13 @@ from .gguf_names import (
     HEADER_KEY,
     OTHER_ARCHITECTURE,
     ROTARY_FACTORS,
+    TILED,
     VERSION,
     file_names,
     file_order,
     head_dim,
 )
-from .layers import Packed, check_family
+from .layers import Packed, TiledLinear, check_family
 
 
 def save_gguf(model: Any, path: hub.StrPath, tokenizer: Any = None) -> None:
@@ -77,6 +78,7 @@ def write_gguf(model: Any, path: Path, tokenizer: Any = None, *, matrices: torch
         owner, parameter = model.get_submodule(name.rpartition(".")[0]), model.get_parameter(name).detach()
         if isinstance(owner, Packed) and name.endswith(".weight"):
             rows = owner.file_rows(file_order(name, owner.matrix_shape[0], config, architecture))
+            stored_name += TILED if isinstance(owner, TiledLinear) else ""
             writer.add_tensor(stored_name, rows, raw_dtype=gguf.GGMLQuantizationType[owner.format_name.upper()])
             continue
         if type(parameter) is not torch.Tensor or not parameter.is_floating_point() or parameter.is_meta:

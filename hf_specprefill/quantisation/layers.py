@@ -81,12 +81,31 @@ class QuantizedLinear(Packed, nn.Linear):
             and matrix.takes(x)
             and isinstance(backend := cpu_backend(), NativeBackend)
         ):
-            return backend.multiply(x, matrix)
+            return backend.multiply(self._for_matrix(x), matrix)
         product = torch.cat([x.float() @ self.rows(indices).T for indices in self.row_ranges()], -1)
         return (product if self.bias is None else product + self.bias).to(x.dtype)
 
+    def _for_matrix(self, x: Tensor) -> Tensor:
+        return x
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format_name}"
+
+
+class TiledLinear(QuantizedLinear):
+    """Gated DeltaNet's output projection, with its columns in llama.cpp's order of the heads.
+
+    A block can span two heads, so the inputs are reordered and not the weights. `matrix` expects them reordered.
+    """
+
+    file_columns: np.ndarray
+    """Where the weights have the column of each input."""
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return super().rows(indices)[..., self.file_columns]
+
+    def _for_matrix(self, x: Tensor) -> Tensor:
+        return torch.empty_like(x).index_copy_(-1, torch.from_numpy(self.file_columns), x)
 
 
 class _Differentiable(torch.autograd.Function):
@@ -141,12 +160,22 @@ def is_replaceable(module: nn.Module) -> bool:
     return (is_table or cls is nn.Linear) and "forward" not in vars(module)
 
 
-def replace_layer(model: Any, name: str, weight: nn.Parameter, block_format: BlockFormat, dtype: torch.dtype) -> None:
+def replace_layer(
+    model: Any,
+    name: str,
+    weight: nn.Parameter,
+    block_format: BlockFormat,
+    dtype: torch.dtype,
+    file_columns: np.ndarray | None = None,
+) -> None:
     """Put a quantised layer with these panels in the place of the model's linear layer or embedding of this name."""
     old = model.get_submodule(name)
     shape = old.weight.shape[0], old.weight.shape[1]
     new: nn.Module
-    if isinstance(old, nn.Linear):
+    if file_columns is not None:
+        new = TiledLinear(weight, block_format, shape, old.bias)
+        new.file_columns = file_columns
+    elif isinstance(old, nn.Linear):
         new = QuantizedLinear(weight, block_format, shape, old.bias)
     else:
         new = QuantizedEmbedding(

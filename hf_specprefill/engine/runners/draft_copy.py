@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...errors import Unsupported
 from ...kernels.blocks import BLOCK_FORMATS, PANEL_ROWS
@@ -14,7 +14,7 @@ from ...kernels.matrix import Matrix
 from ...kernels.rounding import round_matrix
 from ...models.decoder import Decoder
 from ...models.layers import Layer
-from ...models.sublayers import Projection, Weight
+from ...models.sublayers import Projection, Sublayer, Values, Weight
 from ..passes import Pass
 from .native import NativeRunner, matrix_of
 
@@ -47,14 +47,42 @@ def rounded_bytes(decoder: Decoder) -> int:
     return weights // _FORMAT.columns * _FORMAT.bytes
 
 
+def _is_transposed(part: Weight) -> bool:
+    return vars(part.module).get("is_transposed", False)
+
+
+def _gates_first(x: Tensor) -> Tensor:
+    return torch.cat([x[..., 0::2], x[..., 1::2]], -1)
+
+
+def _in_rows(sublayer: Sublayer) -> Sublayer:
+    """gpt-oss's experts as `_panels_of` lays them out: with a row for each output, and the gate's rows first."""
+    holder = nn.Module()
+    holder.register_buffer("biases", _gates_first(sublayer["gate_up_biases"].module.gate_up_proj_bias.detach()))
+    renamed = {name.replace("transposed", "experts"): part for name, part in sublayer.items()}
+    return renamed | {"gate_up_biases": Values(holder, "biases")}
+
+
+def _panels_of(part: Projection | Weight, backend: NativeBackend) -> Tensor:
+    if isinstance(part, Projection) or not _is_transposed(part):
+        return round_matrix(matrix_of(part).data, _FORMAT, backend)
+    experts = getattr(part.module, part.name).detach()
+    ordered = map(_gates_first, experts) if part.name == "gate_up_proj" else experts
+    return torch.cat([round_matrix(one.T.contiguous(), _FORMAT, backend) for one in ordered])
+
+
 class Q4DraftRunner(NativeRunner):
     """The embedding, the norms and the other small parts are the model's own."""
 
     def __init__(
         self, decoder: Decoder, layers: list[Layer], backend: NativeBackend, cache_dtype: torch.dtype | None = None
     ) -> None:
-        super().__init__(decoder, layers, backend, cache_dtype)
-        self._panels = {part: round_matrix(matrix_of(part).data, _FORMAT, backend) for part in roundable_parts(decoder)}
+        self._panels = {part: _panels_of(part, backend) for part in roundable_parts(decoder)}
+        sublayers = [
+            [_in_rows(one) if one.get("transposed_down") in self._panels else one for one in layer]
+            for layer in decoder.layers
+        ]
+        super().__init__(replace(decoder, layers=sublayers), layers, backend, cache_dtype)
 
     @torch.no_grad()
     def logits(self, batch: Pass) -> Tensor:
@@ -65,7 +93,12 @@ class Q4DraftRunner(NativeRunner):
 
     def _matrix(self, part: Projection | Weight) -> Matrix:
         matrix = matrix_of(part)
-        return replace(matrix, data=self._panels[part], format=_FORMAT.code) if part in self._panels else matrix
+        if part not in self._panels:
+            return matrix
+        if isinstance(part, Weight) and _is_transposed(part):
+            n_experts, n_inputs, n_outputs = getattr(part.module, part.name).shape
+            matrix = replace(matrix, rows=n_experts * n_outputs, columns=n_inputs)
+        return replace(matrix, data=self._panels[part], format=_FORMAT.code)
 
     def _output(self, hidden: Tensor) -> Tensor:
         """The output layer suffers most from rounding, and only its few best rows decide the next token."""

@@ -125,10 +125,11 @@ class NativeRunner:
     def _as_argument(self, part: Any) -> Any:
         """A part or a setting of a sublayer, as the kernels take it."""
         if isinstance(part, Norm):
-            weight = None if part.style == NormStyle.UNWEIGHTED else operand(part.module.weight)
+            weight = None if part.style == NormStyle.UNWEIGHTED else operand(getattr(part.module, part.name))
             return part.style, weight, part.epsilon
         if isinstance(part, Values):
-            return optional_operand(getattr(part.module, part.name))
+            values = getattr(part.module, part.name)
+            return optional_operand(values.view(-1) if values is not None and values.ndim == 2 else values)
         return self._matrix(part).operand() if isinstance(part, Projection | Weight) else part
 
     def _matrix(self, part: Projection | Weight) -> Matrix:
@@ -155,7 +156,8 @@ class NativeRunner:
                 queries = hidden.new_empty(n_tokens, mixer["output"].module.in_features).unflatten(
                     1, (-1, mixer["head_dim"])
                 )
-                rule = AttentionRule(mixer["scale"], self._layers[index].window, mixer["softcap"])
+                sinks = mixer["sink_logits"] and mixer["sink_logits"].module.sinks
+                rule = AttentionRule(mixer["scale"], self._layers[index].window, mixer["softcap"], sinks)
                 given["queries"], observed[index] = operand(queries), (queries.transpose(0, 1), rule)
         binding, _held = self._bind()
         is_whole = layers[-1] == last and not options.depth
@@ -195,7 +197,9 @@ class NativeRunner:
             shared["query_scales"] = operand((1 + beta * (1 + (inputs[1] / length).floor()).log()).to(hidden.dtype))
         if decoder.rotary is not None:
             for kind in {decoder.rotary_arguments[index] for index in layers if self._layers[index].source is not None}:
-                rotations[kind] = [operand(x[0].contiguous()) for x in decoder.rotary(hidden, inputs[1:], *kind)]
+                if kind is not None:
+                    tables = decoder.rotary(hidden, inputs[1:], *kind)
+                    rotations[kind] = [operand(torch.cat([x[0]] * decoder.rotary_repeats, -1)) for x in tables]
         arguments = [{**shared, "rotation": rotations.get(decoder.rotary_arguments[index])} for index in layers]
         if getattr(decoder.text_model, "hidden_size_per_layer_input", 0):
             layer_inputs = self._layer_inputs(inputs[0], hidden)
@@ -268,7 +272,8 @@ def matrix_of(part: Projection | Weight) -> Matrix:
     if isinstance(holder, nn.Module):
         matrix = Matrix.of(holder)
     else:
-        matrix = Matrix.dense(holder.flatten(0, -2)) if holder.is_contiguous() else None
+        bias = getattr(part.module, part.bias_name) if isinstance(part, Weight) and part.bias_name else None
+        matrix = Matrix.dense(holder.flatten(0, -2), bias) if holder.is_contiguous() else None
     if matrix is None:
         raise UnreadableWeights(f"the native kernels cannot read the weights of {part.module}")
     return matrix.part(part.rows) if isinstance(part, Projection) and part.rows is not None else matrix

@@ -67,6 +67,7 @@ struct SublayerReader {
         one.key_norm = norm("key_norm", head_dim);
         one.value_norm = norm("value_norm", head_dim);
         one.rule = read_rule(parts, one.output.columns / head_dim, count("n_kv_heads"), head_dim);
+        one.sink_logits = optional_values("sink_logits", one.rule.n_heads);
         one.cache_format = stack.cache_format;
         return one;
     }
@@ -89,6 +90,7 @@ struct SublayerReader {
         one.log_speeds = values("log_speeds", shape.n_heads);
         one.step_biases = values("step_biases", shape.n_heads);
         if (shape.is_delta) one.rate = matrix("rate", shape.n_heads, stack.hidden_size);
+        if (shape.is_delta) one.is_tiled = parts["is_tiled"].integer();
         if (!shape.is_delta) one.skips = values("skips", shape.n_heads);
         one.norm_size = shape.is_delta ? shape.value_dim : count("norm_size");
         require(shape.value_size() % one.norm_size == 0, "norm_size", "does not divide the values");
@@ -102,22 +104,53 @@ struct SublayerReader {
                 activation()};
     }
 
-    MoE moe() const {
-        MoE one{};
-        one.router = matrix("router", ANY, stack.hidden_size);
+    void read_router(MoE& one) const {
+        one.router_norm = norm("router_norm", stack.hidden_size);
+        if (one.router_norm) one.router_scale = parts["router_scale"].number();
+        const bool is_wide = !one.router_norm && parts["router"].at(1).integer() == int(Format::F32);
+        one.router = read_matrix(parts["router"], is_wide ? Format::F32 : stack.format, ANY, stack.hidden_size);
         one.has_sigmoid = parts["has_sigmoid"].integer();
+        one.rounds_scores = parts["rounds_scores"].integer();
         one.normalises = parts["normalises"].integer();
         one.epsilon = parts["epsilon"].number();
         one.weight_scale = parts["weight_scale"].number();
         one.choice_biases = optional_values("choice_biases", one.n_experts());
+        one.expert_scales = optional_values("expert_scales", one.n_experts());
         one.top_k = parts["top_k"].integer(1, one.n_experts());
-        one.down = matrix("experts_down", one.n_experts() * stack.hidden_size, ANY);
-        one.gate_up = matrix("experts_gate_up", one.n_experts() * 2 * one.down.columns, stack.hidden_size);
-        const bool has_parts = one.down.has_parts_of(stack.hidden_size) && one.gate_up.has_parts_of(one.down.columns);
-        require(has_parts, "the experts", "cannot be read one by one");
+    }
+
+    void read_experts(MoE& one) const {
+        const Index n_experts = one.n_experts(), size = stack.hidden_size, inner = one.inner_size = count("inner_size");
+        one.has_up = parts["has_up"].integer();
+        const Index outputs = (1 + one.has_up) * inner;
+        one.gate_up_biases = optional_tensor(parts["gate_up_biases"], stack.format, {n_experts * outputs});
+        one.down_biases = optional_tensor(parts["down_biases"], stack.format, {n_experts * size});
         one.activation = activation();
+        if (const Value clamp = parts["clamp"]; !clamp.is_none())
+            one.clamp = {clamp.at(0).number(), clamp.at(1).number()};
+        if ((one.is_transposed = !parts["transposed_down"].is_none())) {
+            one.gate_up = matrix("transposed_gate_up", n_experts * size, outputs);
+            one.down = matrix("transposed_down", n_experts * inner, size);
+            const bool is_plain = one.gate_up.format == stack.format && one.down.format == stack.format;
+            const bool is_whole = one.has_up && one.gate_up_biases && one.down_biases && one.clamp.limit;
+            require(is_plain && is_whole && size % 32 == 0 && inner % 32 == 0, "the experts", "are not gpt-oss's");
+            return;
+        }
+        one.gate_up = matrix("experts_gate_up", n_experts * outputs, size);
+        one.down = matrix("experts_down", n_experts * size, inner);
+        require(one.down.has_parts_of(size) && one.gate_up.has_parts_of(inner), "the experts",
+                "cannot be read one by one");
+    }
+
+    MoE moe() const {
+        MoE one{};
+        read_router(one);
+        read_experts(one);
         if (!parts["gate"].is_none()) one.shared = mlp();
         one.shared_gate = optional_matrix("shared_gate", 1, stack.hidden_size);
+        one.experts_norm = norm("experts_norm", stack.hidden_size);
+        one.experts_output_norm = norm("experts_output_norm", stack.hidden_size);
+        one.shared_output_norm = norm("shared_output_norm", stack.hidden_size);
         return one;
     }
 

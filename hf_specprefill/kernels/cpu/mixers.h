@@ -12,10 +12,11 @@ struct SelfAttention {
     Norm query_norm, key_norm, value_norm;
     bool has_gate;  // each head's rows of `query` are followed by as many for a sigmoid gate on its output
     AttentionRule rule;
+    Values sink_logits;  // `rule.sinks`, in the model's type
     Format cache_format;
 
     Index key_size() const { return rule.n_kv_heads * rule.head_dim; }
-    Index workspace() const { return query.rows + 4 * output.columns + 2 * key_size() + rule.n_heads; }
+    Index workspace() const { return query.rows + 4 * output.columns + 2 * key_size() + 2 * rule.n_heads; }
     Index scratch(const PassSizes& sizes) const {
         return std::max(matmul_scratch(std::max(query.columns, output.columns)), Attention{rule, sizes}.scratch().size);
     }
@@ -31,7 +32,7 @@ struct SelfAttention {
     void run_with_cache(Work<T>& work) const {
         const SublayerInputs& in = work.inputs;
         const Index first = work.chunk.first, head_dim = rule.head_dim, query_size = output.columns;
-        const Attention attention{rule, work.sizes, work.chunk.tokens, in.caches.data()};
+        Attention attention{rule, work.sizes, work.chunk.tokens, in.caches.data()};
         const bool has_queries = work.has_output || in.observed;
         constexpr bool NARROWS = !std::is_same_v<T, C>;
         T *projected = work.take(query.rows), *attended = work.take(query_size);
@@ -39,6 +40,11 @@ struct SelfAttention {
         T* queries = in.observed ? (T*)in.observed + first * query_size : work.take(query_size);
         C* narrow_queries = NARROWS ? work.template take<C>(query_size) : (C*)queries;
         C* narrow_attended = NARROWS ? work.template take<C>(query_size) : (C*)attended;
+        if (sink_logits.data) {
+            float* sinks = work.template take<float>(rule.n_heads);
+            for (Index h = 0; work.thread.rank == 0 && h < rule.n_heads; h++) sinks[h] = sink_logits[h];
+            attention.sinks = sinks;
+        }
 
         if (has_queries) work.project(query, has_gate ? projected : queries);
         if (head_gate.data && work.has_output) work.project(head_gate, head_gates);
@@ -121,6 +127,7 @@ struct RecurrentMixer {
     Values log_speeds, step_biases, skips;  // `A_log`, `dt_bias` and Mamba2's `D`, for each head
     Norm norm;
     Index norm_size;
+    bool is_tiled;  // `output` takes the first value head of every key head, then the second, and so on
 
     Index workspace() const { return 3 * input.rows + 3 * shape.value_size() + 4 * shape.n_heads; }
     Index scratch(const PassSizes& sizes) const {
@@ -188,10 +195,17 @@ struct RecurrentMixer {
             combine(recalled + at, recalled + at, values + at, value_dim,
                     [&](Vec y, Vec x) { return rounded<T>(y + x * skip); });
         }
-        if (!shape.is_delta) combine(recalled, recalled, gates, size, gated);
-        for (Index at = 0; at < size; at += norm_size)
-            rms_norm(out + at, recalled + at, norm, norm_size, shape.is_delta ? 0 : at);
-        if (shape.is_delta) combine(out, out, gates, size, gated);
+        if (!shape.is_delta) {
+            combine(recalled, recalled, gates, size, gated);
+            for (Index at = 0; at < size; at += norm_size) rms_norm(out + at, recalled + at, norm, norm_size, at);
+            return;
+        }
+        const Index group = is_tiled ? shape.n_heads / shape.n_key_heads : 1;
+        for (Index head = 0, at = 0; at < size; head++, at += value_dim) {
+            T* to = out + (head % group * shape.n_key_heads + head / group) * value_dim;
+            rms_norm(to, recalled + at, norm, value_dim);
+            combine(to, to, gates + at, value_dim, gated);
+        }
     }
 };
 
