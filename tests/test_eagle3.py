@@ -73,8 +73,11 @@ def test_the_original_format(tmp_path):
     assert_golden(write_flat(tmp_path, as_pickle=True), "eagle3_plain", target())
 
 
-@pytest.mark.parametrize(("ids", "layers"), [(None, [1, 3, 4]), ([0, 2, 5], [0, 2, 5]), ([2, 4, 5], [1, 3, 4])])
-def test_specforges_format_borrows_the_embedding_and_numbers_outputs(tmp_path, ids, layers):
+@pytest.mark.parametrize(
+    ("ids", "layers"),
+    [(None, [1, 3, 4]), ([0, 2, 5], [0, 2, 5]), ([1, 3, 6], [1, 3, 6]), ([2, 4, 5], [1, 3, 4]), ([2, 3, 7], [1, 2, 6])],
+)
+def test_specforges_format_borrows_the_embedding_and_numbers_outputs_or_inputs(tmp_path, ids, layers):
     model, tensors = target(), load_file(GOLDEN / "eagle3_plain/model.safetensors")
     model.model.embed_tokens.weight.data = tensors.pop("embed_tokens.weight")
     nested = {"eagle_aux_hidden_state_layer_ids": ids}
@@ -82,9 +85,45 @@ def test_specforges_format_borrows_the_embedding_and_numbers_outputs(tmp_path, i
     assert assert_golden(tmp_path, "eagle3_plain", model).target_layers == layers
 
 
+def test_the_layers_can_be_overridden():
+    head = plain_head().head
+    (drafter := sp.Eagle3Drafter(head, layers=[1, 3, 7])).bind(Target.of(target()))
+    assert drafter.target_layers == [0, 2, 6]
+    with pytest.raises(ValueError, match="layers must be a list of 3"):
+        sp.Eagle3Drafter(head, layers=[1, 3])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"model_type": "phi3"}, {"model_type": "qwen3"}, {"rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}}],
+    ids=str,
+)
+def test_settings_that_are_left_over_from_the_target_change_nothing(tmp_path, changes):
+    assert_golden(write_flat(tmp_path, architectures=["LlamaForCausalLMEagle3"], **changes), "eagle3_plain", target())
+
+
+def test_heads_that_do_not_divide_the_width_and_no_last_norm(tmp_path):
+    tensors, attention = load_file(GOLDEN / "eagle3_plain/model.safetensors"), "layers.0.self_attn"
+    tensors[f"{attention}.q_proj.weight"], tensors[f"{attention}.o_proj.weight"] = torch.eye(48, 64), torch.eye(32, 48)
+    write_flat(tmp_path, tensors, num_attention_heads=6, eagle_config={"use_last_layernorm": False})
+    model = sp.enable(target(), drafter := sp.Eagle3Drafter.from_pretrained(tmp_path))
+    model.generate(prompt(5), max_new_tokens=4, tree_size=4)
+    assert (type(drafter.head.norm), sp.last_stats(model).drafted > 0) == (nn.Identity, True)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_nvidias_ids_reach_the_last_layers_output_before_the_final_norm(tmp_path, monkeypatch, kernels):
+    write_flat(tmp_path, eagle_config={"eagle_aux_hidden_state_layer_ids": [4, 6, 8], "parallel_draft_step": 1})
+    model, drafter, seen = target(), sp.Eagle3Drafter.from_pretrained(tmp_path), watch(monkeypatch)
+    model.model.norm.weight.data = torch.linspace(0.5, 2, 32)
+    sp.enable(model, drafter, kernels=kernels).generate(prompt(12), max_new_tokens=5, tree_size=24)
+    assert_proposals_follow_from_stock_states(seen, drafter, model, (4, 6, 8))
+
+
 @pytest.mark.parametrize(
     ("changes", "damage", "message"),
     [
+        ({"eagle_config": {"parallel_draft_step": 2}}, {}, "parallel_draft_step is 2"),
         ({"architectures": ["GptOssForCausalLMEagle3"]}, {}, "not GptOssForCausalLMEagle3"),
         ({"speculators_model_type": "dflash"}, {}, "only eagle3 is supported, not dflash"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, {}, "use_aux_hidden_state"),
@@ -120,14 +159,15 @@ def test_another_target_is_refused_by_name(other, reason):
         sp.enable(model, GOLDEN / "eagle3_plain")
 
 
-def assert_proposals_follow_from_stock_states(seen, drafter, model):
+def assert_proposals_follow_from_stock_states(seen, drafter, model, layers=(2, 4, 5)):
     """Each proposal is what the head gives when it is driven by hand with the states of one stock forward pass."""
     assert max(len(path) for _, path in seen) >= 2
-    model = copy.deepcopy(model)  # asking for hidden states adds hooks, after which no prefix would be reused
+    # Asking for hidden states adds hooks, after which no prefix would be reused.
+    (unnormed := copy.deepcopy(model)).model.norm = nn.Identity()
     for (text, path), (tokens, probabilities) in list(seen.items())[:: 1 + len(seen) // 25]:
         with torch.no_grad():
-            hidden = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
-        features = torch.cat([hidden[2], hidden[4], hidden[5]], -1)[0]
+            hidden = unnormed(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+        features = torch.cat([hidden[layer] for layer in layers], -1)[0]
         logits = chain_logits(drafter, model, [*text, *path], features, len(text) - 2, len(path) + 1)[-1]
         assert_guess(([drafter.head.tokens.index(token) for token in tokens], probabilities), logits)
 
@@ -285,3 +325,9 @@ def test_a_head_trained_in_the_outside_convention_is_accepted(tmp_path):
     assert acceptance(model, drafter, texts) > 0.95
     drafter.target_layers, drafter._ready = [4, 3, 1], None
     assert acceptance(model, drafter, texts) < 0.8
+
+
+def test_a_dflash_head_is_refused_by_its_kind(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["DFlashDraftModel"], "model_type": "qwen3"}))
+    with pytest.raises(ValueError, match="DFlash and DSpark heads are not supported"):
+        sp.enable(target(), tmp_path)

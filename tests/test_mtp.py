@@ -35,7 +35,7 @@ def add_tensors(folder, tensors):
 def outside_head(model):
     """transformers' own modules for a head, with random weights."""
     text = model.config.get_text_config()
-    if is_qwen := hasattr(text, "mtp_num_hidden_layers"):
+    if is_qwen := text.model_type.startswith("qwen"):
         text.num_mtp_layers, text.mtp_layer_types = 1, ["full_attention"]
     torch.manual_seed(1)
     own = [parameter.clone() for parameter in model.parameters()]
@@ -50,7 +50,7 @@ def outside_head(model):
     return head
 
 
-def save_with_head(model, head, folder):
+def save_with_head(model, head, folder, *, stacked=False):
     """Store the head under the names that the family's real checkpoints use, and load the model again."""
     model.save_pretrained(folder)
     tensors, family = {}, model.config.model_type
@@ -61,7 +61,7 @@ def save_with_head(model, head, folder):
         else:
             inner = {"mtp_block": rest, "post_norm": f"shared_head.norm.{rest}"}.get(part, name)
             name = f"model.layers.{model.config.num_hidden_layers}.{inner}"
-        if name.endswith(("experts.gate_up_proj", "experts.down_proj")) and family != "qwen3_5_moe":
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")) and not stacked:
             stem, _, kind = name.rpartition(".")
             kinds = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
             for index, expert in enumerate(tensor):
@@ -112,6 +112,8 @@ FAMILIES = {
     "qwen3_5_text": QWEN,
     "qwen3_5_moe_text": QWEN,
     "qwen3_5_moe": {"wrapper": True, "text": QWEN},
+    "qwen3_5_moe stacked": {"wrapper": True, "text": QWEN},  # as Qwen3.6 stores the head's experts
+    "qwen3_next": {"layer_types": QWEN["layer_types"]},  # whose config does not name its head
     "mellum": MELLUM,
     # transformers looks for these families' heads under the number that their real models' last layer has.
     "glm4_moe": {"num_hidden_layers": 46},
@@ -121,8 +123,8 @@ FAMILIES = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_enable_finds_the_head_and_drafts_as_transformers_would(family, tmp_path, monkeypatch):
-    head = outside_head(model := shrunk_model(family, **FAMILIES[family]))
-    model, seen = save_with_head(model, head, tmp_path), watch(monkeypatch)
+    head = outside_head(model := shrunk_model(family.split()[0], **FAMILIES[family]))
+    model, seen = save_with_head(model, head, tmp_path, stacked="stacked" in family), watch(monkeypatch)
     options = {**tiny_inputs(14), "max_new_tokens": 5}
     first = sp.enable(model).generate(**options, tree_size=150)
     assert first.equal(stock(model, **options))
@@ -130,6 +132,36 @@ def test_enable_finds_the_head_and_drafts_as_transformers_would(family, tmp_path
     assert max(len(path) for _, path in seen) >= 2
     for (text, path), guess in list(seen.items())[:: 1 + len(seen) // 6]:
         assert_guess(guess, outside_logits(model, head, text, path))
+
+
+@torch.no_grad()
+def test_nemotrons_head_drafts_by_its_equations(tmp_path, monkeypatch):
+    model = shrunk_model("nemotron_h", num_nextn_predict_layers=1)
+    _, mixture, attention, _ = shrunk_model("nemotron_h").model.layers
+    joining, weights = 0.1 * torch.randn(64, 128), 1 + 0.2 * torch.randn(3, 64)
+    tensors = {"0.eh_proj.weight": joining}
+    tensors |= zip(("0.enorm.weight", "0.hnorm.weight", "1.final_layernorm.weight"), weights, strict=True)
+    for index, layer in enumerate((attention, mixture)):
+        tensors |= {f"{index}.{name}": x for name, x in layer.state_dict().items() if ".experts." not in name}
+    for name, stack in mixture.mixer.experts.named_parameters():
+        tensors |= {f"1.mixer.experts.{index}.{name}.weight": x for index, x in enumerate(stack)}
+    model.save_pretrained(tmp_path)
+    add_tensors(tmp_path, {f"mtp.layers.{name}": x for name, x in tensors.items()})
+    model, seen = AutoModelForCausalLM.from_pretrained(tmp_path), watch(monkeypatch)
+
+    class Outside:
+        def forward_layer(self, index, states, positions, cache, input_ids):
+            def norm(x, index):
+                return torch.rms_norm(x, [64], weights[index], model.config.layer_norm_epsilon)
+
+            joined = torch.cat([norm(model.get_input_embeddings()(input_ids), 0), norm(states, 1)], -1)
+            return norm(mixture(attention(joined @ joining.T)), 2)
+
+    options = {**tiny_inputs(14), "max_new_tokens": 5}
+    assert sp.enable(model).generate(**options, tree_size=150).equal(stock(model, **options))
+    assert max(len(path) for _, path in seen) >= 2
+    for (text, path), guess in list(seen.items())[:: 1 + len(seen) // 6]:
+        assert_guess(guess, outside_logits(model, Outside(), text, path))
 
 
 def test_the_first_draft_is_that_of_transformers_generator(tmp_path, monkeypatch):
@@ -192,9 +224,11 @@ def test_a_checkpoint_without_its_head_drafts_without_one(qwen, tmp_path, recwar
         sp.MtpDrafter(tiny_model())
 
 
-def test_a_damaged_head_is_left_out_with_a_warning(qwen, tmp_path):
-    shutil.copytree(tmp_path / "qwen", tmp_path / "damaged")
-    add_tensors(tmp_path / "damaged", {"mtp.fc.weight": torch.zeros(3, 3)})
+@pytest.mark.parametrize("matrix", [torch.zeros(3, 3), torch.zeros(64, 128, dtype=torch.float8_e4m3fn), None])
+def test_a_damaged_quantised_or_incomplete_head_is_left_out_with_a_warning(qwen, tmp_path, matrix):
+    path = shutil.copytree(tmp_path / "qwen", tmp_path / "damaged") / "model.safetensors"
+    tensors = load_file(path) | {"mtp.fc.weight": matrix}
+    save_file({name: x.clone() for name, x in tensors.items() if x is not None}, path, {"format": "pt"})
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "damaged")
     with pytest.warns(UserWarning, match="without the model's own head.*damaged cannot be loaded"):
         assert len(sp.load_drafter(model).drafters) == 2

@@ -14,6 +14,9 @@ from ..tree import SPEC_TOKEN, DraftTree
 from .cache.recurrent import RecurrentForm, RecurrentState, Site
 from .cache.state import SequenceState, pack_tokens
 
+BEFORE_FINAL_NORM = -1
+"""Among the tapped layers, this stands for the last layer's own output."""
+
 
 @dataclass(frozen=True)
 class PassOptions:

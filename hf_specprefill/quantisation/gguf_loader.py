@@ -18,7 +18,7 @@ from ..compat.gguf_files import GgufFile, StoredTensor, errors_of, open_gguf
 from ..compat.gguf_hub import find_gguf
 from ..compat.gguf_tokenizers import Vocabulary
 from ..compat.loading import gguf_tokenizer, keep_tokenizer, load_tokenizer
-from ..drafters.heads.mtp import MtpHead, NoHead, empty_head, keep_head
+from ..drafters.heads.mtp import MtpHead, empty_head, keep_head
 from ..kernels.blocks import BLOCK_FORMATS
 from ..kernels.matrix import has_block_layers
 from ..models.layers import text_config
@@ -125,8 +125,7 @@ def _plan(file: GgufFile, model: Any) -> tuple[WeightReader, MtpHead | None]:
             weights.plan(head.layer, lambda name: f"model.layers.{n_layers}.{name.removeprefix('mtp_block.')}")
         except ValueError as error:  # the model can do without
             head = None
-            if not isinstance(error, NoHead):
-                warnings.warn(f"hf_specprefill drafts without the head of {file.path.name}: {error}", stacklevel=3)
+            warnings.warn(f"hf_specprefill drafts without the head of {file.path.name}: {error}", stacklevel=3)
     # Gemma 4's checkpoints hold key and value projections for the layers that use another layer's keys.
     sharing = range(n_layers - getattr(config, "num_kv_shared_layers", 0), n_layers)
     spare = [rf"blk\.{index}\.attn_(k|v|k_norm)\.weight" for index in sharing]

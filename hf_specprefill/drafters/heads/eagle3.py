@@ -5,6 +5,7 @@ Parameters have the names that the speculators package gives them. `eagle3_forma
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from ...checks import check_count
+from ...engine.passes import BEFORE_FINAL_NORM
 from ...models.layers import Layer, text_config
 from ..target import Target
 from ..weights import Weights
@@ -39,6 +41,7 @@ class Eagle3Settings:
     norm_before_fc: bool
     fc_norm: bool
     norm_output: bool
+    has_last_norm: bool
     logit_scale: float
     target_name: str
     target_family: str | None
@@ -93,7 +96,7 @@ class Eagle3Head(CachedHead):
         self.fc_norm = nn.ModuleList(_norm(config, width) for _ in range(settings.n_features * settings.fc_norm))
         self.fc = nn.Linear(settings.n_features * width, config.hidden_size, bias=False)
         self.layers = nn.ModuleList(Eagle3Layer(settings, index) for index in range(len(settings.windows)))
-        self.norm = _norm(config)
+        self.norm = _norm(config) if settings.has_last_norm else nn.Identity()
         self.lm_head = nn.Linear(config.hidden_size, settings.draft_vocab_size, bias=False)
         is_mapped = settings.draft_vocab_size != config.vocab_size
         self.register_buffer("d2t", torch.zeros(settings.draft_vocab_size, dtype=torch.long) if is_mapped else None)
@@ -129,15 +132,28 @@ class Eagle3Drafter(CachedDrafter):
     """An EAGLE-3 head, from `from_pretrained`, which drafts up to `depth` tokens.
 
     If it has no draft vocabulary of its own, it scores the first `draft_vocab_size` tokens and the text's recent ones.
+    `layers` are those of the target whose inputs it reads, in place of those that its config names.
     """
 
     drafter_type = "eagle3"
+    layers: list[int] | None = None
 
-    def __init__(self, head: Eagle3Head, *, depth: int = 7, draft_vocab_size: int | None = DRAFT_VOCAB_SIZE) -> None:
+    def __init__(
+        self,
+        head: Eagle3Head,
+        *,
+        depth: int = 7,
+        draft_vocab_size: int | None = DRAFT_VOCAB_SIZE,
+        layers: Sequence[int] | None = None,
+    ) -> None:
         if not isinstance(head, Eagle3Head):
             raise ValueError(f"get an Eagle3Drafter from from_pretrained, not from a {type(head).__name__}")
         self.head, self.identity, self.depth = head, object(), check_count("depth", depth, 1, 64)
         self.draft_vocab_size = draft_vocab_size and check_count("draft_vocab_size", draft_vocab_size, 1)
+        if layers is not None:
+            if not isinstance(layers, Sequence) or len(layers) != head.settings.n_features:
+                raise ValueError(f"layers must be a list of {head.settings.n_features} numbers, not {layers!r}")
+            self.layers = [check_count("each of layers", index, 1) for index in layers]
 
     @property
     def vocab_size(self) -> int:
@@ -151,8 +167,9 @@ class Eagle3Drafter(CachedDrafter):
         count = text.num_hidden_layers
         # These number the layers whose inputs are read. Some heads state them even in the format that numbers outputs.
         usual = [2, count // 2, count - 3]
-        ids = settings.feature_ids or usual
-        layers = ids if settings.ids_name_outputs and ids != usual else [index - 1 for index in ids]
+        ids = self.layers or settings.feature_ids or usual
+        names_outputs = settings.ids_name_outputs and not self.layers and ids != usual
+        layers = ids if names_outputs else [index - 1 for index in ids]
         embedding_size = settings.layer.hidden_size if self.head.embed_tokens is None else text.hidden_size
         is_fine_tune = 0 <= text.vocab_size - self.vocab_size <= _ADDED_TOKENS
         pairs = {
@@ -162,7 +179,7 @@ class Eagle3Drafter(CachedDrafter):
             "the vocabulary sizes": (self.vocab_size, self.vocab_size if is_fine_tune else text.vocab_size),
         }
         require_equal(settings.target_name, target, pairs)
-        if not all(0 <= layer < count - 1 for layer in layers):
+        if not all(0 <= layer < count for layer in layers):
             refuse(settings.target_name, target, f"it reads the layers {ids}, which are not inside the model's {count}")
-        self.target_layers = layers
+        self.target_layers = [BEFORE_FINAL_NORM if layer == count - 1 else layer for layer in layers]
         super().bind(target)

@@ -1,22 +1,25 @@
 """The multi-token prediction (MTP) head that a model's own checkpoint holds, as in DeepSeek-V3 and Qwen3.5.
 
-transformers builds the layer and reads its weights. It does not do so for Qwen3.5, whose head has the same form, so
-that family is shown to it under a config that names the head as the others do.
+transformers builds the layer and reads its weights. It does not do so for Qwen3.5 and Qwen3-Next, whose heads have the
+same form, so these are shown to it under a config that names the head as the others do.
 """
 
 from __future__ import annotations
 
 import copy
 import logging
+import re
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import modeling_layers
+from transformers import conversion_mapping, modeling_layers
 
 from ...checks import check_count
 from ...compat.loading import checkpoint_folder
@@ -26,18 +29,19 @@ from ...errors import Unsupported
 from ...kernels.dispatch import choose_backend
 from ...models.families import check_parts
 from ...models.layers import describe_layers, text_config
-from ...textfiles import read_json
 from ..base import Needs, Source
 from ..stored import Arrays
 from ..target import Target
 from ..weights import Weights
 from .cached import CachedDrafter, CachedHead, CachedProposer
+from .mtp_nemotron import NemotronHead
 from .source import refuse
 from .trimmed import DRAFT_VOCAB_SIZE
 
 logger = logging.getLogger(__name__)
 
 _KEPT_HEADS: WeakKeyDictionary[Any, MtpHead] = WeakKeyDictionary()  # by model
+_PLAIN_TYPES = {"BF16", "F16", "F32", "F64"}
 
 
 class NoHead(ValueError):
@@ -76,7 +80,7 @@ class MtpDrafter(CachedDrafter):
     def __init__(self, model: Any, *, depth: int = 5, draft_vocab_size: int | None = DRAFT_VOCAB_SIZE) -> None:
         self.depth = check_count("depth", depth, 1, 64)
         self.draft_vocab_size = draft_vocab_size and check_count("draft_vocab_size", draft_vocab_size, 1)
-        self.head: MtpHead | None = None
+        self.head: CachedHead | None = None
         self._made_for: tuple[str, tuple[Any, ...]] | None = None
         if model is not None:
             model = unwrap(model)
@@ -93,7 +97,7 @@ class MtpDrafter(CachedDrafter):
         if shape != expected:
             refuse(name, target, f"their families, hidden sizes and numbers of layers are {expected} and {shape}")
         self.target_layers = [text.num_hidden_layers - 1]
-        self._is_off = self.is_automatic and not _count_of_modules(text)
+        self._is_off = self.is_automatic and self.head is None and not _count_of_modules(text)
         super().bind(target)
 
     @property
@@ -133,9 +137,11 @@ class MtpDrafter(CachedDrafter):
 def own_heads(model: Any) -> list[MtpDrafter]:
     """The drafter for the head in a model's checkpoint, if it has one that can be used."""
     # A model that has been offloaded has no memory to spare.
-    if not _count_of_modules(text_config(model.config)) or any(weight.is_meta for weight in model.parameters()):
+    if any(weight.is_meta for weight in model.parameters()):
         return []
     try:
+        if model not in _KEPT_HEADS and not _stored_head(model.config):
+            return []
         check_parts(model)
         drafter = MtpDrafter(model)
     except Exception as error:  # nobody asked for this head, so nothing about it may stop a program
@@ -153,7 +159,19 @@ def _report(error: Exception) -> None:
 
 
 def _count_of_modules(text: Any) -> int:
-    return getattr(text, "num_mtp_layers", None) or getattr(text, "mtp_num_hidden_layers", None) or 0
+    names = "num_mtp_layers", "mtp_num_hidden_layers", "num_nextn_predict_layers"
+    return next((count for name in names if (count := getattr(text, name, None))), 0)
+
+
+def _stored_head(config: Any) -> dict[str, tuple[Path, str]]:
+    """The file and the dtype of each tensor of a head in a model's checkpoint. Its config need not name the head."""
+    text, folder, found = text_config(config), checkpoint_folder(config), {}
+    pattern = r"(^|\.)mtp[._]" + (rf"|model\.layers\.{text.num_hidden_layers}\." if _count_of_modules(text) else "")
+    for path in folder.glob("m*.safetensors") if folder else ():
+        with safe_open(path, "pt", backend="pread") as file:
+            names = filter(re.compile(pattern).search, file.offset_keys())
+            found |= {name: (path, file.get_slice(name).get_dtype()) for name in names}
+    return found
 
 
 def keep_head(model: Any, head: MtpHead) -> None:
@@ -172,36 +190,47 @@ def empty_head(model: Any) -> MtpHead:
 def _stand_in(model: Any) -> Any:
     """The model as transformers must see it to build its head."""
     if not hasattr(modeling_layers.__dict__.get("MtpModel"), "forward_layer"):
-        raise NoHead("multi-token heads need transformers 5.27 or later")
+        raise ValueError("multi-token heads need transformers 5.27 or later")
     config = copy.deepcopy(model.config)
     config.dtype, text = model.dtype, text_config(config)
     text.num_mtp_layers = 1
-    if getattr(text, "mtp_num_hidden_layers", None):
+    if getattr(text, "mtp_num_hidden_layers", None) or text.model_type == "qwen3_next":
         text.mtp_layer_types = ["full_attention"]
     # The conversions of a loaded model include its quantisation, which the head's weights have not been through.
     stand_in = shallow_copy(model, config=config, _weight_conversions=None)
+    if (
+        config.model_type == "qwen3_5_moe"
+    ):  # only its text model's conversions stack experts, and the head is outside it
+        stand_in._weight_conversions = conversion_mapping.get_checkpoint_conversion_mapping("qwen2_moe")
     # The two tables are borrowed for each call, and with an adapter they would have other names.
     embedding = nn.Embedding(1, 1)
     vars(stand_in).update(lm_head=nn.Linear(1, 1, bias=False), get_input_embeddings=lambda: embedding)
     return stand_in
 
 
-def _read_head(model: Any) -> MtpHead:
+def _read_head(model: Any) -> CachedHead:
     if model in _KEPT_HEADS:
         return _KEPT_HEADS[model]
-    name = model.config.name_or_path or f"this {model.config.model_type} model"
-    if not _count_of_modules(text_config(model.config)):
-        raise NoHead(f"the config of {name} names no multi-token head")
-    with torch.random.fork_rng(devices=[]):
-        stand_in = _stand_in(model)
-        if (folder := checkpoint_folder(model.config)) is None:
+    name, folder = model.config.name_or_path or f"this {model.config.model_type} model", checkpoint_folder(model.config)
+    if not (stored := _stored_head(model.config)):
+        if not _count_of_modules(text_config(model.config)):
+            raise NoHead(f"the config of {name} names no multi-token head")
+        if folder is None:
             raise NoHead(f"the safetensors files of {name} are neither in a folder of that name nor in the Hub's cache")
-        if (folder / "config.json").is_file() and read_json(folder / "config.json").get("quantization_config"):
-            raise NoHead(f"the checkpoint of {name} is quantised, and so may be its head")
-        stand_in.config.name_or_path = str(folder)
-        try:
+        raise NoHead(f"the checkpoint of {name} does not hold the weights of its multi-token head")
+    try:
+        if {dtype for _, dtype in stored.values()} - _PLAIN_TYPES:
+            raise ValueError("it is stored quantised")
+        if model.config.model_type == "nemotron_h":
+            return NemotronHead(model, {name: _read_tensor(path, name) for name, (path, _) in stored.items()})
+        with torch.random.fork_rng(devices=[]):
+            stand_in = _stand_in(model)
+            stand_in.config.name_or_path = str(folder)
             return MtpHead(modeling_layers.MtpModel.from_pretrained(stand_in, device_map={"": "cpu"}))
-        except Exception as error:  # transformers raises many kinds
-            if "weights are missing" in str(error):
-                raise NoHead(f"the checkpoint of {name} does not hold the weights of its multi-token head") from None
-            raise ValueError(f"the multi-token head of {name} cannot be loaded: {error}") from error
+    except Exception as error:  # transformers raises many kinds
+        raise ValueError(f"the multi-token head of {name} cannot be loaded: {error}") from error
+
+
+def _read_tensor(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt", backend="pread") as file:
+        return file.get_tensor(name)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NoReturn
+
 import torch
 import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -86,6 +88,11 @@ def _dlite(config: Config, read_weights: ReadWeights) -> HeadDrafter:
         norms = [name for name in weights if name.endswith(("q_norm.weight", "k_norm.weight"))]
         weights.update({name: scale * weights[name].float() for name in norms})
     return DLiteDrafter.from_tensors(head_config, weights)
+
+
+@register(lambda config: any(name in str(config.get("architectures")) for name in ("DFlash", "DSpark")))
+def _block_drafter(config: Config, read_weights: ReadWeights) -> NoReturn:
+    raise ValueError("DFlash and DSpark heads are not supported")
 
 
 def _rotary_scale(rope: Config, config: Config, head: DLiteConfig) -> float:

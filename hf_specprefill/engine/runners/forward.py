@@ -12,7 +12,7 @@ from ...errors import Unsupported
 from ...kernels.layout import Layout, upload
 from ...kernels.reference import TorchBackend
 from ...models.layers import Layer, decoder_layers
-from ..passes import Pass, PassResult
+from ..passes import BEFORE_FINAL_NORM, Pass, PassResult
 from .patches import RUNNING, PassEnded, Patches, Running, sites_of
 
 
@@ -24,8 +24,9 @@ class ModelForward:
         self.device = torch.device("cpu") if model.device.type == "meta" else model.device
         view = Patches(model, layers, backend).view(model)
         self._root = root = view.root
-        for index, layer in enumerate(decoder_layers(root)[:-1]):
-            view.with_own_hooks(layer).register_forward_hook(partial(_tap_layer, index))
+        for index, layer in enumerate(decoder_layers(root)):
+            tap = index if index < len(layers) - 1 else BEFORE_FINAL_NORM
+            view.with_own_hooks(layer).register_forward_hook(partial(_tap_layer, tap))
         output = view.with_own_hooks(root.get_output_embeddings())
         output.register_forward_pre_hook(partial(_tap_final_states, len(layers) - 1))
         view.with_own_hooks(root.get_input_embeddings()).register_forward_hook(_fill_spec_tokens)

@@ -23,7 +23,7 @@ from ...models.layers import CONVOLUTION, Layer
 from ...models.sublayers import Kind, Norm, NormStyle, Projection, Sublayer, Values, Weight
 from ..cache.recurrent import RecurrentForm
 from ..cache.state import KeyValueForm, SequenceState
-from ..passes import Pass, PassOptions, PassResult
+from ..passes import BEFORE_FINAL_NORM, Pass, PassOptions, PassResult
 from .forward import ModelForward, with_spec_tokens
 from .view import shallow_copy
 
@@ -150,7 +150,7 @@ class NativeRunner:
         observed = {}
         for index, given in zip(layers, arguments, strict=True):
             given |= self._memories(batch, index)
-            given["states"] = optional_operand(states.get(index))
+            given["states"] = optional_operand(states.get(index if index < last else BEFORE_FINAL_NORM))
             if index in options.observed:
                 mixer = self.decoder.layers[index][0]
                 queries = hidden.new_empty(n_tokens, mixer["output"].module.in_features).unflatten(

@@ -8,7 +8,7 @@
 
 namespace {
 
-constexpr Index TRANSPOSED_TOKENS = 32;  // that share one read of the weights
+constexpr Index TRANSPOSED_TOKENS = 32;             // that share one read of the weights
 constexpr int TRANSPOSED_ROWS = TILE >= 5 ? 8 : 4;  // of which a step of columns stays in registers
 
 inline Index transposed_scratch(Index n_inputs, Index n_outputs) { return TRANSPOSED_TOKENS * (n_inputs + n_outputs); }
