@@ -10,11 +10,12 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
+from itertools import pairwise
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_specprefill as sp
-from hf_specprefill.decoding.verifier import Verifier
+from hf_specprefill.decoding.scheduler import Group, Scheduler
 from hf_specprefill.drafters import Target
 from hf_specprefill.evaluation.workloads import BUILT_IN, encode
 from hf_specprefill.textfiles import open_text
@@ -33,14 +34,13 @@ def main(name: str, *paths: str) -> None:
     for path in paths:
         with open_text(path) as file:
             history += tokenizer.encode(file.read(), verbose=False)
-    steps, verify = [], Verifier.verify
+    totals, step = [], Scheduler.step
 
-    def timed(self: Verifier, rows: Sequence) -> None:
-        before = self._stats.seconds.get("draft", 0.0)
-        verify(self, rows)
-        steps.append(self._stats.seconds["draft"] - before)
+    def noted(self: Scheduler, group: Group, requests: Sequence) -> None:
+        totals.append(requests[0].stats.seconds.get("draft", 0.0))
+        step(self, group, requests)
 
-    Verifier.verify = timed
+    Scheduler.step = noted
     for context in (0, 100_000):
         drafter = WithHistory(*sp.load_drafter(model).drafters)
         drafter.history = history[:context]
@@ -48,11 +48,12 @@ def main(name: str, *paths: str) -> None:
         sp.SuffixDrafter().start(drafter.history, Target(model.config))
         print(f"{len(drafter.history):,} more tokens of context, indexed in {time.perf_counter() - start:.2f} s")
         for tree_size in (None, 16):
-            steps.clear()
+            totals.clear()
             drafter.reset()
             for prompt in BUILT_IN:
                 inputs = encode([prompt.messages], tokenizer, model)
                 model.generate(**inputs, max_new_tokens=48, assistant_model=drafter, tree_size=tree_size)
+            steps = [after - before for before, after in pairwise(totals) if after > before > 0]
             print(f"  tree_size={tree_size}: median {1e3 * statistics.median(steps):.2f} ms over {len(steps)} steps")
 
 

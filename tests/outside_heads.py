@@ -33,7 +33,7 @@ def chain_logits(drafter, model, tokens, features, position, depths, kernels=Tru
         return HiddenSpan(sequence, start, own, tokens[start + 1 : stop + 1], range(start + 1, stop + 1))
 
     if split := position // 2:  # the prefill reads the first half, and a pass accepts the rest
-        drafter.needs.readers[0](span(0, split), weights)
+        drafter.needs.readers[drafter.drafter_type](span(0, split), weights)
     (source,) = drafter.start(tokens[: position + 1], drafter.target)
     source.read(States({}, weights, None, span(split, position + 1)))
     source.extend([tokens[position + 1]])

@@ -171,35 +171,18 @@ def test_pipelines(model_folder, how):
     assert sp.last_stats(model).accepted > 0
 
 
-def test_the_stock_assisted_loop_drives_our_candidates(model):
-    expected = stock(model, **INPUTS)
-    assert model.generate(**INPUTS, assistant_model=sp.load_drafter(model, Scripted(expected, 8, right=1))).equal(
+@pytest.mark.parametrize("sampled", [False, True])
+def test_a_drafter_that_is_loaded_inside_the_first_call_drafts_from_the_second(model, sampled):
+    options = {**INPUTS, "do_sample": sampled}
+    expected = stock(model, **options)
+    with pytest.warns(UserWarning, match="on a line of its own"):
+        torch.manual_seed(0)
+        assert model.generate(**options, assistant_model=sp.load_drafter(model)).equal(expected)
+    assert (sp.last_stats(model).new_tokens, sp.last_stats(model).backend) == (16, "stock")
+    assert ours(model, **options, assistant_model=sp.load_drafter(model, Scripted(expected, 8)), tree_size=8).equal(
         expected
     )
-    stats = sp.last_stats(model)
-    assert "stock assisted loop" in stats.fallback
-    assert stats.accepted > 0
-    assert stats.new_tokens == 16 > stats.target_passes
-
-
-def test_the_stock_assisted_loop_stops_at_a_string_inside_a_run(model, tokenizer):
-    free = stock(model, **tiny_inputs(8), max_new_tokens=40)
-    tried = 0
-    for end in range(12, 30):
-        if (text := tokenizer.decode(free[0, end])).isascii() and text.isalnum():
-            options = {**tiny_inputs(8), "max_new_tokens": 40, "stop_strings": [text], "tokenizer": tokenizer}
-            drafter = sp.load_drafter(model, Scripted(free, 8, right=1))
-            assert stock(model, **options, assistant_model=drafter).equal(stock(model, **options))
-            assert sp.last_stats(model).drafted > 0
-            tried += 1
-    assert tried >= 3
-
-
-def test_the_stock_assisted_loop_gets_no_drafts_that_could_change_a_sample(model):
-    expected = stock(model, **INPUTS, do_sample=True)
-    torch.manual_seed(0)
-    with pytest.warns(UserWarning, match="on a line of its own"):
-        assert model.generate(**INPUTS, do_sample=True, assistant_model=sp.load_drafter(model)).equal(expected)
+    assert sp.last_stats(model).accepted > 0
 
 
 def test_deleting_the_model_frees_its_weights():

@@ -11,8 +11,8 @@ from tiny import TEXT, VOCAB, tiny_inputs, tiny_model, tiny_tokenizer
 from trained import dlite, head_config, owl, train, trained_head
 
 import hf_specprefill as sp
-from hf_specprefill.decoding.planner import plan, plan_fixed
 from hf_specprefill.decoding.tree_builder import TreeBuilder
+from hf_specprefill.decoding.tree_search import plan, plan_fixed
 from hf_specprefill.drafters import Needs, Target
 from hf_specprefill.drafters.base import States
 from hf_specprefill.drafters.heads.candidates import Candidates
@@ -199,27 +199,20 @@ def test_followers_are_those_of_the_latest_matches(text, expected):
 
 
 @pytest.mark.parametrize("make", [owl, dlite])
-def test_a_row_gets_the_same_drafts_in_a_batch_and_through_a_wrapper(model, make):
-    class Wrapper(sp.Source):
-        """It passes on only the methods of the first release, which had no batched proposals."""
-
-        def __init__(self, inner):
-            self.name, self.ranker_prior = inner.name, "head"
-            self.read, self.extend, self.prepare, self.guess = inner.read, inner.extend, inner.prepare, inner.guess
-
-    def roots(rows, wrap):
+def test_a_row_gets_the_same_drafts_in_a_batch(model, make):
+    def roots(rows):
         builders = []
         for row in rows:
             (source,) = drafter.start([row, 5], drafter.target)
-            builders.append(TreeBuilder([wrap(source)], DraftRanker(), [row, 5], VOCAB, sp.Stats()))
+            builders.append(TreeBuilder([source], DraftRanker(), [row, 5], VOCAB, sp.Stats()))
             builders[-1].conclude([0], row, None, None, States(dict(enumerate(states[row])), weights))
         plan_fixed(builders, [9] * len(rows), 12)
         return [(one.tree.tokens, one.tree.parents) for one in builders]
 
     (drafter := owl(spec=False) if make is owl else make()).bind(Target.of(model))
     states, weights = torch.randn(3, 2, 48), Weights(model, choose_backend(model))
-    together = roots([0, 1, 2], lambda source: source)
-    assert together == [roots([row], Wrapper)[0] for row in range(3)]
+    together = roots([0, 1, 2])
+    assert together == [roots([row])[0] for row in range(3)]
     assert all(len(tokens) > 8 for tokens, _ in together)
 
 

@@ -152,7 +152,7 @@ def test_one_token_in_and_one_token_out(model):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_cache_grows_while_another_row_is_walking_its_tree(monkeypatch, seed):
-    monkeypatch.setattr("hf_specprefill.integration.accelerated._RESERVED", 0)
+    monkeypatch.setattr("hf_specprefill.integration.stock_batch._RESERVED", 0)
     monkeypatch.setattr("hf_specprefill.engine.cache.state._GROWTH", 1)
     options = {"max_new_tokens": 60, "return_dict_in_generate": True, "output_logits": True}
     assert_drafts_like_stock(tiny_model(seed=seed), tiny_inputs(3, 3, 3), tree_size=30, **options)

@@ -18,7 +18,7 @@ from transformers import CompileConfig, DynamicCache
 import hf_specprefill as sp
 from hf_specprefill.compat.versions import CACHE, SWITCHES_EXPERTS
 from hf_specprefill.compression import HeadSet
-from hf_specprefill.decoding import sampling
+from hf_specprefill.decoding import noise
 from hf_specprefill.kernels import device_check, reference
 from hf_specprefill.kernels.cudnn import WITHOUT_CUDNN
 from hf_specprefill.kernels.layout import Layout, Segment
@@ -101,7 +101,7 @@ def test_stop_strings(device, tokenizer):
 
 
 def test_drafts_past_the_noise_that_may_be_held_are_left_out(device, monkeypatch):
-    monkeypatch.setattr(sampling, "_NOISE_BYTES", 2 * 4 * 2 * 300)
+    monkeypatch.setattr(noise, "_NOISE_BYTES", 2 * 4 * 2 * 300)
     model, inputs = tiny_model(**WIDE).to(device), on(device, tiny_inputs(7, 4))
     assert_drafts_like_stock(model, inputs, **SAMPLED, right=1, max_new_tokens=21)
     assert sp.last_stats(model).target_passes == 11

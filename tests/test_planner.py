@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hf_specprefill as sp
-from hf_specprefill.decoding.planner import plan, plan_fixed, urgencies
 from hf_specprefill.decoding.throttle import Throttle
 from hf_specprefill.decoding.tree_builder import TreeBuilder
+from hf_specprefill.decoding.tree_search import plan, plan_fixed, urgencies
 from hf_specprefill.drafters.costs import MAX_NODES, CostCurve
 from hf_specprefill.drafters.ranker import DraftRanker
 from hf_specprefill.drafters.throttle_history import ThrottleHistory
@@ -63,7 +63,7 @@ def test_a_batch_drafts_for_the_row_that_is_behind():
     assert urgencies([5, 5, 5]) == [1, 1, 1]
     assert urgencies([90, 10], place=0.8) == pytest.approx([0.8, 1.2])
     rows = [row(Fixed(0.7)), row(Fixed(0.5)), row(Fixed(0.7))]
-    plan(rows, [100] * 3, costs(3, 0.25), weight=urgencies([30, 10, 30]))
+    plan(rows, [100] * 3, costs(3, 0.25), weights=urgencies([30, 10, 30]))
     assert [len(one.tree) for one in rows] == [1, 2, 1]
     assert rows[1].probabilities == pytest.approx([1, 0.5])
 

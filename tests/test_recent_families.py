@@ -50,7 +50,7 @@ def family(model_type, **options):
 
 
 def test_an_older_transformers_says_what_hybrids_need(monkeypatch):
-    monkeypatch.setattr("hf_specprefill.models.families.HAS_RECURRENT_SEAMS", False)
+    monkeypatch.setattr("hf_specprefill.models.families.CAN_PATCH_RECURRENCES", False)
     assert_falls_back(tiny_model("lfm2", layer_types=["conv", "full_attention"]), "5.27", **tiny_inputs(6))
 
 

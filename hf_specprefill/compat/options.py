@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from ..errors import Unsupported
 from .versions import CACHE
+
+_MEDIA = re.compile(r"pixel|image|video|audio|feature|grid|spatial|input_values|^mm_|token_type")
 
 # Transformers turns most of these into the processors and criteria that the loop runs. The rest are the loop's own
 # job, or only have an effect together with one of the fallbacks below.
@@ -66,3 +70,20 @@ def end_token_ids(generation_config: Any) -> list[int]:
     """A generation config may name one end token, a list of them, or none."""
     ends = getattr(generation_config, "eos_token_id", None)
     return [ends] if isinstance(ends, int) else list(ends or ())
+
+
+def media_arguments(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that a multimodal model takes besides text, including those that say that there is none."""
+    is_wrapper = model.config.get_text_config(decoder=True) is not model.config
+    return {name: value for name, value in inputs.items() if is_wrapper and _MEDIA.search(name)}
+
+
+def has_media(model: Any, inputs: dict[str, Any]) -> bool:
+    """Processors and `generate` add token types and an empty dictionary to a call that has only text."""
+    # Elsewhere a token type of 0 can mean something, such as PaliGemma's prefix that attends in both directions.
+    text_types = ("mm_token_type_ids", "token_type_ids" if model.config.model_type == "gemma3" else None)
+    for name, value in media_arguments(model, inputs).items():
+        is_empty = value is None or (isinstance(value, Mapping) and all(one is None for one in value.values()))
+        if not is_empty and not (name in text_types and not value.any()):
+            return True
+    return False

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..engine.cache.prefixes import PrefixCache
 from ..engine.engine import Engine
 from ..engine.passes import PassOptions
-from ..engine.prefill import Prefill, Prompt
+from ..engine.prefill import Prefill
 from ..engine.runners.view import View, in_eval_mode
 from ..errors import Unsupported
 from ..kernels.layout import Layout, Segment
@@ -47,15 +47,14 @@ class Reading:
         self._model, self._tokens, self._prefix_length = model, list(prefix), len(prefix)
         self._layers = range(model.config.get_text_config().num_hidden_layers) if layers is None else layers
         self._depth = None if layers is None else max(layers) + 1
-        self._prompt = Prompt(list(prefix), range(len(prefix)))
-        self._prefill: Prefill | None = None
         self.engine = None
         if engine is not None:
             with suppress(Unsupported):
                 check_positions(model.config, len(prefix), len(prefix))
-                prefill = Prefill(engine, prefixes, [self._prompt], PassOptions(depth=max(self._layers) + 1))
-                prefill.run()
-                self.engine, self._prefill = engine, prefill
+                options = PassOptions(depth=max(self._layers) + 1)
+                self._prefill = Prefill(engine, list(prefix), options=options, prefixes=lambda: prefixes)
+                self._prefill.run()
+                self.engine = engine
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -63,7 +62,7 @@ class Reading:
     @property
     def n_read(self) -> int:
         """The tokens of the prefix that no kept state held, not counting the one that is read again as a check."""
-        reused = self._prompt.n_reused
+        reused = self._prefill.n_reused if self.engine else 0
         return self._prefix_length - (reused + 1 if reused else 0)
 
     def extend(self, tokens: Sequence[int], see: Observer, last_layer: int | None = None) -> Tensor | None:
@@ -72,7 +71,7 @@ class Reading:
         depth = self._depth if last_layer is None else last_layer + 1
         if self.engine is None or not self._keeps_its_frequencies():
             return self._run_uncached(see, depth)
-        state, observed = self._prompt.state, [layer for layer in self._layers if depth is None or layer < depth]
+        state, observed = self._prefill.state, [layer for layer in self._layers if depth is None or layer < depth]
         result = self.engine.extend(state, tokens, PassOptions(observed=observed, depth=depth))
         for layer, (queries, rule) in sorted(result.queries.items()):
             see(layer, queries, state.layers[layer].tensors[0][:, : state.length], rule)
@@ -106,12 +105,12 @@ class Reading:
         """Forget all but the prefix."""
         del self._tokens[self._prefix_length :]
         if self.engine is not None:
-            self._prompt.state.truncate(self._prefix_length)
+            self._prefill.state.truncate(self._prefix_length)
 
     def close(self) -> None:
         """Leave the state after the prefix to later readings."""
         self.rewind()
-        if self._prefill is not None:
+        if self.engine is not None:
             self._prefill.close()
 
     @torch.no_grad()

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
-from ..drafters.base import LOCK, Drafter, Source
-from ..drafters.costs import CostCurve
+from ..drafters.base import LOCK, Drafter, Needs, Source
 from ..drafters.neural import NeuralSource
 from ..drafters.ranker import DraftRanker
+from ..drafters.self_draft import SelfSource
 from ..drafters.target import Target
+from ..drafters.throttle_history import ThrottleHistory
 from ..engine.cache.prefixes import PrefixAccess
+from ..engine.runners.draft_copy import Q4DraftRunner
 from .stats import Stats
 from .tree_builder import TreeBuilder
 
@@ -23,41 +26,33 @@ class DraftConfig:
     tree_size: int | None = None
     shared_sources: Sequence[Source] = ()
     """Sources without a state, which serve all rows beside the drafter's."""
-    prefixes: PrefixAccess | None = None
+    prefixes: PrefixAccess = lambda: None
+    rounded_copy: Q4DraftRunner | None = None
 
-    def start(self, prompt: Sequence[int], sampled: bool, stats: Stats) -> TreeBuilder:
-        sources = [*self.drafter.start(prompt, self.target), *self.shared_sources]
+    @cached_property
+    def needs(self) -> Needs:
+        return self.drafter.needs
+
+    @cached_property
+    def _learned(self) -> tuple[dict[str, DraftRanker], dict[str, ThrottleHistory]]:
+        """What the drafter learns of its sources. A private call learns in a copy, which ends with it."""
+        with LOCK:
+            learned = self.drafter.rankers, self.drafter.throttle_histories
+            return copy.deepcopy(learned) if self.drafter.is_private else learned
+
+    def paused_readers(self, n_tokens: int) -> set[str]:
+        """The sources that would read a prompt of this length, but have not been paying for their time."""
+        histories = self._learned[1] if self.tree_size is None else {}
+        return {name for name in self.needs.readers if name in histories and histories[name].keeps_out(n_tokens)}
+
+    def start(self, prompt: Sequence[int], sampled: bool, stats: Stats, excluded: Collection[str] = ()) -> TreeBuilder:
+        sources, (rankers, histories) = [*self.drafter.start(prompt, self.target), *self.shared_sources], self._learned
         for source in sources:
-            if self.prefixes is not None and isinstance(source, Source):
-                source.use_prefix_cache(self.prefixes)
+            source.use_prefix_cache(self.prefixes)
+            if isinstance(source, SelfSource) and self.drafter.is_private:
+                source.calibration = copy.copy(source.calibration)
         merged = [source for source in sources if not source.exclusive]
         fresh = DraftRanker(beside_head=len(merged) > 1 and any(isinstance(source, NeuralSource) for source in merged))
-        ranker = self.drafter.rankers.setdefault("sampled" if sampled else "greedy", fresh)
-        throttle_histories = (
-            self.drafter.throttle_histories if self.tree_size is None else None
-        )  # a fixed size rests no source
-        return TreeBuilder(sources, ranker, prompt, self.target.vocab_size, stats, throttle_histories)
-
-    def cost_curve(self, setup: str, context: int, on_cpu: bool, free_tokens: float = 5) -> CostCurve:
-        """The curve of a model on a backend, which `setup` names, at about this context length."""
-        key = f"{setup}, up to {1024 * 4 ** (((context // 1024).bit_length() + 1) // 2)} tokens"
-        with LOCK:
-            if key not in self.drafter.costs:
-                self.drafter.costs[key] = CostCurve(free_tokens=free_tokens if on_cpu else 80)
-            return self.drafter.costs[key]
-
-
-def bound_target(drafter: Drafter, model: Any, tokenizer: Any = None) -> Target:
-    """The model as the drafter knows it. A drafter binds on first use, and again when it meets another model."""
-    target = drafter.target
-    if target is None or target.config is not model.config or (tokenizer is not None and target.tokenizer is None):
-        target = Target.of(model, tokenizer)
-        drafter.bind(target)
-    return target
-
-
-class NoDrafter(Drafter):
-    """Stands in when `draft_text` is the only thing to draft from."""
-
-    def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
-        return []
+        ranker = rankers.setdefault("sampled" if sampled else "greedy", fresh)
+        histories = histories if self.tree_size is None else {}  # a fixed size pauses no source
+        return TreeBuilder(sources, ranker, prompt, self.target.vocab_size, stats, histories, excluded)

@@ -1,180 +1,127 @@
-"""Growing the trees of one pass, and choosing how large they should be."""
+"""What goes into a step: how much of which prompts, and how large a tree for each request that is decoding."""
 
 from __future__ import annotations
 
-import heapq
-import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from time import perf_counter
 
-from ..drafters.costs import MAX_NODES
-from . import spec_tokens
-from .tree_builder import TreeBuilder, propose
+import torch
 
-MAX_DRAFTS = 127  # for each row, when the size is chosen from cost
-_HORIZONS = (1, 2, 3, 6, 16)  # cost curves have steps, so a node that does not pay alone may pay with the next few
-_HOPE = 0.45  # a node's children are looked up only once a child this likely would be the next best node
-_CONFIDENT = 0.7  # a network is asked about a node only if a child this likely would pay for the time
-# A row's weight falls by a factor of e for every `_URGENCY_SCALE` tokens that it is ahead, down to `_MIN_WEIGHT`.
-_URGENCY_SCALE, _MIN_WEIGHT = 2.0, 0.3
-_MARGIN = 1.01  # drafting must promise this much more than plain decoding
-_SATURATED = 0.85  # when one more node costs this share of what a row does, even a certain draft gains next to nothing
+from ..drafters.base import LOCK
+from ..drafters.costs import MAX_NODES, CostCurve
+from ..engine.chunks import PASS_SECONDS
+from ..engine.engine import Engine
+from ..models.layers import text_config
+from ..tree import DraftTree
+from .request import Request
+from .self_drafts import SelfDrafts
+from .tree_builder import TreeBuilder
+from .tree_search import node_share, plan, plan_fixed, urgencies
 
-
-def urgencies(lengths: Sequence[int], place: float = 0.0) -> list[float]:
-    """What a token is worth to each row of a batch, given how many they have, with a mean of 1.
-
-    A batch lasts as long as its slowest row. A token for a row that is ahead saves only that row's place in one pass,
-    and `place` is the `node_share` that this costs. The larger it is, the less is gained by saving whole passes.
-    """
-    behind = [math.exp((min(lengths) - length) / _URGENCY_SCALE) for length in lengths]
-    mean = sum(behind) / len(behind)
-    least = min(max(place, _MIN_WEIGHT), 1.0)
-    return [least + (1 - least) * share / mean for share in behind]
+_SECONDS_BESIDE_TREES = 0.12  # what each waiting prompt adds to a pass for which answers are waiting
 
 
-def node_share(n_rows: int, costs: Sequence[float]) -> float:
-    """What one more node costs, against what each row costs. It nears 1 once the rows alone keep the processor busy."""
-    more = min(max(n_rows, 4), MAX_NODES - n_rows)
-    return (costs[n_rows + more] - costs[n_rows]) / more / (costs[n_rows] / n_rows) if more > 0 else 1.0
+class Planner:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._setup = engine, ""
+        self._self_drafts: SelfDrafts | None = None
+        self._curve: CostCurve | None = None  # by which the latest trees were planned
+        self._planned_at, self._n_stalls = 0.0, 0
 
+    def chunks(self, reading: Sequence[Request], others: Sequence[Request], has_trees: bool) -> dict[Request, int]:
+        """How many tokens to read of each prompt. `others` are all requests whose prompts have yet to be read.
 
-def plan(
-    rows: Sequence[TreeBuilder],
-    depths: Sequence[int],
-    costs: Sequence[float],
-    *,
-    chain: bool = False,
-    weight: Sequence[float] | None = None,
-    first_stage: Callable[[], float] | None = None,
-) -> None:
-    """Give the rows the trees that promise the most tokens for their time. `costs[n]` is the time of n nodes in all.
-
-    A `chain` has no branches. `weight` weighs the rows' tokens, with a mean of 1. `first_stage` runs when the sources
-    are ready to guess, and returns the time that it took, which the trees must pay for too.
-    """
-    is_full = len(rows) > 1 and node_share(len(rows), costs) > _SATURATED
-    for row, depth in zip(rows, depths, strict=True):
-        row.begin(0 if is_full else depth)
-    if is_full:
-        return
-    if first_stage and (spent := first_stage()):
-        costs = [cost + spent for cost in costs]
-    for row, count in zip(rows, best_sizes(rows, costs, chain, weight), strict=True):
-        row.commit(count)
-    if not chain:
-        spec_tokens.add(rows, costs, _limit(rows))
-
-
-def _limit(rows: Sequence[TreeBuilder]) -> int:
-    return min(MAX_NODES, len(rows) * (1 + MAX_DRAFTS))
-
-
-def best_sizes(
-    rows: Sequence[TreeBuilder], costs: Sequence[float], chain: bool = False, weight: Sequence[float] | None = None
-) -> list[int]:
-    """Grow the rows' trees from their roots, and return how many of each one's first nodes are worth checking.
-
-    A node adds its path's probability to the expected number of tokens, so the best tree of each size is the
-    likeliest nodes (as in OPT-Tree and EAGLE-2). They are taken in that order, across the rows.
-    """
-    size, limit = len(rows), _limit(rows)
-    expected, sizes = float(size), [1] * size
-    best, chosen = _MARGIN * expected / costs[size], list(sizes)
-    frontier = _Frontier(rows, chain, weight)
-    while size < limit:
-        floor = min([(best * costs[min(size + more, limit)] - expected) / more for more in _HORIZONS])
-        if (probability := frontier.best_probability(floor)) <= max(floor, 0):
-            break
-        sizes[frontier.take()] += 1
-        size, expected = size + 1, expected + probability
-        if expected > best * costs[size]:
-            best, chosen = expected / costs[size], list(sizes)
-    return chosen
-
-
-def plan_fixed(
-    rows: Sequence[TreeBuilder], depths: Sequence[int], size: int, first_stage: Callable[[], float] | None = None
-) -> None:
-    """Give each row its `size` likeliest nodes, or as many as its sources offer."""
-    for row, depth in zip(rows, depths, strict=True):
-        row.begin(min(depth, size - 1))
-    if first_stage:
-        first_stage()
-    frontier = _Frontier(rows, row_limit=size)
-    while frontier.best_probability():
-        frontier.take()
-    for row in rows:
-        row.commit(spec_tokens.nodes_to_keep(row, size))
-        spec_tokens.add([row], None, size)
-
-
-class _Frontier:
-    """The nodes that could be added next: each node's likeliest child that is not in the tree yet."""
-
-    def __init__(
-        self,
-        rows: Sequence[TreeBuilder],
-        chain: bool = False,
-        weight: Sequence[float] | None = None,
-        row_limit: int = MAX_NODES,
-    ) -> None:
-        self._rows, self._chain, self._weight, self._row_limit = rows, chain, weight or [1.0] * len(rows), row_limit
-        # (-probability, row, parent, rank of the child, the parent's probability, its children once asked for)
-        self._heap: list[tuple[float, int, int, int, float, list[tuple[float, int]] | None]] = [
-            (-weight, index, 0, 0, weight, None) for index, weight in enumerate(self._weight)
-        ]
-        heapq.heapify(self._heap)
-        if roots := [(row, row.path_to(0), math.inf) for row in rows if row.neural]:
-            propose(roots)
-
-    def _offer(self, row: int, parent: int, rank: int, reach: float, children: list[tuple[float, int]]) -> None:
-        while rank < len(children) and not 0 <= children[rank][1] < self._rows[row].vocab_size:
-            rank += 1
-        if rank < len(children):
-            heapq.heappush(self._heap, (-reach * children[rank][0], row, parent, rank, reach, children))
-
-    def best_probability(self, floor: float = 0.0) -> float:
-        """The probability that the next node would be accepted, times its row's worth; 0 if there is none.
-
-        A node whose probability is below `floor` would not be taken.
+        Short prompts come first, but a prompt counts as half as long for every step that has passed it over.
         """
-        while self._heap:
-            negative_probability, index, node, _, reach, children = self._heap[0]
-            row = self._rows[index]
-            if len(row.tree) >= self._row_limit:
-                heapq.heappop(self._heap)
-            elif children is not None:
-                return -negative_probability
-            else:
-                if row.neural and (awaiting := row.awaiting(row.path_to(node), reach * _CONFIDENT - floor)):
-                    self._propose(floor, max(source.proposer.width for _, source in awaiting))
-                heapq.heappop(self._heap)
-                self._offer(index, node, 0, reach, row.expand(node))
-        return 0.0
+        seconds = min(PASS_SECONDS, _SECONDS_BESIDE_TREES * len(reading)) if has_trees else PASS_SECONDS
+        started, chunks = [one.prefill for one in others if one.prefill.is_started], {}
+        for request in sorted(reading, key=lambda one: one.prefill.n_unread >> one.n_skipped):
+            prefill = request.prefill
+            request.n_skipped += 1
+            if (not prefill.is_started and any(map(prefill.waits_for, started))) or seconds < PASS_SECONDS / 20:
+                continue
+            if not prefill.is_started:
+                prefill.start()
+                started.append(prefill)
+            chunks[request], used = self._engine.chunks.size(prefill.state.length, prefill.n_unread, seconds)
+            request.n_skipped, seconds = 0, seconds - used
+        return chunks
 
-    def _propose(self, floor: float, width: int) -> None:
-        """Ask the networks about the next node, and about the likeliest others too, which cost them little more."""
-        wishes = defaultdict(list)
-        for negative_probability, index, node, rank, reach, children in self._heap:
-            path = self._rows[index].path_to(node)
-            if children is not None:
-                reach, path = -negative_probability, (*path, children[rank][1])
-            if self._rows[index].awaiting(path, gain := reach * _CONFIDENT - floor):
-                wishes[index].append((gain, path))
-        propose(
-            (self._rows[index], path, gain)
-            for index, of_row in wishes.items()
-            for gain, path in heapq.nlargest(width, of_row)
-        )
+    def trees(self, requests: Sequence[Request], n_read: int) -> dict[Request, DraftTree]:
+        """The trees for a pass that also reads `n_read` tokens of prompts."""
+        self._planned_at, self._n_stalls, self._curve = perf_counter(), self._engine.backend.n_stalls, None
+        by_size: dict[int | None, dict[Request, TreeBuilder]] = defaultdict(dict)
+        for request in requests:
+            if request.builder and request.drafts:
+                by_size[request.drafts.tree_size][request] = request.builder
+                # A pass with a spec token could not be replayed, so captured passes leave no position for one.
+                positions_left = request.max_positions - 1 - request.position
+                request.builder.positions_left = 0 if self._engine.captures else positions_left
+        n_others = n_read + sum(request.builder is None for request in requests)
+        for size in sorted(by_size, key=lambda size: size is None):
+            self._grow(by_size[size], size, n_others)
+            n_others += sum(len(builder.tree) for builder in by_size[size].values())
+        return {one: one.builder.tree if one.builder else DraftTree(one.new[-1:]) for one in requests}
 
-    def take(self) -> int:
-        """Add that node to its tree, and return the index of its row."""
-        negative_probability, row, parent, rank, reach, children = heapq.heappop(self._heap)
-        assert children is not None
-        if not self._chain:
-            self._offer(row, parent, rank + 1, reach, children)
-        node = self._rows[row].add(parent, children[rank][1], -negative_probability / self._weight[row])
-        hope = 1.0 if self._rows[row].is_overruled(node) else _HOPE
-        heapq.heappush(self._heap, (negative_probability * hope, row, node, 0, -negative_probability, None))
-        return row
+    def _grow(self, builders: Mapping[Request, TreeBuilder], size: int | None, n_others: int) -> None:
+        """Give the trees a fixed `size`, or the sizes that pay in a pass which holds `n_others` tokens anyway."""
+        rows, depths, first_stage = [*builders.values()], [request.max_depth for request in builders], None
+        curve = self._cost_curve(builders, of_copy=False)
+        with LOCK:
+            weights = _weights(builders, node_share(len(rows), curve.relative()))
+            costs = curve.for_planning() if size is None else []
+        if copy := next((one.drafts.rounded_copy for one in builders if one.drafts and one.drafts.rounded_copy), None):
+            self._self_drafts = self._self_drafts or SelfDrafts(copy)
+            copy_curve = self._cost_curve(builders, of_copy=True)
+            first_stage = partial(self._self_drafts.draft, builders, weights, curve, copy_curve)
+        if size is not None:
+            plan_fixed(rows, depths, size, first_stage)
+        else:
+            if padded_sizes := self._engine.padded_sizes(MAX_NODES):
+                costs = [costs[padded] for padded in padded_sizes]
+            if n_others := min(n_others, MAX_NODES // 4):
+                # The trees pay for the time that they add, and for one pass over the weights.
+                costs = [costs[min(n_others + n, MAX_NODES)] - costs[n_others] + 1 for n in range(len(costs))]
+            plan(rows, depths, costs, weights=weights, first_stage=first_stage)
+            self._curve = curve
+        if first_stage and self._self_drafts:
+            self._self_drafts.record(rows, curve)
+
+    def _cost_curve(self, requests: Mapping[Request, TreeBuilder], *, of_copy: bool) -> CostCurve:
+        """Curves are kept by drafters, because they include their work. The first request's serves for all."""
+        first, engine = next(iter(requests)), self._engine
+        assert first.drafts is not None
+        if not self._setup:
+            model, config = first.weights.model, text_config(engine.config)
+            shape = f"{config.model_type} {config.num_hidden_layers}x{config.hidden_size} {model.dtype}"
+            self._setup = f"{shape} on {model.device.type}, {engine.backend.name}, {torch.get_num_threads()} threads"
+        context = max(request.state.length for request in requests)
+        if of_copy:
+            return first.drafts.drafter.cost_curve(f"the 4-bit copy of {self._setup}", context, 3)
+        setup = f"{self._setup}, captured" if engine.captures else self._setup
+        return first.drafts.drafter.cost_curve(setup, context, 5 if first.weights.device.type == "cpu" else 80)
+
+    def record(self, trees: Mapping[Request, DraftTree], n_chunks: int) -> None:
+        """The pass over the latest trees has just ended. Sources are throttled by its time, and curves learn it."""
+        seconds, size = perf_counter() - self._planned_at, sum(map(len, trees.values()))
+        of_copy = self._self_drafts.take_seconds() if self._self_drafts else 0.0
+        is_timed = self._engine.backend.n_stalls == self._n_stalls
+        for request in trees:
+            is_throttled = is_timed and request.drafts is not None and request.drafts.tree_size is None
+            request.seconds = seconds / (len(trees) + n_chunks) if is_throttled else None
+        if self._curve is not None and is_timed and not n_chunks:
+            if size <= MAX_NODES and (padded_sizes := self._engine.padded_sizes(MAX_NODES)):
+                size = padded_sizes[size]
+            with LOCK:
+                self._curve.record(size, seconds - of_copy)
+
+
+def _weights(requests: Mapping[Request, TreeBuilder], place: float) -> list[float]:
+    """What a token is worth to each request. Only the rows of one batch wait for each other."""
+    batches = defaultdict(list)
+    for request in requests:
+        batches[request.sampler].append(len(request.new))
+    weights = {sampler: iter(urgencies(lengths, place)) for sampler, lengths in batches.items()}
+    return [next(weights[request.sampler]) for request in requests]

@@ -1,14 +1,85 @@
-"""The processors and stopping criteria whose behaviour is known, which allows short cuts."""
+"""The processors and stopping criteria whose behaviour is known, which allows short cuts.
+
+On a CPU, stock's top-k and top-p would cost a third of a pass, so they have quicker forms with the same results.
+"""
 
 from __future__ import annotations
 
 import copy
+import math
 from typing import Any
 
+import numpy as np
+import torch
 import transformers
 from torch import Tensor
+from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
-from .sampling import QuickTopK, QuickTopP
+
+def _is_plain(scores: Tensor) -> bool:
+    return scores.is_cpu and scores.dtype == torch.float32 and not scores.requires_grad
+
+
+class QuickTopK:
+    """Stock top-k, which needs only the k-th largest score."""
+
+    def __init__(self, stock: TopKLogitsWarper) -> None:
+        self._stock = stock
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        stock = self._stock
+        if not _is_plain(scores):
+            return stock(input_ids, scores)
+        values, place = scores.numpy(), max(0, scores.shape[-1] - stock.top_k)
+        least_kept = np.partition(values, place)[:, place, None]
+        return torch.from_numpy(np.where(values < least_kept, np.float32(stock.filter_value), values))
+
+
+class QuickTopP:
+    """Stock top-p, sorting only the values that earlier processors have left.
+
+    The cut may fall among equal scores, as it often does in 16 bits. Which of those stock drops depends on its sort of
+    the whole vocabulary, so it is then left to decide.
+    """
+
+    def __init__(self, stock: TopPLogitsWarper) -> None:
+        self.stock = stock
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        filtered, tied = self.keeping_ties(input_ids, scores)
+        return filtered if tied is None else self.stock(input_ids, scores)
+
+    def keeping_ties(self, input_ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The result with all of the equal scores kept. If there are any, also that score for each row, or NaN."""
+        if not _is_plain(scores) or not np.isfinite(scores.numpy().max(-1)).all():
+            return self.stock(input_ids, scores), None
+        cuts, are_tied = (np.array(column) for column in zip(*map(self._cut, scores.numpy()), strict=True))
+        if self.stock.filter_value != -math.inf and (are_tied.any() or np.isinf(cuts).any()):
+            return self.stock(input_ids, scores), None
+        filtered = np.where(scores.numpy() < cuts[:, None], np.float32(self.stock.filter_value), scores.numpy())
+        return torch.from_numpy(filtered), torch.from_numpy(
+            np.where(are_tied, cuts, np.nan)
+        ) if are_tied.any() else None
+
+    def _cut(self, row: np.ndarray) -> tuple[np.float32, bool]:
+        """The least score that is kept, and whether an equal one is dropped."""
+        values = row[row != -np.inf]
+        n_absent, ordered = len(row) - len(values), np.full_like(row, -np.inf)  # the softmax's rounding needs them all
+        ordered[n_absent:] = np.sort(values)
+        sums = torch.from_numpy(ordered).softmax(-1)[n_absent:].cumsum(-1)
+        n_dropped = n_absent + int((sums <= 1 - self.stock.top_p).sum())
+        n_dropped = min(n_dropped, max(0, len(row) - self.stock.min_tokens_to_keep))
+        return ordered[n_dropped], n_dropped > n_absent and ordered[n_dropped - 1] == ordered[n_dropped]
+
+
+_QUICK = {TopKLogitsWarper: QuickTopK, TopPLogitsWarper: QuickTopP}
+
+
+def quickened(processors: Any) -> Any:
+    if type(processors) is not LogitsProcessorList:
+        return processors
+    return LogitsProcessorList(_QUICK[type(one)](one) if type(one) in _QUICK else one for one in processors)
+
 
 _IGNORING_THE_TEXT = frozenset(
     getattr(transformers, name)
@@ -25,8 +96,9 @@ _STATELESS_PROCESSORS = _IGNORING_THE_TEXT | {
     RepetitionPenaltyLogitsProcessor SequenceBiasLogitsProcessor SuppressTokensAtBeginLogitsProcessor
     """.split()  # noqa: SIM905
 }
-_PREDICTABLE_CRITERIA = (transformers.EosTokenCriteria, transformers.MaxLengthCriteria)
-_STOCK_CRITERIA = (*_PREDICTABLE_CRITERIA, transformers.MaxTimeCriteria, transformers.StopStringCriteria)
+_STOCK_CRITERIA = {
+    getattr(transformers, f"{name}Criteria") for name in ("EosToken", "MaxLength", "MaxTime", "StopString")
+}
 
 
 def are_stateless(processors: Any) -> bool:
@@ -43,9 +115,9 @@ def ignores_the_text(processor: Any) -> bool:
     return type(processor) in _IGNORING_THE_TEXT
 
 
-def for_row(processors: Any, row: int | Tensor) -> transformers.LogitsProcessorList:
+def for_row(processors: Any, row: int | Tensor) -> LogitsProcessorList:
     """Stateless processors of a batch, for one of its rows alone, or for a new batch of the rows with these indices."""
-    own = transformers.LogitsProcessorList()
+    own = LogitsProcessorList()
     for processor in processors:
         if isinstance(padding := getattr(processor, "prompt_ignore_length", None), Tensor):
             processor = copy.copy(processor)
@@ -61,11 +133,6 @@ def end_tokens(criteria: Any) -> set[int]:
     return {token for tokens in ends for token in tokens.flatten().tolist()}
 
 
-def are_predictable(criteria: Any) -> bool:
-    """Whether rows stop at an end token or at the maximum length, and nowhere else."""
-    return all(type(criterion) in _PREDICTABLE_CRITERIA for criterion in criteria)
-
-
-def can_run_on_host(criteria: Any) -> bool:
-    """Whether the criteria take tokens on the CPU, wherever the model is."""
+def are_stock(criteria: Any) -> bool:
+    """Whether the criteria take tokens on the CPU, wherever the model is, and draw no random numbers."""
     return all(type(criterion) in _STOCK_CRITERIA for criterion in criteria)

@@ -8,7 +8,7 @@ from one pass of the target to the next.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -22,18 +22,18 @@ from ..engine.cache.state import SequenceState
 from ..engine.passes import Pass
 from ..engine.runners.draft_copy import Q4DraftRunner
 from ..kernels.reference import Top
-from .planner import best_sizes
-from .preview import N_CANDIDATES, Preview, as_scores
-from .row import Row
+from .request import Request
+from .sampler import N_CANDIDATES, as_scores
 from .throttle import Throttle
 from .tree_builder import TreeBuilder
+from .tree_search import best_sizes
 
 _LONGEST_CHAIN = 32
 _AGREEMENT = 0.94  # how often the copy's next token is expected to be the target's
 _UNLIKELY = 0.03  # a node beside the copy's chain is ranked only if it has this probability of being reached
 _MEMORY = 0.85  # of the running means, from one step to the next
 
-# Starting values of what is learned during a call.
+# Starting values of what is learned while requests run.
 _COST_SHARE = 0.32  # the time of the copy's one-token pass against the target's
 _TOKENS_PER_PASS = 1.4  # what one pass of the copy adds to its chain
 _SPEED = 2.0  # the tokens that are gained in the time of the target's one-token pass
@@ -43,7 +43,7 @@ _SPEED = 2.0  # the tokens that are gained in the time of the target's one-token
 class _Chain:
     """What the copy has decoded for one row since the target's last pass."""
 
-    row: Row
+    request: Request
     builder: TreeBuilder
     throttle: Throttle
     source: SelfSource
@@ -55,10 +55,10 @@ class _Chain:
 
 
 class SelfDrafts:
-    """The copy's part in one call. Times are in units of the target's one-token pass."""
+    """The copy's part in planning. Times are in units of the target's one-token pass."""
 
-    def __init__(self, copy: Q4DraftRunner, preview: Preview) -> None:
-        self._copy, self._preview = copy, preview
+    def __init__(self, copy: Q4DraftRunner) -> None:
+        self._copy = copy
         self._cost_share, self._tokens_per_pass = _COST_SHARE, _TOKENS_PER_PASS
         self._n_planned = 3  # the passes over which `_tokens_per_pass` is a mean; its starting value counts for three
         self._tokens = self._time = 0.0
@@ -67,22 +67,20 @@ class SelfDrafts:
 
     def draft(
         self,
-        rows: Sequence[Row],
-        builders: Sequence[TreeBuilder],
-        weight: Sequence[float],
+        builders: Mapping[Request, TreeBuilder],
+        weights: Sequence[float],
         target_curve: CostCurve,
         copy_curve: CostCurve,
     ) -> float:
         """Run the copy for rows whose trees have just begun, and leave them at their roots. Returns the time spent."""
         start = perf_counter()
         chains = [
-            _Chain(row, builder, *found, weight)
-            for row, builder, weight in zip(rows, builders, weight, strict=True)
+            _Chain(request, builder, *found, weight)
+            for (request, builder), weight in zip(builders.items(), weights, strict=True)
             if (found := builder.asked(SelfSource))
         ]
-        self._preview.restart()
         self._cost_share += 0.02 * (_COST_SHARE - self._cost_share)  # so that a copy that seemed slow is tried again
-        while going := self._worth_a_pass(chains, len(rows), target_curve, copy_curve):
+        while going := self._worth_a_pass(chains, len(builders), target_curve, copy_curve):
             self._run(going, target_curve, copy_curve)
         for chain in chains:
             chain.builder.restart(())
@@ -144,15 +142,15 @@ class SelfDrafts:
         return going if pays(going, sum(sizes)) else []
 
     def _can_grow(self, chain: _Chain) -> bool:
-        has_ended = bool(chain.path) and chain.path[-1] in self._preview.ends
+        has_ended = bool(chain.path) and chain.path[-1] in chain.request.ends
         return not has_ended and len(chain.path) < min(_LONGEST_CHAIN, chain.builder.max_depth)
 
     def _run(self, chains: Sequence[_Chain], target_curve: CostCurve, copy_curve: CostCurve) -> None:
         start, batch, shares = perf_counter(), Pass(), []
         for chain in chains:
             if chain.state is None:
-                chain.state = chain.row.state.borrow(_LONGEST_CHAIN + len(chain.builder.tree))
-            shares.append(batch.add_tree(chain.state, chain.builder.tree, chain.row.position + len(chain.path)))
+                chain.state = chain.request.state.borrow(_LONGEST_CHAIN + len(chain.builder.tree))
+            shares.append(batch.add_tree(chain.state, chain.builder.tree, chain.request.position + len(chain.path)))
         logits = self._copy.logits(batch)
         tokens, probabilities = self._copy.backend.top(logits, min(N_CANDIDATES, logits.shape[1]))
         with LOCK:
@@ -164,16 +162,16 @@ class SelfDrafts:
 
     def _walk(self, chain: _Chain, logits: Tensor, top: Top) -> None:
         """Rank the children of the nodes that the target may reach, and follow the copy's choices down its tree."""
-        builder, tree, accepted = chain.builder, chain.builder.tree, list[int]()
+        request, builder, tree, accepted = chain.request, chain.builder, chain.builder.tree, list[int]()
         probabilities, next_node = {0: chain.reach}, 0
         for node in range(len(tree)):
             if node != next_node and probabilities.get(node, 0.0) < _UNLIKELY:
                 continue
             path = builder.path_to(node)
-            if self._preview.is_plain:
+            if request.sampler.is_plain:
                 scores = as_scores(top[0][node], top[1][node])
             else:
-                scores = self._preview.scores(chain.row, path, logits[node])
+                scores = request.sampler.preview(request.row, [*request.new, *path], logits[node], self._copy.backend)
             if not scores[0]:  # the copy has overflowed
                 chain.reach = 0.0
                 break

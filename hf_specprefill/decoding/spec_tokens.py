@@ -1,4 +1,4 @@
-"""Where a tree gets spec tokens, such as OWL's [SPEC] token, and what comes of them.
+"""Where a tree gets spec tokens, such as OWL's [SPEC] token.
 
 A spec token is a leaf that takes a node's room in the pass. It is of use only if the accepted path ends at its parent:
 its hidden states then improve the drafts of the next pass by the `spec_token_gain` of a source.
@@ -7,12 +7,9 @@ its hidden states then improve the drafts of the next pass by the `spec_token_ga
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-
-from torch import Tensor
+from collections.abc import Sequence
 
 from ..tree import SPEC_TOKEN
-from .row import Row
 from .tree_builder import TreeBuilder
 
 
@@ -49,10 +46,3 @@ def _values(row: TreeBuilder, size: int | None = None) -> list[tuple[float, int]
     for node in range(1, len(ends)):
         ends[row.tree.parents[node]] -= row.probabilities[node]
     return [(gain * max(ends[node], 1e-9), node) for node in sorted(range(len(ends)), key=lambda node: -ends[node])]
-
-
-def outcome(row: Row, embedding: Tensor | None) -> tuple[Tensor, Mapping[int, Tensor]] | None:
-    """The embedding and the hidden states of the spec token after the row's last accepted node, if that had one."""
-    if embedding is None or (spec_token := row.checked.tree.child(row.path[-1], SPEC_TOKEN)) is None:
-        return None
-    return embedding, {layer: states[spec_token] for layer, states in row.checked.hidden_states.items()}

@@ -44,6 +44,8 @@ class Stats:
     """Prompt tokens that were not read again, because an earlier call or another row had read them."""
     captured_passes: int = 0
     """The passes that were replayed from a CUDA graph."""
+    shared_passes: int = 0
+    """The decoding passes that also held tokens of another call."""
 
     @property
     def tokens_per_pass(self) -> float:
@@ -88,4 +90,7 @@ class Stats:
         try:
             yield
         finally:
-            self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - start
+            self.add_time(phase, time.perf_counter() - start)
+
+    def add_time(self, phase: str, seconds: float) -> None:
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + seconds

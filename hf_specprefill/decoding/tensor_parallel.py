@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..tree import DraftTree
+from .noise import generator_state, set_generator_state
 
 
 @functools.cache
@@ -36,11 +37,8 @@ class TensorParallel:
         dist.all_reduce(bounds := torch.tensor([checksum, -checksum], device="cpu"), dist.ReduceOp.MAX, self._group)
         if bounds.sum():
             raise ValueError("the processes of a tensor-parallel model must all be given the same prompts")
-        if sampled and device.type == "cpu":
-            torch.set_rng_state(self._from_first(torch.get_rng_state()))
-        elif sampled:
-            module = torch.get_device_module(device)
-            module.set_rng_state(self._from_first(module.get_rng_state(device)), device)
+        if sampled:
+            set_generator_state(self._from_first(generator_state(device)), device)
 
     def share(self, trees: Sequence[DraftTree]) -> None:
         """Grow the other processes' trees, which are only roots, into those of the first."""

@@ -1,4 +1,4 @@
-"""Whether a source pays for its time. One that does not is rested: it is not asked for a while."""
+"""Whether a source pays for its time. One that does not is paused: it is not asked for a while."""
 
 from __future__ import annotations
 
@@ -15,15 +15,17 @@ _TRIAL, _SHORTEST_TRIAL, _FIRST_PAUSE, _LONGEST_PAUSE = 6, 3, 24, 256  # steps
 
 @dataclass
 class Throttle:
-    """One source's account in one row. A source that keeps failing there is rested for longer each time."""
+    """One source's account in one row. A source that keeps failing there is paused for longer each time."""
 
     name: str
     source: Source
     history: ThrottleHistory = field(default_factory=ThrottleHistory)
     n_tokens: int = 0
     """The length of the row's text."""
+    is_excluded: bool = False
+    """Whether it sits out the whole request, because it has not read the prompt."""
     paused: int = 0
-    """The steps left of its rest in this row. It stays above 0 while the source rests in all rows."""
+    """The steps left of its pause in this row. It stays above 0 while the source pauses in all rows."""
     next_pause: int = _FIRST_PAUSE
     steps: int = 0
     own_seconds: float = 0.0
@@ -34,9 +36,17 @@ class Throttle:
     """What the latest proposal below a root cost the row. It fades, so that one stall does not end all proposals."""
 
     def __post_init__(self) -> None:
-        self.paused = int(self.history.keeps_out(self.n_tokens))
+        self.paused = int(self._is_kept_out())
         self._first_cost = 0.0
         self._forget()
+
+    def _is_kept_out(self) -> bool:
+        return self.is_excluded or self.history.keeps_out(self.n_tokens)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it will be paused for so long that it need not follow the target's hidden states."""
+        return self.is_excluded or self.history.paused > 0
 
     def _forget(self) -> None:
         # Sums over the latest steps: the source's time and tokens, the row's, and the steps in which it was slow.
@@ -47,13 +57,15 @@ class Throttle:
         """The tokens that the row would gain in the time of one more proposal."""
         return self.proposal_seconds * self._all_tokens / self._all_seconds if self._all_seconds else 0.0
 
-    def settle(self, seconds: float, tokens: int) -> None:
-        """Close a step that took `seconds` and gave the row `tokens`."""
+    def settle(self, seconds: float | None, tokens: int) -> None:
+        """Close a step that gave the row `tokens`. One without `seconds` counts for nothing."""
         own_seconds, own_tokens, self.own_seconds, self.own_tokens = self.own_seconds, self.own_tokens, 0.0, 0.0
         self.n_tokens += tokens
+        if seconds is None:
+            return
         if self.paused or self.history.paused:
             self.history.wait()
-            self.paused, self.steps = max(self.paused - 1, int(self.history.keeps_out(self.n_tokens))), 0
+            self.paused, self.steps = max(self.paused - 1, int(self._is_kept_out())), 0
             return
         self.steps += 1
         self.proposal_seconds *= 0.9

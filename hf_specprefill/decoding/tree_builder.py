@@ -1,10 +1,10 @@
-"""One row's drafting state: its sources, the tree they fill, and what is learned when the tree has been checked."""
+"""One request's draft sources, the tree that they fill, and what is learned when the tree has been checked."""
 
 from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
 from time import perf_counter
 from typing import TypeVar
@@ -31,40 +31,42 @@ class TreeBuilder:
         prompt: Sequence[int],
         vocab_size: int,
         stats: Stats,
-        throttle_histories: dict[str, ThrottleHistory] | None = None,
+        histories: dict[str, ThrottleHistory] | None = None,
+        excluded: Collection[str] = (),
     ) -> None:
-        """`throttle_histories` are those that the sources have from other rows and calls, by name."""
-        throttle_histories = {} if throttle_histories is None else throttle_histories
+        """`histories` are those that the sources have from other requests. `excluded` sources are never asked."""
+        histories = {} if histories is None else histories
         self._ranker, self.vocab_size, self._stats = ranker, vocab_size, stats
         self._throttles: dict[str, Throttle] = {}
         self.neural: list[tuple[Throttle, NeuralSource]] = []
         for source in sources:
             name = source.name if source.name not in self._throttles else f"{source.name}#{len(self._throttles)}"
-            throttle = self._throttles[name] = Throttle(
-                name, source, throttle_histories.setdefault(name, ThrottleHistory()), len(prompt)
-            )
+            history = histories.setdefault(name, ThrottleHistory())
+            throttle = self._throttles[name] = Throttle(name, source, history, len(prompt), source.name in excluded)
             with LOCK:
                 ranker.introduce(name, source.ranker_prior or source.name)
             if isinstance(source, NeuralSource):
-                source.is_batched = True
                 self.neural.append((throttle, source))
         self.positions_left = sys.maxsize
         """How many positions the model has after that of the newest token."""
         self._tail: Context = tuple(prompt[-CONTEXT:])
         self.top_k = min(max((source.top_k for source in sources), default=0), vocab_size)
         self.proposers: list[str | None] = []
+        """For each new token, the source that drafted it, or None if the token ended a pass."""
+        self._is_prepared = False
         self.begin(0)
 
     def begin(self, max_depth: int) -> None:
-        """Start a tree that may be `max_depth` drafts deep."""
+        """Start a tree that may be `max_depth` drafts deep. Sources prepare once, however often it is started."""
         self.max_depth = max_depth
         self._overruled: dict[Path, tuple[Ranked, str]] = {}
         self.restart(())
         self._asked = [throttle for throttle in self._throttles.values() if max_depth > 0 and not throttle.paused]
-        for throttle in self._asked:
+        for throttle in () if self._is_prepared else self._asked:
             start = perf_counter()
             throttle.source.prepare(max_depth)
             throttle.own_seconds += perf_counter() - start
+        self._is_prepared |= bool(self._asked)
 
     def restart(self, path: Path) -> None:
         """Empty the tree, and put its root at the end of a drafted path. The target's tree has the empty path."""
@@ -163,26 +165,24 @@ class TreeBuilder:
         seconds: float | None,
         states: States | None = None,
     ) -> None:
-        """Learn that the target followed `path` and then chose `last`. Without `seconds`, no source is rested."""
+        """Learn that the target followed `path` and then chose `last`. Without `seconds`, no source is paused."""
         tokens = [*(self.tree.tokens[node] for node in path[1:]), last]
         with LOCK:
             for node, token in zip(path, tokens, strict=True):
                 if node in self._expansions:
                     self._ranker.learn(*self._expansions[node], token)
             for node in path[1:]:
-                self._stats.count(self._credits[node], accepted=1)
                 self._throttles[self._credits[node]].own_tokens += 1
             for throttle in self._throttles.values():
                 if top is not None and throttle.source.top_k:
                     size = min(len(self._contexts), len(top[0]))
                     throttle.source.observe(Verified(self._contexts[:size], top[0][:size], top[1][:size], path[-1]))
-                if states is not None:
+                if states is not None and not throttle.is_idle:
                     throttle.source.read(states)
                 throttle.source.extend(tokens)
-                if seconds is not None:
-                    throttle.settle(seconds, len(tokens))
+                throttle.settle(seconds, len(tokens))
         self.proposers += [*(self._credits[node] for node in path[1:]), None]
-        self._tail = (*self._tail, *tokens)[-CONTEXT:]
+        self._tail, self._is_prepared = (*self._tail, *tokens)[-CONTEXT:], False
 
     def close(self) -> None:
         for throttle in self._throttles.values():

@@ -1,79 +1,92 @@
-"""The target's side of a step: one pass over the trees of several rows, and each row's share of the result."""
+"""One pass of the target over chunks of prompts and trees of drafts, and each request's share of its result."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ..engine.engine import Engine
 from ..engine.passes import Pass, PassOptions
-from ..engine.prefill import Prompt
-from ..kernels.reference import Top, as_top, top_on_device
+from ..kernels.reference import Top, TorchBackend, as_top, top_on_device
 from ..tree import SPEC_TOKEN, DraftTree
-from .choices import Choices, RowTree
-from .row import CheckedTree, Row
-from .stats import Stats
+from .request import CheckedTree, Request
+from .sampler import UNCHOSEN, nodes_of
 from .tensor_parallel import TensorParallel
 
 
-class Proposal(NamedTuple):
-    tree: DraftTree
-    top_k: int = 1
-    """How many of the target's likeliest tokens the drafters want to see at each node."""
+def verify(
+    engine: Engine, chunks: Mapping[Request, int], trees: Mapping[Request, DraftTree], ranks: TensorParallel | None
+) -> None:
+    """Run one pass. This is where the host waits for the device."""
+    if ranks and trees:
+        ranks.share([*trees.values()])
+    # Chunks come first, because the last layer can skip only the tokens before the first one that is wanted.
+    batch = Pass()
+    added = {request: request.prefill.add_chunk(batch, count) for request, count in chunks.items()}
+    shares = [batch.add_tree(request.state, tree, request.position) for request, tree in trees.items()]
+    options = [request.prefill.options for request in (*chunks, *trees)]
+    ends_a_prompt = any(chunk.stop == len(request.prefill.tokens) for request, chunk in added.items())
+    batch.options = PassOptions(
+        tapped=frozenset[int]().union(*(one.tapped for one in options)),
+        logits=bool(trees) or ends_a_prompt or engine.is_watched,
+        spec_token_embedding=options[0].spec_token_embedding,
+        taps_all=any(request.prefill.readers for request in chunks),
+    )
+    result = engine.run(batch)
+    for request, chunk in added.items():
+        request.read = chunk, result
+    if not trees:
+        return
+    assert result.logits is not None
+    k = max((request.builder and request.builder.top_k) or 1 for request in trees)
+    (tokens, probabilities), choices = _read(engine.backend, trees, [one.start for one in shares], result.logits, k)
+    for stats in {id(request.stats): request.stats for request in trees}.values():
+        stats.target_passes += 1
+        stats.captured_passes += result.is_replayed
+        stats.shared_passes += any(request.stats is not stats for request in (*chunks, *trees))
+    for (request, tree), share in zip(trees.items(), shares, strict=True):
+        request.stats.slots += tree.tokens.count(SPEC_TOKEN)
+        # Attention hides a node by giving it a weight of 0, which does not hide an infinite value. A draft that
+        # overflows can thus spoil the logits of the others, and the request is then checked again without drafts.
+        has_others = len(tree) > 1 or (result.is_replayed and len(trees) > 1)  # a captured pass has padding
+        if has_others and not all(likeliest[0] for likeliest in probabilities[share]):
+            tree.truncate(1)
+            verify(engine, {}, {request: tree}, ranks)
+        else:
+            own, top = result.select(share), (tokens[share], probabilities[share])
+            chosen = choices[share] if request.sampler.chooses_nodes else None
+            request.receive(CheckedTree(tree, result.logits[share], own.hidden_states, top, chosen))
 
 
-class Verifier:
-    def __init__(
-        self, engine: Engine, options: PassOptions, stats: Stats, choices: Choices | None, ranks: TensorParallel | None
-    ) -> None:
-        self._engine, self._options, self._stats, self._choices, self._ranks = engine, options, stats, choices, ranks
+def check_prompts(backend: TorchBackend, requests: Sequence[Request]) -> None:
+    """Give each request the last token of its prompt, which has been read, as the root of a checked tree."""
+    logits = [one.prefill.result.logits for one in requests if one.prefill.result.logits is not None]
+    roots = {request: DraftTree([request.prefill.tokens[-1]]) for request in requests}
+    first = torch.stack([rows[0] for rows in logits])
+    (tokens, probabilities), choices = _read(backend, roots, range(len(roots)), first, 1)
+    for index, (request, tree) in enumerate(roots.items()):
+        if request.prefill.has_spec_token:
+            tree.add(0, SPEC_TOKEN)
+            request.stats.slots += 1
+        top, chosen = ([tokens[index]], [probabilities[index]]), choices[index : index + 1] or None
+        request.receive(CheckedTree(tree, logits[index], request.prefill.result.hidden_states, top, chosen))
 
-    def prefilled(self, prompts: Sequence[Prompt]) -> list[CheckedTree]:
-        """The last token of each prompt, as the root of a tree that has been checked."""
-        logits = [prompt.result.logits for prompt in prompts if prompt.result.logits is not None]
-        roots = [RowTree(index, [], DraftTree([prompt.tokens[-1]])) for index, prompt in enumerate(prompts)]
-        (tokens, probabilities), choices = self._read(roots, torch.stack([rows[0] for rows in logits]), 1)
-        self._stats.target_passes += 1
-        self._stats.slots += sum(prompt.spec_token for prompt in prompts)
-        checked = []
-        for index, prompt in enumerate(prompts):
-            tree, top = roots[index].tree, ([tokens[index]], [probabilities[index]])
-            if prompt.spec_token:
-                tree.add(0, SPEC_TOKEN)
-            choice = None if choices is None else [choices[index]]
-            checked.append(CheckedTree(tree, logits[index], prompt.result.hidden_states, top, choice))
-        return checked
 
-    def verify(self, rows: Sequence[Row], proposals: Sequence[Proposal]) -> None:
-        """Run one pass, and give each row its checked tree. This is where the host waits for the device."""
-        if self._ranks:
-            self._ranks.share([one.tree for one in proposals])
-        batch = Pass(self._options)
-        shares = [batch.add_tree(row.state, one.tree, row.position) for row, one in zip(rows, proposals, strict=True)]
-        result = self._engine.run(batch)
-        assert result.logits is not None
-        trees = [RowTree(row.index, row.new, one.tree) for row, one in zip(rows, proposals, strict=True)]
-        (tokens, probabilities), choices = self._read(trees, result.logits, max(one.top_k for one in proposals))
-        self._stats.target_passes += 1
-        self._stats.captured_passes += result.is_replayed
-        self._stats.slots += len(batch.spec_tokens)
-        for row, (tree, top_k), share in zip(rows, proposals, shares, strict=True):
-            top, own_choices = (tokens[share], probabilities[share]), None if choices is None else choices[share]
-            row.receive(CheckedTree(tree, result.logits[share], result.select(share).hidden_states, top, own_choices))
-            # Attention hides a node by giving it a weight of 0, which does not hide an infinite value. A draft that
-            # overflows can thus spoil the logits of the others, and the row is then checked again without drafts.
-            has_others = len(tree) > 1 or (result.is_replayed and len(rows) > 1)  # a captured pass has padding
-            if has_others and not all(likeliest[0] for likeliest in probabilities[share]):
-                tree.truncate(1)
-                self.verify([row], [Proposal(tree, top_k)])
-
-    def _read(self, trees: Sequence[RowTree], logits: Tensor, k: int) -> tuple[Top, list[int] | None]:
-        """All that the host needs of a pass, in one read: each node's likeliest tokens, and its chosen one."""
-        if self._choices is None:
-            return self._engine.backend.top(logits, k), None
-        choices = self._choices.choose(trees, logits)
-        rows = torch.cat([top_on_device(logits, k), choices[:, None].float()], 1).tolist()
-        return as_top(rows, k), [int(row[-1]) for row in rows]
+def _read(
+    backend: TorchBackend, trees: Mapping[Request, DraftTree], firsts: Sequence[int], logits: Tensor, k: int
+) -> tuple[Top, list[int]]:
+    """All that the host needs of a pass, in one read: each node's likeliest tokens, and perhaps its chosen one."""
+    nodes = defaultdict(list)
+    for (request, tree), first in zip(trees.items(), firsts, strict=True):
+        if request.sampler.chooses_nodes:
+            nodes[request.sampler].extend(nodes_of(tree, first, request.row, request.new))
+    if not nodes:
+        return backend.top(logits, k), []
+    choices = torch.full((len(logits),), UNCHOSEN, dtype=torch.int64, device=logits.device)
+    for sampler, own in nodes.items():
+        sampler.choose_nodes(own, logits, choices)
+    rows = torch.cat([top_on_device(logits, k), choices[:, None].float()], 1).tolist()
+    return as_top(rows, k), [int(row[-1]) for row in rows]

@@ -10,7 +10,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, ClassVar, NoReturn
@@ -53,9 +53,9 @@ class Needs:
     """Layers whose hidden states go to `Source.read`. Layer `i` is transformers' `hidden_states[i + 1]`."""
     spec_token: Tensor | None = None
     """An input embedding that the target may be given after a node, as OWL's [SPEC]. Nothing else attends to it."""
-    readers: tuple[Callable[[HiddenSpan, Weights], None], ...] = ()
-    """For a drafter that reads every position. These are shown the prompts during the prefill, before any source has
-    started, and `States.span` then has the hidden states of every accepted token."""
+    readers: Mapping[str, Callable[[HiddenSpan, Weights], None]] = field(default_factory=dict)
+    """For sources that read every position, by their names. Unless its source is paused, a reader is shown the prompt
+    during the prefill, and `States.span` then has the hidden states of every accepted token."""
     rounded_copy: bool = False
     """Whether a 4-bit copy of the target is to draft for it."""
 
@@ -86,8 +86,8 @@ class Source:
     def use_prefix_cache(self, access: PrefixAccess) -> None:
         """Learn where a draft model may keep what it has read. It comes right after `Drafter.start`."""
 
-    def prepare(self, most: int) -> None:
-        """Do the slow work for a tree up to `most` tokens deep. Runs without the lock, and is skipped with `guess`."""
+    def prepare(self, max_depth: int) -> None:
+        """Do the slow work for a tree of `max_depth` drafts. It runs without the lock, and is skipped with `guess`."""
 
     def guess(self, context: Context, depth: int) -> Sequence[Guess]:
         """Guess the token after `context`, whose last `depth` tokens are drafts."""
@@ -97,7 +97,7 @@ class Source:
         """See the outcome of a pass, before `extend`."""
 
     def read(self, states: States) -> None:
-        """See the states that the drafter `needs`, before `extend`. The stock assisted loop has none to give."""
+        """See the states that the drafter `needs`, before `extend`."""
 
     def extend(self, tokens: Sequence[int]) -> None:
         """Take in newly generated tokens."""
@@ -124,6 +124,13 @@ class Drafter:
     def bind(self, target: Target) -> None:
         """Attach to a model, or raise `ValueError` if this drafter does not fit it."""
         self.target = target
+
+    def bound_to(self, model: Any, tokenizer: Any = None) -> Target:
+        """The model as this drafter knows it. A drafter binds on first use, and again when it meets another model."""
+        target = self.target
+        if target is None or target.config is not model.config or (tokenizer is not None and target.tokenizer is None):
+            self.bind(target := Target.of(model, tokenizer))
+        return target
 
     def reset(self) -> None:
         """Forget earlier requests, and the prefixes kept by the models that this drafter has served.
@@ -172,6 +179,14 @@ class Drafter:
         """Measured pass times, by model, backend and context length."""
         return {}
 
+    def cost_curve(self, setup: str, context: int, free_tokens: float) -> CostCurve:
+        """The curve of a model on a backend, which `setup` names, at about this context length."""
+        key = f"{setup}, up to {1024 * 4 ** (((context // 1024).bit_length() + 1) // 2)} tokens"
+        with LOCK:
+            if key not in self.costs:
+                self.costs[key] = CostCurve(free_tokens=free_tokens)
+            return self.costs[key]
+
     @property
     def config(self) -> Any:
         """The target's config, which pipelines compare with the model's. Before binding it matches any model."""
@@ -185,6 +200,13 @@ class Drafter:
     def device(self) -> NoReturn:
         # The first thing that stock assisted generation asks of an assistant.
         raise NotEnabled("this model does not take drafters yet: call hf_specprefill.enable(model) first")
+
+
+class NoDrafter(Drafter):
+    """Stands in when `draft_text` is the only thing to draft from."""
+
+    def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
+        return []
 
 
 class NotEnabled(ValueError, AttributeError):

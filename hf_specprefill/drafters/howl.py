@@ -62,7 +62,7 @@ class _SuffixChain(Source):
         self._suffix, self._owl, self._tail, self._threshold = suffix, owl, tuple(prompt[-CONTEXT:]), threshold
         self.guesses: list[Guess] = []
 
-    def prepare(self, most: int) -> None:
+    def prepare(self, max_depth: int) -> None:
         context, chain_probability, score, max_length = self._tail, 1.0, 0.0, None
         with LOCK:
             while matches := self._suffix.guess(context, len(self.guesses)):

@@ -44,7 +44,7 @@ class HybridDrafter(StoredDrafter):
     def needs(self) -> Needs:
         needs = [drafter.needs for drafter in self.drafters]
         spec_tokens = (part.spec_token for part in needs if part.spec_token is not None)
-        readers = tuple(reader for part in needs for reader in part.readers)
+        readers = {name: reader for part in needs for name, reader in part.readers.items()}
         layers = frozenset[int]().union(*(part.layers for part in needs))
         return Needs(layers, next(spec_tokens, None), readers, any(part.rounded_copy for part in needs))
 

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from ..checks import check_count
 from ..engine.cache.prefixes import PrefixAccess
 from ..engine.engine import Engine, EngineHolder
-from ..engine.prefill import Prefill, Prompt
+from ..engine.prefill import Prefill
 from ..engine.runners.view import in_eval_mode
 from ..errors import Unsupported
 from ..models.families import is_sharded, max_positions
@@ -91,12 +91,11 @@ class _Reader:
 
     def _cached_logits(self, engine: Engine, text: list[int]) -> Tensor:
         if self._prefill is None:
-            self._prompt = Prompt(text, range(len(text)))
-            self._prefill = Prefill(engine, self._prefixes(), [self._prompt])
-            self._prefill.run()
-            result = self._prompt.result
+            prefill = Prefill(engine, text, prefixes=self._prefixes)
+            prefill.run()
+            self._prefill, result = prefill, prefill.result
         else:
-            (state := self._prompt.state).truncate(common_prefix(self._text, text[:-1]))
+            (state := self._prefill.state).truncate(common_prefix(self._text, text[:-1]))
             result = engine.extend(state, text[state.length :])
         self._text = text
         assert result.logits is not None
@@ -105,7 +104,7 @@ class _Reader:
     def snapshot(self) -> None:
         """The text so far is real. A recurrent model comes back to here when its drafts are rejected."""
         if self._prefill is not None:
-            self._prompt.state.snapshot()
+            self._prefill.state.snapshot()
 
     def close(self) -> None:
         if self._prefill is not None:
@@ -134,7 +133,7 @@ class _ModelSource(Source):
         if self._reader is not None:
             self._reader.close()
 
-    def prepare(self, most: int) -> None:
+    def prepare(self, max_depth: int) -> None:
         drafter = self._drafter
         self._reader = self._reader or _Reader(drafter, self._prefixes)
         text = self._text if self._target_tokenizer is None else self._translate()
@@ -145,7 +144,7 @@ class _ModelSource(Source):
         window = [token for token in text[self._first :] if token < vocab_size]
         chain: list[int] = []
         self._guesses, likelihood = {}, 1.0
-        while window and len(chain) < min(most, drafter.depth) and likelihood >= _HOPELESS:
+        while window and len(chain) < min(max_depth, drafter.depth) and likelihood >= _HOPELESS:
             top = self._reader.logits(window + chain).float().softmax(-1).nan_to_num().topk(min(_BRANCHES, vocab_size))
             if not chain:
                 self._reader.snapshot()

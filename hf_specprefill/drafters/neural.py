@@ -58,8 +58,6 @@ class NeuralSource(Source):
     """
 
     ranker_prior = "head"
-    is_batched = False
-    """Set by the planner. A source that something else is asking calls its proposer for each node."""
     proposer: Proposer
     states: States
     """What the latest pass has shown it of the target."""
@@ -80,7 +78,7 @@ class NeuralSource(Source):
         """Make no guesses for the next tree. Another source may call this from its own `prepare`."""
         self._has_states = False
 
-    def prepare(self, most: int) -> None:
+    def prepare(self, max_depth: int) -> None:
         self.is_ready, self._has_states = self._has_states, False
         if self.is_ready and not hasattr(self, "proposer"):
             if (proposer := self._proposer_for(self.states.weights)) is None:
@@ -97,6 +95,4 @@ class NeuralSource(Source):
 
     def guess(self, context: Context, depth: int) -> Sequence[Guess]:
         path = context[len(context) - depth :]
-        if not self.is_batched and self.can_propose(path):
-            self.proposer.propose([Node(self, path)])
         return [self.guesses[path]] if path in self.guesses else []

@@ -85,19 +85,19 @@ class SelfSource(Source):
     exclusive = True
 
     def __init__(self, calibration: Calibration) -> None:
-        self._calibration = calibration
+        self.calibration = calibration
         self._scores: dict[tuple[int, ...], tuple[Sequence[int], Sequence[float]]] = {}
 
     def guess(self, context: Context, depth: int) -> Sequence[Guess]:
         return ()
 
     def rank(self, path: tuple[int, ...], tokens: Sequence[int], gaps: Sequence[float]) -> Ranked:
-        """The chances of the copy's best tokens after a drafted path, which are remembered until the pass has ended."""
+        """The probabilities of the copy's best tokens after a drafted path, remembered until the pass has ended."""
         self._scores[path] = tokens, gaps
-        return self._calibration.rank(tokens, gaps)
+        return self.calibration.rank(tokens, gaps)
 
     def extend(self, tokens: Sequence[int]) -> None:
         for depth, token in enumerate(tokens):
             if scores := self._scores.get(tuple(tokens[:depth])):
-                self._calibration.learn(*scores, token)
+                self.calibration.learn(*scores, token)
         self._scores = {}

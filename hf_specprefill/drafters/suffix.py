@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ..checks import check_count
 from . import native
@@ -18,6 +19,7 @@ from .stored import Arrays, StoredDrafter
 from .target import Target
 
 DEFAULT_MEMORY = 65_536
+MAX_DRAFT_TEXT_TOKENS = 1_000_000
 
 _LENGTHS = (1, 2, 3, 4, 6, 10, 16, CONTEXT)
 _BRANCHES = 4
@@ -209,8 +211,22 @@ class TextSource(Source):
 
     name, ranker_prior = "draft_text", "suffix"
 
-    def __init__(self, index: SuffixIndex) -> None:
-        self._index = index
+    def __init__(self, given: Any, target: Target) -> None:
+        """`given` is a string or token ids, or a list of those."""
+        texts = given.tolist() if isinstance(given, Tensor) else given
+        if not isinstance(texts, list | tuple) or (texts and isinstance(texts[0], int)):
+            texts = [texts]
+        self._index, room = SuffixIndex(), MAX_DRAFT_TEXT_TOKENS
+        for text in texts:
+            if isinstance(text, str) and len(text) <= 8 * room:
+                text = target.require_tokenizer("draft_text").encode(text, add_special_tokens=False, verbose=False)
+            elif not isinstance(text, str) and not (
+                isinstance(text, list | tuple) and all(type(t) is int for t in text)
+            ):
+                raise ValueError("draft_text must be a string, token ids, or a list of those")
+            if (room := room - len(text)) < 0:
+                raise ValueError(f"draft_text may hold at most {MAX_DRAFT_TEXT_TOKENS:,} tokens")
+            self._index.add(text)
 
     def guess(self, context: Context, depth: int) -> Sequence[Guess]:
         return self._index.guess(context)

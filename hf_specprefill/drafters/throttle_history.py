@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 _ALLOWANCE = 0.01  # the share of the time that may go into trying a source that does not pay
-_READING_ALLOWANCE = 0.02  # the share of a rest that reading the text for the next trial may take
+_READING_ALLOWANCE = 0.02  # the share of a pause that reading the text for the next trial may take
 _MOST_SAVED = 50.0  # steps
 
 
@@ -44,9 +44,9 @@ class ThrottleHistory:
         self.debt = max(self.debt + steps - _ALLOWANCE, -_MOST_SAVED)
 
     def pause(self) -> None:
-        """The source has failed in some row. If it is in debt, it rests until its allowance would cover that."""
+        """The source has failed in some row. If it is in debt, it pauses until its allowance would cover that."""
         if self.debt > 0:
             needed = int(self.debt / _ALLOWANCE)
             self.paused, self.since_failure, self.debt = min(needed, self.longest_pause), 0, 0.0
-            if needed > self.longest_pause:  # one failure may be bad luck, so long rests come only with further ones
+            if needed > self.longest_pause:  # one failure may be bad luck, so long pauses come only with further ones
                 self.longest_pause *= 4

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
@@ -14,9 +16,10 @@ from ..kernels.cpu.backend import NativeBackend
 from ..kernels.dispatch import LONG_PREFILL, choose_backend, prefills_on_torch
 from ..kernels.reference import TorchBackend
 from ..models.families import check_parts, is_listed, is_sharded, narrow_cache_dtype
-from ..models.layers import Layer, are_plain, describe_layers
+from ..models.layers import Layer, are_plain, describe_layers, text_config
 from .cache.prefixes import WeightsVersion
 from .cache.state import SequenceState
+from .chunks import ChunkSizes
 from .memory import free_bytes
 from .passes import Pass, PassOptions, PassResult
 from .probe import probe
@@ -29,6 +32,8 @@ from .weights import WeightsWatch
 
 if TYPE_CHECKING:
     from .runners.captured import GraphRunner
+
+_CPU_CHUNK, _DEVICE_CHUNK = 512, 8192  # tokens, where their number must not follow the clock
 
 
 class Engine:
@@ -60,6 +65,11 @@ class Engine:
         """For each set of media arguments that has been tried, whether our passes can follow stock's prefill."""
         self.is_exact = stack is not None and self._prefill_runner is None
         """Whether a token's bits are known not to depend on the rest of its pass."""
+        self.reads_apart = self._prefill_runner is not None
+        """Whether a chunk of a prompt needs a pass of its own, because the length of a pass decides what runs it."""
+        fixed = sys.maxsize if self.is_watched else _CPU_CHUNK if self._forward.device.type == "cpu" else _DEVICE_CHUNK
+        width = getattr(text_config(model.config), "hidden_size", 1024)
+        self.chunks = ChunkSizes(len(self.layers), width, None if self.is_exact else fixed)
         self.narrow_cache_dtype = narrow_cache_dtype(model)
         """The type of the keys and values, where that is narrower than the model's."""
         self.structure, self.weights = Structure(model), WeightsWatch(model)
@@ -116,6 +126,13 @@ class Engine:
         """Run a pass. Its tokens are then pending in their sequences, until a path of them is committed."""
         if (batch.options.depth or batch.options.observed) and not are_plain(self.layers):
             raise Unsupported("the model has layers without keys of their own for each head")
+        start = time.perf_counter()
+        result = self._run(batch)
+        if batch.is_prefill:
+            self.chunks.record(batch.segments, time.perf_counter() - start)
+        return result
+
+    def _run(self, batch: Pass) -> PassResult:
         is_long_prefill = batch.is_prefill and len(batch.tokens) >= LONG_PREFILL
         runner = (is_long_prefill and self._prefill_runner) or self._runner
         if not self.structure.has_new_hooks():

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from ..kernels.layout import Segment
 from ..kernels.recurrence import RecurrentBuffers
@@ -45,6 +48,8 @@ class Pass:
 
     options: PassOptions = PassOptions()
     is_prefill: bool = False
+    n_positions: int = 0
+    """The length of the longest prompt that it reads a chunk of, which some rotary frequencies depend on."""
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
@@ -89,6 +94,13 @@ class Pass:
         self.wanted += range(len(self.tokens) - n_wanted, len(self.tokens))
         self.spec_tokens += range(first_spec_token, len(self.tokens))
         return slice(first, len(self.wanted))
+
+    def rotations(self, rotary: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """What a rotary module gives for these positions, with the frequencies that it takes for the whole prompt."""
+        if self.n_positions <= self.positions[-1] + 1:
+            return rotary(x, position_ids, *args, **kwargs)
+        longer = torch.nn.functional.pad(position_ids, (0, 1), value=self.n_positions - 1)
+        return tree_map(lambda table: table[..., :-1, :], rotary(x, longer, *args, **kwargs))
 
     def memories(self, site: Site, form: RecurrentForm) -> list[RecurrentBuffers]:
         """Each sequence's tensors for one convolution or recurrence."""

@@ -1,161 +1,162 @@
-"""Reading prompts, without reading again what a kept state or another prompt of the same batch already holds."""
+"""Reading one prompt chunk by chunk, without reading again what a kept state already holds."""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import pairwise, zip_longest
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..kernels.reference import is_close
 from ..models.families import rotary_regime
-from .cache.prefixes import PrefixCache, WeightsVersion
-from .cache.state import SequenceState, common_length, pack_tokens
+from ..progress import ReadingBar
+from .cache.prefixes import PrefixAccess, PrefixCache, WeightsVersion
+from .cache.state import SequenceState, agree_at, common_length, pack_tokens
+from .chunks import PASS_SECONDS
 from .engine import Engine
 from .passes import HiddenSpan, Pass, PassOptions, PassResult
 
-_WORTH_A_PASS = 16  # shared tokens for which a prompt waits until another of its batch has been read
+_WORTH_A_PASS = 16  # shared tokens for which a prompt waits until another has read them
 _SNAPSHOT_INTERVAL = 1024  # tokens
-_REWRITTEN = (
-    8  # the last tokens of a prompt, which a chat template may write differently once the turn has been answered
-)
+_REWRITTEN = 8  # the last tokens of a prompt, which a chat template may write differently once it has been answered
 
 
-@dataclass
-class Prompt:
-    """Tokens to read. Unless `state` is given, they start a sequence. The fields from `state` on are filled in."""
+class Chunk(NamedTuple):
+    """The part of a prompt that a pass reads."""
 
-    tokens: Sequence[int]
-    positions: Sequence[int]
-    spec_token: bool = False
-    """Whether a spec token follows the last token."""
-    state: SequenceState = field(default_factory=SequenceState)
-    n_reused: int = 0
-    snapshots: Sequence[int] = ()
-    """The lengths at which its recurrent state is kept for later prompts."""
-    result: PassResult = field(init=False)
-    """For the last token, and then for the spec token."""
-
-    @cached_property
-    def token_keys(self) -> np.ndarray:
-        return pack_tokens(self.tokens, self.positions)
-
-    @cached_property
-    def n_positions(self) -> int:
-        """One more than the largest position id."""
-        return int(self.token_keys.max() >> 32) + 1
-
-
-class _StaleState(Exception):
-    """A reused token did not come out as it had before."""
+    stop: int
+    first: int
+    """The index of its first token in the pass."""
+    wanted: slice
+    """Where the pass's result has its last token, and then the spec token."""
+    takes_snapshot: bool
 
 
 class Prefill:
-    """Reads some prompts, and holds their states until `close` gives them to the prefix cache.
+    """A prompt, and the state that has read the first `n_read` of its tokens. `close` gives that to the prefix cache.
 
-    `room` is the number of further tokens for which the states have room from the start. `reader` is shown the
-    tapped hidden states of every token that is read, apart from each prompt's last.
+    `version` is that of the weights, if the caller has just looked. `room` is the number of further tokens for which
+    the state has room from the start.
     """
+
+    result: PassResult
+    """For the last token, and then for the spec token."""
 
     def __init__(
         self,
         engine: Engine,
-        prefixes: PrefixCache | None,
-        prompts: Sequence[Prompt],
+        tokens: Sequence[int],
+        positions: Sequence[int] | None = None,
         options: PassOptions | None = None,
         *,
+        prefixes: PrefixAccess | None = None,
+        version: WeightsVersion | None = None,
         room: int = 0,
-        chunk_size: int | None = None,
-        reader: Callable[[HiddenSpan], None] | None = None,
+        longest_chunk: int | None = None,
     ) -> None:
-        self._engine, self._prompts = engine, prompts
-        self._options = replace(options or PassOptions(), taps_all=reader is not None)
-        self._room, self._chunk_size, self._reader = room, chunk_size, reader
-        continues = any(prompt.state.length for prompt in prompts)
-        self._prefixes = prefixes if prefixes and prefixes.limit and not engine.is_watched and not continues else None
-        longest = max(prompt.n_positions for prompt in prompts)
-        self._variant = self._options.depth, rotary_regime(engine.config, longest)
-
-    def run(self) -> None:
-        """Fill in the prompts. After an error, there is nothing left to close."""
-        try:
-            self._run()
-        except BaseException:
-            self.close()
-            raise
-
-    def _run(self) -> None:
-        if self._prefixes is None:
-            for prompt in self._prompts:
-                prompt.state.reserve(prompt.state.length + len(prompt.tokens) + self._room)
-            return self._read(self._prompts)
-        try:
-            return self._read_with_reuse(self._prefixes)
-        except _StaleState:
-            self._engine.weights.forget()
-        except torch.OutOfMemoryError:
-            if not self._prefixes.nbytes:
-                raise
-            self._prefixes.clear()
-        self.close(keep=False)
-        version = self._version()
-        for prompt in self._prompts:
-            prompt.state, prompt.n_reused = self._acquire(prompt, prompt.token_keys[:0], version), 0
-        self._read(self._prompts)
-
-    def close(self, *, keep: bool = True) -> None:
-        """Give the states to the prefix cache. They may be used further only if they are not to be kept."""
-        if self._prefixes is None:
-            return
-        self._prefixes.release([prompt.state for prompt in self._prompts], keep=keep)
+        self.tokens, self.positions = tokens, range(len(tokens)) if positions is None else positions
+        self.token_keys = pack_tokens(self.tokens, self.positions)
+        self.n_positions = int(self.token_keys.max() >> 32) + 1
+        """One more than the largest position id."""
+        self.options = options or PassOptions()
+        self.readers: Sequence[Callable[[HiddenSpan], None]] = ()
+        """They are shown the tapped hidden states of every token but the last, which a pass must then return."""
+        self.regime = rotary_regime(engine.config, self.n_positions)
+        self.state = SequenceState()
+        """Without `prefixes`, this may be replaced by a state that the prompt continues."""
+        self.has_spec_token = self.is_started = False
+        self.n_read = self.n_reused = 0
+        self._engine, self._room = engine, room
+        self._longest_chunk = longest_chunk or len(tokens)
+        self._access = None if engine.is_watched else prefixes
+        self._prefixes: PrefixCache | None = None
+        self._version = version and weakref.ref(version)  # what was kept under it must go when the weights change
+        self._forks: tuple[int, ...] = ()  # the lengths that this prompt shares with others
+        self._expected: list[Tensor] | None = None
 
     @property
-    def will_keep(self) -> bool:
-        """Whether the prefix cache has room for all the states."""
-        return self._prefixes is not None and self._prefixes.has_room_for([prompt.state for prompt in self._prompts])
+    def n_unread(self) -> int:
+        return len(self.tokens) - self.n_read
 
-    def _version(self) -> WeightsVersion:
-        return self._engine.weights.version()
+    def waits_for(self, other: Prefill) -> bool:
+        """Whether the other prompt is about to read a start that this one, which has not started, can then reuse."""
+        last = max(other.n_read, other.n_reused + _WORTH_A_PASS - 1)
+        if other._prefixes is None or not agree_at(self.token_keys, other.token_keys, last):
+            return False
+        if self._access is None or self._access() is not other._prefixes or self.regime != other.regime:
+            return False
+        shared = common_length(self.token_keys, other.token_keys)
+        if shared > last and shared not in other._forks:
+            other._forks += (shared,)
+        return shared > last
 
-    def _acquire(self, prompt: Prompt, token_keys: np.ndarray, version: WeightsVersion) -> SequenceState:
-        assert self._prefixes is not None
-        return self._prefixes.acquire(token_keys, version, self._variant, len(prompt.tokens) + self._room)
+    def start(self) -> None:
+        """Take the longest kept prefix, and make room for the rest."""
+        prefixes = self._access and self._access()
+        if prefixes and prefixes.limit:
+            self._prefixes = prefixes
+            self._acquire(prefixes, len(self.tokens))
+        else:
+            self.state.reserve(self.state.length + len(self.tokens) + self._room)
+        self.is_started = True
 
-    def _read_with_reuse(self, prefixes: PrefixCache) -> None:
-        version, waiting = self._version(), list(self._prompts)
-        while waiting:
-            # A prompt that shares enough with one of this round waits for the next, and then finds it in the cache.
-            reading, later, texts = list[Prompt](), list[Prompt](), list[bytes]()
-            for prompt in waiting:
-                is_shared = _starts_any(texts, prompt.token_keys, _WORTH_A_PASS)
-                if is_shared and _starts_any(
-                    texts,
-                    prompt.token_keys,
-                    prefixes.longest(prompt.token_keys, version, self._variant) + _WORTH_A_PASS,
-                ):
-                    later.append(prompt)
-                else:
-                    reading.append(prompt)
-                    texts.append(prompt.token_keys.tobytes())
-            traces = []
-            for prompt in reading:
-                state = prompt.state = self._acquire(prompt, prompt.token_keys, version)
-                # The last token that was found is read again, and must leave the same keys and values in every layer.
-                if n_found := state.length:
-                    traces.append((state, n_found - 1, _trace(state, n_found - 1)))
-                    state.truncate(n_found - 1)
-                prompt.n_reused = state.length
-                if self._engine.is_recurrent:
-                    forks = [n_found, *(common_length(prompt.token_keys, other.token_keys) for other in later)]
-                    prompt.snapshots = _snapshot_lengths(state.length, len(prompt.tokens), forks)
-            self._read(reading)
-            if not all(self._is_same(_trace(state, index), before) for state, index, before in traces):
-                raise _StaleState
-            waiting = later
+    def _acquire(self, prefixes: PrefixCache, n_tokens: int) -> None:
+        version = (self._version and self._version()) or self._engine.weights.version()
+        variant, capacity = (self.options.depth, self.regime), len(self.tokens) + self._room
+        self._version = weakref.ref(version)
+        state = self.state = prefixes.acquire(self.token_keys[:n_tokens], version, variant, capacity)
+        # The last token that was found is read again. What is read again must leave the same keys and values.
+        if n_found := state.length:
+            state.truncate(n_found - 1)
+            self._expected, self._forks = self._trace(), (*self._forks, n_found)
+        self.n_read = self.n_reused = state.length
+
+    def add_chunk(self, batch: Pass, count: int) -> Chunk:
+        """Add the next `count` tokens to a pass, or fewer. Until `commit`, they can be added to another."""
+        start, snapshots = self.n_read, self._snapshot_lengths()
+        stop = min(start + count, start + self._longest_chunk, *(length for length in snapshots if length > start))
+        first, has_spec_token = len(batch.tokens), self.has_spec_token and stop == len(self.tokens)
+        tokens, positions = self.tokens[start:stop], self.positions[start:stop]
+        wanted = batch.add_chain(self.state, tokens, positions, spec_token=has_spec_token)
+        batch.is_prefill, batch.n_positions = True, max(batch.n_positions, self.n_positions)
+        return Chunk(stop, first, wanted, stop in snapshots)
+
+    def _snapshot_lengths(self) -> list[int]:
+        """Where a recurrent state is worth keeping for later prompts."""
+        if self._prefixes is None or not self._engine.is_recurrent:
+            return []
+        end, lengths = len(self.tokens), [self.n_reused]
+        for length in sorted({*(n - 1 for n in self._forks), *range(0, end, _SNAPSHOT_INTERVAL), end - _REWRITTEN}):
+            if length >= lengths[-1] + _WORTH_A_PASS:
+                lengths.append(length)
+        return lengths[1:]
+
+    def commit(self, chunk: Chunk, result: PassResult) -> None:
+        """Keep what a pass has read. If the reused prefix turns out to be stale, go back to the prompt's start."""
+        state, expected, self._expected = self.state, self._expected, None
+        if self._prefixes and expected is not None and not self._is_same(self._trace(), expected):
+            self._engine.weights.forget()
+            self.close(keep=False)
+            self._version = None
+            return self._acquire(self._prefixes, 0)
+        past, following = state.length, slice(self.n_read + 1, chunk.stop + 1)
+        state.commit(range(chunk.stop - self.n_read))
+        self.n_read = chunk.stop
+        if chunk.takes_snapshot:
+            state.snapshot()
+        if not self.n_unread:
+            self.result = result.select(chunk.wanted)
+        if self.readers and (tokens := self.tokens[following]):
+            own = slice(chunk.first, chunk.first + len(tokens))
+            layers = {index: result.all_hidden_states[index][own] for index in self.options.tapped}
+            for reader in self.readers:
+                reader(HiddenSpan(state, past, layers, tokens, self.positions[following]))
+
+    def _trace(self) -> list[Tensor]:
+        """What lies in each layer right behind the committed tokens."""
+        return [layer.trace(self.state.length) for layer in self.state.layers.values()]
 
     def _is_same(self, trace: list[Tensor], before: list[Tensor]) -> bool:
         if self._engine.is_exact:
@@ -164,53 +165,40 @@ class Prefill:
         tolerance = max(8 * torch.finfo(trace[0].dtype).eps, 1e-4 if trace[0].is_cpu else 1e-2)
         return all(is_close(now, then, tolerance) for now, then in zip(trace, before, strict=True))
 
-    def _read(self, prompts: Sequence[Prompt]) -> None:
-        """Read what the states lack, in chunks. All prompts take part in each pass until they have ended."""
-        for chunks in zip_longest(*map(self._chunks, prompts)):
-            reading = [(prompt, chunk) for prompt, chunk in zip(prompts, chunks, strict=True) if chunk]
-            needs_logits = self._prefixes is None or any(chunk.stop == len(one.tokens) for one, chunk in reading)
-            batch, shares = (
-                Pass(self._options if needs_logits else replace(self._options, logits=False), is_prefill=True),
-                [],
-            )
-            for prompt, chunk in reading:
-                spec_token = prompt.spec_token and chunk.stop == len(prompt.tokens)
-                shares.append(
-                    batch.add_chain(prompt.state, prompt.tokens[chunk], prompt.positions[chunk], spec_token=spec_token)
-                )
-            result, first = self._engine.run(batch), 0
-            for (prompt, chunk), share, segment in zip(reading, shares, batch.segments, strict=True):
-                prompt.state.commit(range(chunk.stop - chunk.start))
-                prompt.result = result.select(share)
-                if chunk.stop in prompt.snapshots:
-                    prompt.state.snapshot()
-                following = slice(chunk.start + 1, chunk.stop + 1)
-                if self._reader and (tokens := prompt.tokens[following]):
-                    layers = {index: x[first : first + len(tokens)] for index, x in result.all_hidden_states.items()}
-                    self._reader(HiddenSpan(prompt.state, segment.past, layers, tokens, prompt.positions[following]))
-                first += segment.count
+    def run(self) -> None:
+        """Read the whole prompt in passes of its own. After an error, there is nothing left to close."""
+        try:
+            with ReadingBar(len(self.tokens)) as bar:
+                while self.n_unread:
+                    try:
+                        self._read_chunk()
+                    except torch.OutOfMemoryError:
+                        if not self.free_memory():
+                            raise
+                    bar.show(self.n_read)
+        except BaseException:
+            self.close()
+            raise
 
-    def _chunks(self, prompt: Prompt) -> list[slice]:
-        length = len(prompt.tokens)
-        bounds = sorted({*range(prompt.n_reused, length, self._chunk_size or length), *prompt.snapshots, length})
-        return [slice(*pair) for pair in pairwise(bounds)]
+    def _read_chunk(self) -> None:
+        if not self.is_started:
+            self.start()
+        count, _ = self._engine.chunks.size(self.state.length, self.n_unread, PASS_SECONDS)
+        chunk = self.add_chunk(batch := Pass(self.options), count)
+        self.commit(chunk, self._engine.run(batch))
 
+    def has_room_for(self, states: Sequence[SequenceState]) -> bool:
+        """Whether the prefix cache could keep all of these states."""
+        return self._prefixes is not None and self._prefixes.has_room_for(states)
 
-def _snapshot_lengths(n_reused: int, length: int, forks: Sequence[int]) -> list[int]:
-    """Where a prompt's recurrent state is worth keeping. `forks` are the lengths that it shares with other prompts."""
-    wanted = sorted({*(fork - 1 for fork in forks), *range(0, length, _SNAPSHOT_INTERVAL), length - _REWRITTEN})
-    lengths = [n_reused]
-    for candidate in wanted:
-        if candidate >= lengths[-1] + _WORTH_A_PASS:
-            lengths.append(candidate)
-    return lengths[1:]
+    def free_memory(self) -> bool:
+        """Drop all kept prefixes, and say whether there were any."""
+        if self._prefixes is None or not self._prefixes.nbytes:
+            return False
+        self._prefixes.clear()
+        return True
 
-
-def _starts_any(texts: list[bytes], token_keys: np.ndarray, length: int) -> bool:
-    """Whether any of these texts, as bytes, starts with the first `length` of `token_keys`."""
-    start = token_keys[:length].tobytes()
-    return length <= len(token_keys) and any(text.startswith(start) for text in texts)
-
-
-def _trace(state: SequenceState, index: int) -> list[Tensor]:
-    return [layer.trace(index) for layer in state.layers.values()]
+    def close(self, *, keep: bool = True) -> None:
+        """The state may be used further only if it is not to be kept."""
+        if self._prefixes is not None:
+            self._prefixes.release([self.state], keep=keep)

@@ -33,6 +33,7 @@ def enable(
     kernels: bool = True,
     prefix_cache: int | Literal["auto"] = "auto",
     self_draft: SelfDraft = False,
+    progress: bool = False,
 ) -> Any:
     """Speed up every `generate` call of this one model, and return the model. A pipeline may stand for its model.
 
@@ -43,10 +44,12 @@ def enable(
     is not read twice: "auto" for a share of the free memory, a number of bytes, or 0 to keep nothing.
     `self_draft=True` lets a 4-bit copy of the model draft too, which takes 28% of a 16-bit model's memory again.
     "auto" does so if the model is large enough to gain from it, and the memory is free.
+    `progress=True` shows a bar on standard error while a long prompt is read.
     """
     inner = unwrap(model)
     check_self_draft(self_draft)
     check_flag("kernels", kernels)
+    check_flag("progress", progress)
     if prefix_cache != "auto" and not (is_number(prefix_cache, Integral) and prefix_cache >= 0):
         raise ValueError(f'prefix_cache must be "auto" or a number of bytes, not {prefix_cache!r}')
     if compressor is not None:
@@ -54,8 +57,7 @@ def enable(
     if isinstance(drafter, str | os.PathLike):
         drafter = load_drafter(inner, None if drafter == "auto" else drafter)
     elif isinstance(drafter, Drafter):
-        if drafter.target is None or drafter.target.config is not inner.config:
-            drafter.bind(Target.of(inner))
+        drafter.bound_to(inner)
     elif drafter is not None:
         raise ValueError(
             f'drafter must be "auto", a drafter, a folder, a repository or None, not {type(drafter).__name__}'
@@ -63,7 +65,7 @@ def enable(
     attachment = install(inner)
     attachment.clear()
     drafter = with_self_drafter(inner, drafter, self_draft, kernels)
-    attachment.defaults = Defaults(drafter, compressor, kernels, prefix_cache)
+    attachment.defaults = Defaults(drafter, compressor, kernels, prefix_cache, progress)
     try:
         attachment.rounded_copy(attachment.engine.get(inner, kernels), drafter)
         check_options(inner.generation_config, {}, inner.generation_config)

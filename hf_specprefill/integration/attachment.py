@@ -9,15 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from ..decoding.stats import Stats
 from ..drafters import Drafter
-from ..engine.cache.prefixes import Limit, PrefixAccess, PrefixCache
+from ..engine.cache.prefixes import Limit, PrefixAccess, PrefixCache, WeightsVersion
 from ..engine.engine import Engine, EngineHolder
 from ..engine.runners.draft_copy import Q4DraftRunner
 from ..errors import Unsupported
 
 if TYPE_CHECKING:
     from ..compression import Compressor
-
-WITHOUT_SELF_DRAFT = "is drafting without self_draft"
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,7 @@ class Defaults:
     compressor: Compressor | None = None
     kernels: bool = True
     prefix_cache: Limit = 0
+    progress: bool = False
 
 
 class Attachment:
@@ -34,7 +33,6 @@ class Attachment:
         self.defaults: Defaults | None = None  # None unless the model is enabled
         self.engine, self.prefixes = EngineHolder(in_step=True), PrefixCache(0)
         self.hub_drafters: dict[str | None, Any] = {}  # those that calls through `custom_generate` have loaded
-        self.has_met_hub_entry = False  # if so, a `generate` of someone else's may be a wrapper around ours
         self._warned: set[str] = set()
         self._latest: Stats | None = None
         self._by_thread = threading.local()
@@ -58,12 +56,14 @@ class Attachment:
         is_off = not defaults.prefix_cache or any(one.is_private for one in drafters)
         return (lambda: None) if is_off else self.prefixes.until_cleared()
 
-    def rounded_copy(self, engine: Engine, drafter: Drafter | None) -> Q4DraftRunner | None:
+    def rounded_copy(
+        self, engine: Engine, drafter: Drafter | None, version: WeightsVersion | None = None
+    ) -> Q4DraftRunner | None:
         """The model's 4-bit copy, if this drafter wants it and it can be made."""
         try:
-            return engine.rounded_copy() if drafter is not None and drafter.needs.rounded_copy else None
+            return engine.rounded_copy(version) if drafter is not None and drafter.needs.rounded_copy else None
         except Unsupported as reason:
-            self.warn_once(str(reason), WITHOUT_SELF_DRAFT)
+            self.warn_once(str(reason), "is drafting without self_draft")
             return None
 
     def warn_once(self, reason: str, consequence: str = "is using stock generate") -> None:

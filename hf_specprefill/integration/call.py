@@ -6,7 +6,8 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import MethodType
 from typing import TYPE_CHECKING, Any
@@ -15,31 +16,30 @@ from torch import Tensor
 from transformers import GenerationMixin
 
 from ..checks import check_count
-from ..compat.options import check_options
+from ..compat.options import check_options, has_media, media_arguments
 from ..compat.versions import CACHE
-from ..decoding.draft_config import DraftConfig, NoDrafter, bound_target
+from ..decoding.draft_config import DraftConfig
 from ..decoding.stats import Stats
-from ..drafters import Drafter, Target
+from ..drafters import Drafter
+from ..drafters.base import NoDrafter
 from ..drafters.costs import MAX_NODES
-from ..drafters.suffix import SuffixIndex, TextSource
+from ..drafters.suffix import TextSource
 from ..engine.cache.prefixes import PrefixAccess
 from ..errors import Unsupported
 from ..kernels.dispatch import choose_backend
 from ..kernels.linears import native_linears
-from .accelerated import AcceleratedCall, Request
+from .arguments import GenerateArguments
 from .attachment import Attachment, Defaults
 from .compressed import compress_rows, run_stock_compressed
-from .fallback import count_stock_tokens, run_stock
-from .handover import handed_over
-from .media import has_media, media_arguments
+from .stock_batch import StockBatch
 from .streamers import HeldStreamer
 
 if TYPE_CHECKING:
     from ..compression import Compressor
 
-MAX_DRAFT_TEXT_TOKENS = 1_000_000
 STOCK_ARGUMENTS = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
-HUB_ENTRY = "is_hf_specprefill"  # marks the function that our `custom_generate` repository hands out
+HANDED_OVER: ContextVar[dict[Attachment, dict[str, Any]]] = ContextVar("handed_over")
+"""Our own arguments of a call that someone else's `generate` is running, until the call comes back to us."""
 
 _OUR_ARGUMENTS = ("assistant_model", "prompt_compressor", "tree_size", "draft_text", "question")
 _DECODING_METHODS = ("_sample", "_beam_search", "_assisted_decoding")
@@ -54,7 +54,7 @@ class Call:
     draft_config: DraftConfig | None
     compressor: Compressor | None
     question: str | list[str] | None
-    kernels: bool
+    defaults: Defaults
     prefixes: PrefixAccess
     declined: str | None
     """Why the caller does not want our loop, if so."""
@@ -89,37 +89,52 @@ class Call:
             with self.stats.timing("compress"):
                 compressed = compress_rows(self.compressor, self.question, input_ids, arguments, self.stats)
         if self.declined is None:
-            request = Request.of(input_ids, arguments, compressed)
-            try:
-                engine = self.attachment.engine.get(self.model, self.kernels)
-                media = media_arguments(self.model, request.inputs)
-                others = {name: value for name, value in request.inputs.items() if name not in media}
-                check_options(request.config, others, self.model.generation_config)
-                if not engine.captures and self._would_compile(request):
-                    raise Unsupported("our passes cannot be captured here, so stock's compiled ones are faster")
-                copy = self.attachment.rounded_copy(engine, self.draft_config.drafter if self.draft_config else None)
-                call = AcceleratedCall(
-                    self.model, engine, self.prefixes(), self.draft_config, request, self.stats, copy
-                )
-                call.prefill()
-            except Unsupported as reason:
-                self.fall_back(str(reason), quiet=request.config.is_assistant)
-            else:
-                return call.decode()
+            with ExitStack() as exits:
+                try:
+                    batch = self._prefill(exits, input_ids, arguments, compressed)
+                except Unsupported as reason:
+                    self.fall_back(str(reason), quiet=arguments["generation_config"].is_assistant)
+                else:
+                    return batch.decode()
         else:
             self.fall_back(self.declined, quiet=True)
         if self._prepare_stock_cache is not None:
             self._prepare_stock_cache(arguments)
         with self._native_linears():
-            if compressed is not None:
-                return run_stock_compressed(self.model, method, input_ids, arguments, compressed, self.stats)
-            return run_stock(self.model, method, input_ids, arguments, self.stats)
+            if compressed is None:
+                output = getattr(type(self.model), method)(self.model, input_ids, **arguments)
+            else:
+                output = run_stock_compressed(self.model, method, input_ids, arguments, compressed)
+        self.count_stock_tokens(input_ids, arguments.get("attention_mask"), output)
+        if compressed is not None:
+            self.stats.prefilled_tokens = sum(len(prompt.token_ids) for prompt in compressed)
+        return output
 
-    def _would_compile(self, request: Request) -> bool:
-        """Whether stock `generate` compiles this call for an accelerator, as it does with a static cache."""
-        has_cache = request.inputs.get(CACHE) is not None
-        is_off_cpu = self.model.device.type not in ("cpu", "meta")
-        return has_cache and is_off_cpu and self.model._valid_auto_compile_criteria(request.inputs, request.config)
+    def count_stock_tokens(self, input_ids: Any, mask: Any, output: Any) -> None:
+        """Fill in the counts that can be read off a stock result. Padding after a row's end counts as new tokens."""
+        stats, sequences = self.stats, getattr(output, "sequences", output)
+        if all(isinstance(ids, Tensor) and ids.ndim == 2 for ids in (input_ids, sequences)):
+            stats.prompt_tokens = stats.prefilled_tokens = input_ids.numel() if mask is None else int(mask.sum())
+            stats.new_tokens = sequences[:, 1 if self.model.config.is_encoder_decoder else input_ids.shape[1] :].numel()
+
+    def _prefill(self, exits: ExitStack, input_ids: Tensor, arguments: dict[str, Any], compressed: Any) -> StockBatch:
+        model, drafts, inputs = self.model, self.draft_config, dict(arguments)
+        processors, criteria, config = map(inputs.pop, ("logits_processor", "stopping_criteria", "generation_config"))
+        engine, media = self.attachment.engine.get(model, self.defaults.kernels), media_arguments(model, inputs)
+        check_options(config, {name: inputs[name] for name in inputs if name not in media}, model.generation_config)
+        is_off_cpu = model.device.type not in ("cpu", "meta")
+        may_compile = is_off_cpu and not engine.captures and inputs.get(CACHE) is not None
+        if may_compile and model._valid_auto_compile_criteria(inputs, config):
+            raise Unsupported("our passes cannot be captured here, so stock's compiled ones are faster")
+        given = GenerateArguments(input_ids, processors, criteria, config, inputs, compressed, self.defaults.progress)
+        batch, version = StockBatch(model, engine, given, self.stats), None
+        if drafts and drafts.needs.rounded_copy:
+            drafts.rounded_copy = self.attachment.rounded_copy(
+                engine, drafts.drafter, version := engine.weights.version()
+            )
+        with self.stats.timing("prefill"):
+            batch.prefill(exits, drafts, self.prefixes, version)
+        return batch
 
     def encode_media(self, *arguments: Any) -> Any:
         """Stands in for the method in which stock `generate` runs a model's image encoder."""
@@ -127,7 +142,11 @@ class Call:
             return getattr(self.model, _MEDIA_METHOD)(*arguments)
 
     def _native_linears(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.declined else native_linears(self.model, choose_backend(self.model, self.kernels))
+        return (
+            nullcontext()
+            if self.declined
+            else native_linears(self.model, choose_backend(self.model, self.defaults.kernels))
+        )
 
     def fall_back(self, reason: str, *, quiet: bool = False) -> None:
         self.stats.fallback, self.stats.backend = reason, "stock"
@@ -140,23 +159,9 @@ def check_compressor(compressor: Any) -> None:
         raise ValueError(f"the compressor must come from load_compressor, not be a {type(compressor).__name__}")
 
 
-def _hub_entry(function: Any) -> Any:
-    """Our entry, if this is nothing more. `functools.wraps` copies the mark, so the mark names its function."""
-    if isinstance(function, functools.partial) and not function.args and function.keywords.keys() <= {"model"}:
-        function = function.func
-    return function if function is not None and getattr(function, HUB_ENTRY, None) is function else None
-
-
-def route(model: Any, attachment: Attachment, *args: Any, **kwargs: Any) -> Any:
-    """An attached model's `generate`. Our own `custom_generate` repository is not treated as a stranger's."""
-    repository, replaced = kwargs.get("custom_generate"), attachment.replaced.get("generate")
-    entry = _hub_entry(replaced)
-    foreign = None if entry else replaced
-    if repository is not None and foreign is None:
-        trusted = isinstance(repository, str) and kwargs.get("trust_remote_code") is True
-        if entry := trusted and _hub_entry(model.load_custom_generate(repository, trust_remote_code=True)):
-            del kwargs["custom_generate"], kwargs["trust_remote_code"]
-    return entry(model, *args, **kwargs) if entry else generate(model, attachment, foreign, *args, **kwargs)
+def route(model: Any, attachment: Attachment, /, *args: Any, **kwargs: Any) -> Any:
+    """An attached model's `generate`."""
+    return generate(model, attachment, attachment.replaced.get("generate"), *args, **kwargs)
 
 
 def generate(model: Any, attachment: Attachment, foreign: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -165,29 +170,23 @@ def generate(model: Any, attachment: Attachment, foreign: Any, /, *args: Any, **
         args, kwargs = (), {**dict(zip(STOCK_ARGUMENTS, args, strict=False)), **kwargs}
     if foreign is None and kwargs.get("custom_generate") is None:
         return _generate_here(model, attachment, args, kwargs)
-    return _hand_over(model, attachment, foreign or MethodType(type(model).generate, model), args, kwargs)
-
-
-def _hand_over(model: Any, attachment: Attachment, other: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    ours = {name: kwargs[name] for name in _OUR_ARGUMENTS if name in kwargs}
-    kwargs.pop("tree_size", None)  # it needs a drafter, which our entry would bring if the call came back to it
+    # The other function may be our own `custom_generate`, or a wrapper around that, which then takes the call back.
+    ours = {name: kwargs[name] for name in _OUR_ARGUMENTS if kwargs.get(name) is not None}
+    kwargs.pop("tree_size", None)  # it needs a drafter, which our entry would bring
     call = _read_arguments(model, attachment, kwargs)
-    refusal = "a prompt compressor cannot be combined with a custom generate"
-    if call.compressor is not None and not attachment.has_met_hub_entry:
-        raise ValueError(refusal)
-    with handed_over(attachment, ours) as handover:
-        try:
-            with call.stats.timing("total"):
-                output = other(*args, **kwargs)
-            if not handover.came_back:
-                if call.compressor is not None:
-                    raise ValueError(refusal)
-                _count_stock_tokens(call, args, kwargs, output)
-            return output
-        finally:
-            if not handover.came_back:
-                call.fall_back(call.declined or "a custom generate was given", quiet=bool(call.declined))
-                attachment.record(call.stats)
+    token = HANDED_OVER.set(pending := {attachment: ours})
+    try:
+        with call.stats.timing("total"):
+            output = (foreign or MethodType(type(model).generate, model))(*args, **kwargs)
+        if pending and call.compressor is not None:
+            raise ValueError("a prompt compressor cannot be combined with a custom generate")
+        _count_call(call, args, kwargs, output)
+        return output
+    finally:
+        HANDED_OVER.reset(token)
+        if pending:
+            call.fall_back(call.declined or "a custom generate was given", quiet=bool(call.declined))
+            attachment.record(call.stats)
 
 
 def _generate_here(model: Any, attachment: Attachment, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -207,7 +206,7 @@ def _generate_here(model: Any, attachment: Attachment, args: tuple[Any, ...], kw
                 if not call.decoded:
                     call.fall_back("this decoding mode has neither drafting nor compression")
             if not call.decoded:
-                _count_stock_tokens(call, args, kwargs, output)
+                _count_call(call, args, kwargs, output)
             return output
     finally:
         attachment.record(call.stats)
@@ -215,9 +214,9 @@ def _generate_here(model: Any, attachment: Attachment, args: tuple[Any, ...], kw
             kwargs["streamer"].release(functools.partial(attachment.remember_in_this_thread, call.stats))
 
 
-def _count_stock_tokens(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+def _count_call(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
     input_ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-    count_stock_tokens(call.model, input_ids, kwargs.get("attention_mask"), output, call.stats)
+    call.count_stock_tokens(input_ids, kwargs.get("attention_mask"), output)
 
 
 def _read_arguments(model: Any, attachment: Attachment, kwargs: dict[str, Any]) -> Call:
@@ -251,31 +250,14 @@ def _read_arguments(model: Any, attachment: Attachment, kwargs: dict[str, Any]) 
     draft_config, prefixes = None, attachment.prefixes_for(drafter)
     if drafter is not None or draft_text is not None:
         drafter = drafter or NoDrafter()
-        draft_config = DraftConfig(drafter, bound_target(drafter, model, kwargs.get("tokenizer")), prefixes=prefixes)
+        draft_config = DraftConfig(drafter, drafter.bound_to(model, kwargs.get("tokenizer")), prefixes=prefixes)
         if tree_size is not None:
             draft_config.tree_size = check_count("tree_size", tree_size, 1, MAX_NODES)
         if draft_text is not None:
-            draft_config.shared_sources = [TextSource(_index_text(draft_text, draft_config.target))]
+            draft_config.shared_sources = [TextSource(draft_text, draft_config.target)]
     elif tree_size is not None and assistant is not False:
         raise ValueError("tree_size needs a drafter")
-    return Call(model, attachment, Stats(), draft_config, compressor, question, defaults.kernels, prefixes, declined)
-
-
-def _index_text(given: Any, target: Target) -> SuffixIndex:
-    """Index a string or token ids, or a list of those."""
-    texts = given.tolist() if isinstance(given, Tensor) else given
-    if not isinstance(texts, list | tuple) or (texts and isinstance(texts[0], int)):
-        texts = [texts]
-    index, room = SuffixIndex(), MAX_DRAFT_TEXT_TOKENS
-    for text in texts:
-        if isinstance(text, str) and len(text) <= 8 * room:
-            text = target.require_tokenizer("draft_text").encode(text, add_special_tokens=False, verbose=False)
-        elif not isinstance(text, str) and not (isinstance(text, list | tuple) and all(type(t) is int for t in text)):
-            raise ValueError("draft_text must be a string, token ids, or a list of those")
-        if (room := room - len(text)) < 0:
-            raise ValueError(f"draft_text may hold at most {MAX_DRAFT_TEXT_TOKENS:,} tokens")
-        index.add(text)
-    return index
+    return Call(model, attachment, Stats(), draft_config, compressor, question, defaults, prefixes, declined)
 
 
 def _shell(call: Call) -> Any:

@@ -11,7 +11,6 @@ from transformers import LogitsProcessorList, MaxLengthCriteria, StoppingCriteri
 
 from ..compat.versions import CACHE
 from ..decoding.stats import Stats
-from .fallback import run_stock
 
 if TYPE_CHECKING:
     from ..compression import CompressedPrompt, Compressor
@@ -50,7 +49,7 @@ def compress_rows(
 
 
 def run_stock_compressed(
-    model: Any, method: str, input_ids: Tensor, arguments: dict[str, Any], prompts: list[CompressedPrompt], stats: Stats
+    model: Any, method: str, input_ids: Tensor, arguments: dict[str, Any], prompts: list[CompressedPrompt]
 ) -> Any:
     """Run a stock decoding method on the compressed prompts, while processors and criteria see the caller's."""
     config = copy.copy(arguments["generation_config"])
@@ -86,12 +85,10 @@ def run_stock_compressed(
     }
     if any(prompt.positions for prompt in prompts) and "position_ids" not in arguments:
         raise ValueError('this model takes no position ids, so it needs a compressor with positions="contiguous"')
-    mask = arguments.get("attention_mask")
     arguments = {name: replacements.get(name, value) for name, value in arguments.items()}
     if getattr(arguments.get(CACHE), "_is_user_defined", False):
         arguments[CACHE] = copy.deepcopy(arguments[CACHE])  # the caller's empty cache stays empty
-    output = run_stock(model, method, short, arguments, stats)
-    stats.prompt_tokens = input_ids.numel() if mask is None else int(mask.sum())
+    output = getattr(type(model), method)(model, short, **arguments)
     if isinstance(output, Tensor):
         return restore(output)
     return type(output)(**{**{k: v for k, v in output.items() if k != CACHE}, "sequences": restore(output.sequences)})

@@ -7,7 +7,6 @@ from typing import Any
 from ..compat.wrappers import unwrap
 from . import call
 from .api import load_drafter
-from .handover import take_back
 from .install import install
 
 
@@ -15,8 +14,7 @@ def generate(model: Any, *args: Any, drafter: str | None = None, **kwargs: Any) 
     """Draft in this call. `drafter` names a saved one to merge with the default. The model's defaults do not change."""
     attachment = install(model := unwrap(model))
     kwargs = {name: value for name, value in kwargs.items() if value is not None or name not in call.STOCK_ARGUMENTS}
-    attachment.has_met_hub_entry = True
-    kwargs = take_back(attachment) | kwargs
+    kwargs = call.HANDED_OVER.get({}).pop(attachment, {}) | kwargs
     if "assistant_model" in kwargs and drafter is not None:
         raise ValueError("give drafter or assistant_model, not both")
     if "assistant_model" not in kwargs and (drafter is not None or attachment.defaults is None):
@@ -25,6 +23,3 @@ def generate(model: Any, *args: Any, drafter: str | None = None, **kwargs: Any) 
         kwargs["assistant_model"] = attachment.hub_drafters[drafter]
     # The model's own `generate` may be a wrapper around this function, so the call must not go back to it.
     return call.generate(model, attachment, None, *args, **kwargs)
-
-
-vars(generate)[call.HUB_ENTRY] = generate

@@ -39,7 +39,6 @@ def _blank(cls: Any) -> Any:
 _METHODS: dict[str, Callable[..., Any]] = {
     "generate": call.route,
     "_get_candidate_generator": adapter.get_candidate_generator,
-    "_get_stopping_criteria": adapter.get_stopping_criteria,
     "__reduce_ex__": _reduce,
 }
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..decoding.draft_config import DraftConfig
-from ..decoding.planner import plan_fixed
 from ..decoding.stats import Stats
+from ..decoding.tree_search import plan_fixed
 from ..drafters import Context, Drafter, HybridDrafter, States, Target
 from ..drafters.default import default_drafters
 from ..drafters.heads.drafters import HeadDrafter

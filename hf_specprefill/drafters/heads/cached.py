@@ -74,7 +74,7 @@ class CachedDrafter(NeuralDrafter):
 
     @property
     def needs(self) -> Needs:
-        return Needs(frozenset(self.target_layers), readers=(self._read_prompt,))
+        return Needs(frozenset(self.target_layers), readers={self.drafter_type: self._read_prompt})
 
     def _read_prompt(self, span: HiddenSpan, weights: Weights) -> None:
         if proposer := self.proposer_for(weights):
@@ -94,11 +94,14 @@ class CachedSource(HeadSource):
     def __init__(self, drafter: CachedDrafter, prompt: Sequence[int]) -> None:
         super().__init__(drafter, prompt, drafter.depth, drafter.vocab_size)
         self.unread: list[HiddenSpan] = []
-        """What the target has committed since the head last ran, which is much after a rest."""
+        """What the target has committed since the head last ran, which is much after a pause."""
 
     def read(self, states: States) -> None:
         if states.span is not None and states.span.layers:
             super().read(states)
+            latest = self.unread[-1] if self.unread else None
+            if latest and latest.start + len(latest.next_tokens) != states.span.start:  # it was left out for a while
+                self.unread = []
             self.unread.append(states.span)
 
     def close(self) -> None:

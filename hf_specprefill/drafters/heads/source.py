@@ -45,8 +45,8 @@ class HeadSource(NeuralSource):
         self.memories = {}
 
     @torch.no_grad()
-    def prepare(self, most: int) -> None:
-        super().prepare(most)
+    def prepare(self, max_depth: int) -> None:
+        super().prepare(max_depth)
         if self.is_ready:
             if not hasattr(self, "candidates"):
                 self.candidates = Candidates(self.proposer.vocabulary)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..memory import free_bytes
-from .state import SHARING_LOCK, SequenceState, common_length
+from .state import SHARING_LOCK, SequenceState, agree_at, common_length
 
 Limit = int | Literal["auto"]
 
@@ -75,12 +75,6 @@ class PrefixCache:
         with SHARING_LOCK:
             self._shrink(self._limit() if self.nbytes else 0)
 
-    def longest(self, token_keys: np.ndarray, version: WeightsVersion, variant: Hashable) -> int:
-        """How many of these tokens `acquire` would find."""
-        with SHARING_LOCK:
-            pieces = self._pieces(token_keys, version, variant)
-        return pieces[-1][2] if pieces else 0
-
     def acquire(
         self, token_keys: np.ndarray, version: WeightsVersion, variant: Hashable, capacity: int
     ) -> SequenceState:
@@ -118,7 +112,7 @@ class PrefixCache:
             for entry, state, held, start in candidates:
                 if (
                     start <= covered
-                    and _agree_at(held, token_keys, furthest)
+                    and agree_at(held, token_keys, furthest)
                     and (length := max(start, common_length(held, token_keys))) > furthest
                 ):
                     best, furthest = (entry, state, length), length
@@ -197,13 +191,8 @@ class PrefixCache:
 PrefixAccess = Callable[[], PrefixCache | None]
 
 
-def _agree_at(first: np.ndarray, second: np.ndarray, index: int) -> bool:
-    """A look at one token, which spares most pairs of texts a comparison of all."""
-    return index < len(first) and index < len(second) and first.item(index) == second.item(index)
-
-
 def _covers(state: SequenceState, other: SequenceState) -> bool:
     length = other.length
-    if not _agree_at(state.token_keys, other.token_keys, length - 1):
+    if not agree_at(state.token_keys, other.token_keys, length - 1):
         return False
     return common_length(state.token_keys, other.token_keys) == length

@@ -33,6 +33,11 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
     return int(different[0]) if len(different) else length
 
 
+def agree_at(first: np.ndarray, second: np.ndarray, index: int) -> bool:
+    """A look at one token, which spares most pairs of texts a comparison of all."""
+    return index < len(first) and index < len(second) and first.item(index) == second.item(index)
+
+
 class KeyValueForm(NamedTuple):
     n_kv_heads: int
     key_dim: int

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...errors import Unsupported
 from ...kernels.layout import Layout, upload
 from ...kernels.reference import TorchBackend
+from ...models.families import follows_length
 from ...models.layers import Layer, decoder_layers
 from ..passes import BEFORE_FINAL_NORM, Pass, PassResult
 from .patches import RUNNING, PassEnded, Patches, Running, sites_of
@@ -30,6 +31,8 @@ class ModelForward:
         output = view.with_own_hooks(root.get_output_embeddings())
         output.register_forward_pre_hook(partial(_tap_final_states, len(layers) - 1))
         view.with_own_hooks(root.get_input_embeddings()).register_forward_hook(_fill_spec_tokens)
+        for rotary in [module for module in root.modules() if follows_length(module)]:
+            view.replace_forward(view.with_own_hooks(rotary), partial(_rotate, rotary))
 
     def run(self, batch: Pass) -> PassResult:
         return self.compute(
@@ -59,6 +62,10 @@ class ModelForward:
             raise Unsupported("the model's decoder layers could not be found")
         wanted = {layer: _only_wanted(states, batch) for layer, states in running.hidden_states.items()}
         return PassResult(logits, wanted, running.queries, running.hidden_states if batch.options.taps_all else {})
+
+
+def _rotate(rotary: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return RUNNING.get().batch.rotations(rotary.forward, *args, **kwargs)
 
 
 def _logits_to_keep(batch: Pass) -> int | list[int]:

@@ -28,6 +28,7 @@ from .forward import ModelForward, with_spec_tokens
 from .view import shallow_copy
 
 _CPU = torch.device("cpu")
+_LONG_PASS = 256  # tokens
 
 
 class UnreadableWeights(ValueError):
@@ -147,10 +148,13 @@ class NativeRunner:
         n_without_output = n_tokens if options.depth else 0 if options.taps_all else batch.wanted[0]
         outputs = hidden[n_without_output:]
         states = {layer: torch.empty_like(outputs) for layer in options.tapped if layer != last}
+        is_split = n_tokens > _LONG_PASS  # into a native call for each layer, since Ctrl-C cannot interrupt one
         observed = {}
         for index, given in zip(layers, arguments, strict=True):
             given |= self._memories(batch, index)
-            given["states"] = optional_operand(states.get(index if index < last else BEFORE_FINAL_NORM))
+            # A native call that does not end the model leaves its states in `hidden`.
+            tap = BEFORE_FINAL_NORM if index == last else None if is_split else index
+            given["states"] = None if tap is None else optional_operand(states.get(tap))
             if index in options.observed:
                 mixer = self.decoder.layers[index][0]
                 queries = hidden.new_empty(n_tokens, mixer["output"].module.in_features).unflatten(
@@ -161,16 +165,21 @@ class NativeRunner:
                 given["queries"], observed[index] = operand(queries), (queries.transpose(0, 1), rule)
         binding, _held = self._bind()
         is_whole = layers[-1] == last and not options.depth
-        self.backend.module.run_stack(
-            stack=binding.handle,
-            hidden=operand(hidden),
-            segments=Layout(batch.segments).as_tuples,
-            first_layer=layers.start,
-            layers=arguments,
-            n_without_output=n_without_output,
-            normalise=is_whole,
-            n_threads=n_threads(),
-        )
+        n_together = 1 if is_split else len(layers)
+        for first in range(0, len(layers), n_together):
+            is_last = first + n_together == len(layers)
+            self.backend.module.run_stack(
+                stack=binding.handle,
+                hidden=operand(hidden),
+                segments=Layout(batch.segments).as_tuples,
+                first_layer=layers.start + first,
+                layers=arguments[first : first + n_together],
+                n_without_output=n_without_output if is_last else 0,
+                normalise=is_whole and is_last,
+                n_threads=n_threads(),
+            )
+            if is_split and layers[first] in states:
+                states[layers[first]].copy_(outputs)
         if options.depth:
             return PassResult(None, {}, observed)
 
@@ -198,7 +207,7 @@ class NativeRunner:
         if decoder.rotary is not None:
             for kind in {decoder.rotary_arguments[index] for index in layers if self._layers[index].source is not None}:
                 if kind is not None:
-                    tables = decoder.rotary(hidden, inputs[1:], *kind)
+                    tables = batch.rotations(decoder.rotary, hidden, inputs[1:], *kind)
                     rotations[kind] = [operand(torch.cat([x[0]] * decoder.rotary_repeats, -1)) for x in tables]
         arguments = [{**shared, "rotation": rotations.get(decoder.rotary_arguments[index])} for index in layers]
         if getattr(decoder.text_model, "hidden_size_per_layer_input", 0):

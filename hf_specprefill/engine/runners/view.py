@@ -29,7 +29,7 @@ Attend = Callable[..., tuple[torch.Tensor, None]]
 _ATTENTION = "hf_specprefill"
 # What `generate` and this package keep on a model. No pass reads these, and some of them lead back to the engine.
 _GENERATION_ATTRIBUTES = frozenset(
-    {"generate", "generation_config", "_cache", "_get_candidate_generator", "_get_stopping_criteria", "__reduce_ex__"}
+    {"generate", "generation_config", "_cache", "_get_candidate_generator", "__reduce_ex__"}
 )
 
 
