@@ -10,6 +10,7 @@ from tiny import TEXT, tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_specprefill.cli import conversation
+from hf_specprefill.engine.chunks import ChunkSizes
 from hf_specprefill.engine.engine import Engine
 
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"  # noqa: E501
@@ -105,19 +106,29 @@ def test_ctrl_c_while_the_prompt_is_read_keeps_the_file_for_the_next_message(cha
     run_pass, interrupted = Engine.run, []
 
     def interrupt_once(self, batch):
-        if batch.is_prefill and not interrupted:
+        if batch.is_prefill and batch.segments[0].past == 32 and not interrupted:
             interrupted.append(len(batch.tokens))
             signal.raise_signal(signal.SIGINT)
         return run_pass(self, batch)
 
     monkeypatch.setattr(Engine, "run", interrupt_once)
-    monkeypatch.setattr(conversation, "_CHUNK_TOKENS", 16)
+    monkeypatch.setattr(ChunkSizes, "size", lambda self, past, n_unread, seconds: (min(n_unread, 16), seconds))
     (tmp_path / "notes.txt").write_text(TEXT)
     output, messages = chat("One", "Two", options=["--file", tmp_path / "notes.txt"])
     assert interrupted == [16]
     assert "Stopped before the answer began" in output.err
+    assert "31 prompt tokens reused" in output.err
     assert asked(messages) == [f"{TEXT}\n\nTwo"]
     assert_answers_are_stock(folder, messages)
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_command_shows_on_a_terminal_how_much_it_has_read(chat, monkeypatch, capsys, is_terminal):
+    monkeypatch.setattr(ChunkSizes, "size", lambda self, past, n_unread, seconds: (min(n_unread, 16), seconds))
+    monkeypatch.setattr("hf_specprefill.progress._DELAY", 0)
+    monkeypatch.setattr("hf_specprefill.progress.ReadingBar.is_always_shown", False)  # so that it is put back
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    assert ("Reading the prompt" in chat(TEXT)[0].err) == is_terminal
 
 
 def test_a_conversation_beyond_the_window_is_compressed_with_a_notice_and_saved_whole(chat, folder, tmp_path):

@@ -115,5 +115,5 @@ def test_row(name, tmp_path):
         output = ours(sp.enable(model, Eager()), **options, tree_size=tree_size)
     assert getattr(output, "sequences", output).equal(getattr(expected, "sequences", expected))
     stats = sp.last_stats(model)
-    paths = {(True, True): "accelerated", (False, True): "chain only", (False, False): "fallback"}
+    paths = {(True, True): "accelerated", (False, False): "fallback"}
     assert paths[stats.fallback is None, stats.drafted > 0] == ROWS[name]

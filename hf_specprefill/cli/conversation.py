@@ -16,14 +16,11 @@ from transformers import TextStreamer
 
 from .. import hub
 from ..chats import Messages, read_messages, token_ids
-from ..errors import Unsupported
-from ..integration.api import clear_cache
-from ..models.families import check_model, check_positions, max_positions
+from ..models.families import max_positions
 from ..textfiles import read_json, read_text
 from .speedups import room_for_prompt
 
 FORMAT, VERSION = "hf_specprefill.chat", 1
-_CHUNK_TOKENS = 256
 
 
 def read_history(path: Path) -> Messages:
@@ -46,7 +43,7 @@ class _Stopped(Exception):
 
 
 class _Printer(TextStreamer):
-    """Prints an answer as it comes. It stops the model between two tokens, where the kept prefixes are in order."""
+    """Prints an answer as it comes. It stops the model between two tokens, and so keeps what it has printed."""
 
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -89,11 +86,6 @@ class Answerer:
     ) -> None:
         self._model, self._tokenizer, self._options, self._load_compressor = model, tokenizer, options, load_compressor
         self._window = max_positions(model)
-        with suppress(Unsupported):  # in which case the chunks might change the answer
-            check_model(model)
-            check_positions(model.config, 1, self._window or 1)
-            if model.device.type == "cpu":  # Ctrl-C cannot interrupt a native call, so each one reads only a chunk
-                self._options = {**options, "prefill_chunk_size": _CHUNK_TOKENS}
         self._room = self._window and room_for_prompt(self._window, options["max_new_tokens"])
         self._compressor = load_compressor(max_prompt_tokens=self._room) if always_compress else None
 
@@ -111,7 +103,6 @@ class Answerer:
                 self._model.generate(input_ids, attention_mask=torch.ones_like(input_ids), streamer=printer, **options)
         except KeyboardInterrupt:
             printer.should_stop = True
-            clear_cache(self._model)  # the model was stopped at an arbitrary point
         if printer.should_stop:
             printer.end()
         return self._tokenizer.decode(printer.tokens, skip_special_tokens=True), printer.should_stop

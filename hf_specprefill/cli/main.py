@@ -6,6 +6,7 @@ import sys
 
 import typer
 
+from ..progress import ReadingBar
 from . import bench, build_ngrams, chat, check, compress, evaluate, export, find_heads, generate, publish, serve, train
 
 app = typer.Typer(
@@ -30,6 +31,7 @@ app.command("eval")(evaluate.command)
 
 
 def main(arguments: list[str] | None = None) -> None:
+    ReadingBar.is_always_shown = sys.stderr.isatty()
     try:
         app(arguments, prog_name="hf-specprefill")
     except Exception as error:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ipaddress
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
 import typer
 
+from ..progress import ReadingBar
 from .inputs import Scorer
 from .models import Device, Dtype, Model, Quantize, load_model
 from .speedups import Budget, DrafterSource, Keep, PrefixCache, SelfDraft, Speedups, cache_size
@@ -86,6 +88,7 @@ def _load_enabled(
     """It runs in the model's process."""
     from ..integration.api import load_compressor
 
+    ReadingBar.is_always_shown = sys.stderr.isatty()
     model, tokenizer = load()
     compressor = None if compression is None else load_compressor(model, tokenizer=tokenizer, **compression)
     return speedups.enable(model, tokenizer, compressor), tokenizer

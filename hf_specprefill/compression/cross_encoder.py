@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from tokenizers import Encoding, Tokenizer
 
+from ..progress import ReadingBar
 from .memory import Memory
 from .tokens import Vocabulary
 
@@ -45,9 +46,11 @@ class CrossEncoder:
         if (known := self.cache.get(key)) is not None:
             return known
         encodings = self._backend.encode_batch_fast([(_shortened(question), passage) for question, passage in pairs])
-        scores = np.zeros(len(pairs))
-        for batch in self._batches([len(encoding) for encoding in encodings]):
-            scores[batch] = self._run([encodings[index] for index in batch])
+        scores, lengths, n_read = np.zeros(len(pairs)), [len(encoding) for encoding in encodings], 0
+        with ReadingBar(sum(lengths)) as bar:
+            for batch in self._batches(lengths):
+                scores[batch] = self._run([encodings[index] for index in batch])
+                bar.show(n_read := n_read + sum(lengths[index] for index in batch))
         self.cache.put(key, scores, _BYTES_AN_ENTRY + scores.nbytes)
         return scores
 
