@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -26,6 +27,35 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     os.environ["HF_SPECPREFILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     dynamic_module_utils.HF_MODULES_CACHE = str(tmp_path_factory.mktemp("modules"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_compiler():
+    """bitsandbytes calls `torch.compile` for every new shape, and building C++ for each would take minutes."""
+    with torch.compiler.set_stance(force_backend="eager"):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    """Triton's interpreter patches its whole language at every call inside a kernel. Once a launch is enough."""
+    interpreter = sys.modules.get("triton.runtime.interpreter")
+    with pytest.MonkeyPatch.context() as patch:
+        if hasattr(interpreter, "_patch_lang"):
+            patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+            def once_for_each_module(function):
+                if function.__module__ not in patched:
+                    patched[function.__module__] = patch_language(function)
+                return patched[function.__module__]
+
+            def afresh(*arguments, **options):
+                patched.clear()
+                return launch(*arguments, **options)
+
+            patch.setattr(interpreter, "_patch_lang", once_for_each_module)
+            patch.setattr(interpreter.GridExecutor, "__call__", afresh)
+        yield
 
 
 @pytest.fixture(autouse=True)

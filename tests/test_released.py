@@ -113,7 +113,10 @@ def test_a_chat_continues(folder, run, monkeypatch):
 def test_a_replay_resumes(folder, run):
     """A replay is tied to its machine and to the path of its model, so the copy is given these."""
     released = json.loads((path := folder / "86fc95a/replay.json").read_text())
-    released |= {"model": str(model := folder / "86fc95a/model.gguf"), "hardware": machine.hardware(torch.device("cpu"))}
+    released |= {
+        "model": str(model := folder / "86fc95a/model.gguf"),
+        "hardware": machine.hardware(torch.device("cpu")),
+    }
     path.write_text(json.dumps(released))
     run("bench", "replay", model, "86fc95a/chats.jsonl", "--setups", "ours,stock", "--json", path)
     report = json.loads(path.read_text())
