@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:hf_specprefill is using stock")
 
 PAGE = (Path(__file__).parents[1] / "docs/compatibility.md").read_text(encoding="utf-8")
 ROWS = {
-    name.replace("`", ""): path for name, path in re.findall(r"^\| (.+?) \| (.+?) \|", PAGE, re.M) if path != "Path"
+    name.replace("`", ""): path for name, path in re.findall(r"^\| (.+?) \| (accelerated|fallback) \|", PAGE, re.M)
 }
 
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from . import bench_modes as modes
 from .models import Device, Dtype, Model, Quantize, Temperature, load_model
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _PER_GROUP = 3
 
@@ -58,7 +61,12 @@ def command(
 
 
 def _verdicts(
-    model: Any, tokenizer: Any, prompts: list[Any], seconds: float, temperature: float, drafters: list[str] | None
+    model: PreTrainedModel,
+    tokenizer: Any,
+    prompts: list[Any],
+    seconds: float,
+    temperature: float,
+    drafters: list[str] | None,
 ) -> modes.Results:
     from tqdm import tqdm
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,6 +16,9 @@ from .generate import speed_line
 from .inputs import Scorer, list_files, read_documents
 from .models import Device, Dtype, MaxNewTokens, Model, Quantize, Seed, Temperature, load_model
 from .speedups import Budget, DrafterSource, Keep, PrefixCache, SelfDraft, Speedups, cache_size
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _HELP = """\
 /file PATH  adds a document or a folder to your next message
@@ -106,7 +109,7 @@ class _Chat:
         if self.history is not None:
             write_history(self.history, self.messages)
 
-    def run(self, model: Any, answerer: Any) -> None:
+    def run(self, model: PreTrainedModel, answerer: Any) -> None:
         with suppress(ImportError):  # Windows has no readline, and its console edits lines itself
             import readline
 
@@ -127,7 +130,7 @@ class _Chat:
                     raise
                 typer.echo(f"error: {error}", err=True)
 
-    def _obey(self, text: str, model: Any) -> bool:
+    def _obey(self, text: str, model: PreTrainedModel) -> bool:
         """Carry out a command. Returns False if the text is a message, as "/etc/hosts is what?" is."""
         from ..integration.api import last_stats
 
@@ -152,7 +155,7 @@ class _Chat:
             return False
         return True
 
-    def _ask(self, text: str, model: Any, answerer: Any) -> None:
+    def _ask(self, text: str, model: PreTrainedModel, answerer: Any) -> None:
         from ..integration.api import last_stats
 
         check_unicode("the message", text)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import typer
 from torch import Tensor
-from transformers import TextStreamer
+from transformers import PreTrainedModel, TextStreamer
 
 from .. import hub
 from ..chats import Messages, read_messages, token_ids
@@ -77,7 +77,7 @@ class Answerer:
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         tokenizer: Any,
         options: dict[str, Any],
         load_compressor: Callable[..., Any],

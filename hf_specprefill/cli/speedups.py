@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 DrafterSource = Annotated[str | None, typer.Option("--drafter", help="A saved drafter to use: a folder or Hub name.")]
 SelfDraft = Annotated[
@@ -38,7 +41,7 @@ class Speedups:
     is_brief: bool = False
     """Whether so little will be generated that a 4-bit copy is made only on request."""
 
-    def enable(self, model: Any, tokenizer: Any, compressor: Any = None) -> Any:
+    def enable(self, model: PreTrainedModel, tokenizer: Any, compressor: Any = None) -> Any:
         from ..integration.api import enable, load_drafter
 
         drafter = load_drafter(model, self.drafter, tokenizer=tokenizer)

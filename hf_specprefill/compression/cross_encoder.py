@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ from tokenizers import Encoding, Tokenizer
 from ..progress import ReadingBar
 from .memory import Memory
 from .tokens import Vocabulary
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _LONGEST_PAIR = 512
 _LONGEST_QUESTION = 400  # characters
@@ -24,7 +27,7 @@ _BYTES_AN_ENTRY = 200
 
 
 class CrossEncoder:
-    def __init__(self, model: Any, vocabulary: Vocabulary, cache_bytes: int) -> None:
+    def __init__(self, model: PreTrainedModel, vocabulary: Vocabulary, cache_bytes: int) -> None:
         if model.config.num_labels > 2:
             raise ValueError(f"{type(model).__name__} cannot be a scorer: it has {model.config.num_labels} labels")
         if vocabulary.tokenizer.vocab_size > model.get_input_embeddings().num_embeddings:

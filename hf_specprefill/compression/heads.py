@@ -8,10 +8,13 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .. import hub
 from ..textfiles import read_json
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Head = tuple[int, int]  # layer and query head, from zero
 
@@ -81,7 +84,7 @@ class HeadSet:
         with hub.uploading(repo_id, private=private) as (api, full_name):
             api.upload_file(path_or_fileobj=self.to_json().encode(), path_in_repo=FILENAME, repo_id=full_name)
 
-    def check_fits(self, model: Any) -> None:
+    def check_fits(self, model: PreTrainedModel) -> None:
         layers, heads = shape_of(model)
         if (layers, heads) != (self.layers, self.heads):
             raise ValueError(
@@ -90,7 +93,7 @@ class HeadSet:
             )
 
 
-def shape_of(model: Any) -> tuple[int, int]:
+def shape_of(model: PreTrainedModel) -> tuple[int, int]:
     config = model.config.get_text_config()
     if not getattr(config, "num_attention_heads", None):
         raise ValueError(f"{type(model).__name__} cannot be a scorer: it has no attention heads")
@@ -104,7 +107,7 @@ def by_layer(heads: Iterable[Head]) -> dict[int, list[int]]:
     return grouped
 
 
-def heads_for(model: Any, run_pilot: Callable[[], HeadSet]) -> HeadSet:
+def heads_for(model: PreTrainedModel, run_pilot: Callable[[], HeadSet]) -> HeadSet:
     """The heads in the model's own folder, those shipped for its name, or those of a pilot that runs once."""
     name = str(model.name_or_path)
     if name and Path(name, FILENAME).is_file():
@@ -125,7 +128,7 @@ def heads_for(model: Any, run_pilot: Callable[[], HeadSet]) -> HeadSet:
     return found
 
 
-def _fingerprint(model: Any) -> str:
+def _fingerprint(model: PreTrainedModel) -> str:
     """A digest of the name and a sample of every weight, since one name or folder can hold different weights."""
     digest = hashlib.sha256(f"{model.name_or_path} {model.config.model_type} {shape_of(model)}".encode())
     for parameter in model.parameters():

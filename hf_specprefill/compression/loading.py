@@ -9,7 +9,13 @@ from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from ..checks import check_count
 from ..compat.gguf_files import is_gguf
@@ -129,7 +135,7 @@ def _default_reader(device: Any, cache_bytes: int) -> Reader:
     return make_reader(load_scorer(DEFAULT_SCORER, device), Vocabulary(load_tokenizer(DEFAULT_SCORER)), cache_bytes)
 
 
-def make_reader(model: Any, vocabulary: Vocabulary, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Reader:
+def make_reader(model: PreTrainedModel, vocabulary: Vocabulary, cache_bytes: int = DEFAULT_CACHE_BYTES) -> Reader:
     shape_of(model)
     if model.config.is_encoder_decoder or model.get_output_embeddings() is None:
         raise ValueError(f"{type(model).__name__} cannot be a scorer: it is not a causal language model")
@@ -138,12 +144,12 @@ def make_reader(model: Any, vocabulary: Vocabulary, cache_bytes: int = DEFAULT_C
     return Reader(model, vocabulary, cache_bytes)
 
 
-def in_fast_precision(model: Any) -> Any:
+def in_fast_precision(model: PreTrainedModel) -> Any:
     """The model in fp32 if it would run on a CPU without our kernels, where 16-bit arithmetic is mostly emulated."""
     return model.float() if model.device.type == "cpu" and not _has_kernels(model) else model
 
 
-def _has_kernels(model: Any) -> bool:
+def _has_kernels(model: PreTrainedModel) -> bool:
     try:
         check_model(model)
     except Unsupported:
@@ -164,7 +170,7 @@ def _counter_for(target: Any, tokenizer: Any) -> Counter | None:
     return None
 
 
-def _tokenizer_of(model: Any, given: Any, option: str) -> Any:
+def _tokenizer_of(model: PreTrainedModel, given: Any, option: str) -> Any:
     if given is None:
         return tokenizer_of(model, f": pass {option}=")
     return load_tokenizer(given, f": pass {option}=") if isinstance(given, str | os.PathLike) else given

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,9 @@ from ..kernels.layout import Layout, Segment
 from ..kernels.operands import Buffers
 from ..kernels.reference import AttentionRule, Scoring, TorchBackend
 from ..models.families import check_positions
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Observer = Callable[[int, Tensor, Tensor, AttentionRule], None]
 """Gets a layer's index, its rotated queries [heads, tokens, head_dim] and its keys [kv_heads, all tokens, head_dim]."""
@@ -38,7 +41,7 @@ class Reading:
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         engine: Engine | None,
         prefixes: PrefixCache | None,
         prefix: Sequence[int],

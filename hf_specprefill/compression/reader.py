@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..compat.options import end_token_ids
 from ..engine.cache.prefixes import PrefixCache
@@ -14,6 +14,9 @@ from ..errors import Unsupported
 from ..models.families import max_positions
 from .passes import Reading
 from .tokens import Vocabulary
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 DEFAULT_CACHE_BYTES = 256 << 20
 _LONGEST_QUESTION = 128
@@ -32,7 +35,7 @@ class Question:
 class Reader:
     """Puts `opening + text + cue` to a model once, and any number of questions after it."""
 
-    def __init__(self, model: Any, vocabulary: Vocabulary, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
+    def __init__(self, model: PreTrainedModel, vocabulary: Vocabulary, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
         self.model = model
         self.vocabulary = vocabulary
         self.window = max_positions(model) or _UNSTATED_POSITIONS

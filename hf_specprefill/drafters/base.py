@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from torch import Tensor
 
@@ -24,6 +24,9 @@ from .ranker import DraftRanker
 from .target import Target
 from .throttle_history import ThrottleHistory
 from .weights import Weights
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Context = tuple[int, ...]
 CONTEXT = 32  # real tokens at the start of every context, where the text has that many
@@ -125,7 +128,7 @@ class Drafter:
         """Attach to a model, or raise `ValueError` if this drafter does not fit it."""
         self.target = target
 
-    def bound_to(self, model: Any, tokenizer: Any = None) -> Target:
+    def bound_to(self, model: PreTrainedModel, tokenizer: Any = None) -> Target:
         """The model as this drafter knows it. A drafter binds on first use, and again when it meets another model."""
         target = self.target
         if target is None or target.config is not model.config or (tokenizer is not None and target.tokenizer is None):

@@ -37,7 +37,9 @@ class ModelDrafter(Drafter):
 
     drafter_type = "model"
 
-    def __init__(self, model: Any, *, tokenizer: Any = None, depth: int = 6, window: int | None = None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, *, tokenizer: Any = None, depth: int = 6, window: int | None = None
+    ) -> None:
         if not isinstance(model, PreTrainedModel) or not model.can_generate() or model.config.is_encoder_decoder:
             raise ValueError(f"ModelDrafter takes a loaded causal language model, not {type(model).__name__}")
         self.model = model

@@ -6,13 +6,16 @@ import hashlib
 import json
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..compat.loading import tokenizer_of
 from ..compat.quantisers import is_distributed, is_foreign
 from ..kernels.matrix import BlockLayer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 class Target:
@@ -27,7 +30,7 @@ class Target:
             self.tokenizer = tokenizer
 
     @classmethod
-    def of(cls, model: Any, tokenizer: Any = None) -> Target:
+    def of(cls, model: PreTrainedModel, tokenizer: Any = None) -> Target:
         target = cls(model.config, tokenizer)
         with suppress(NotImplementedError):  # a model without a table, or with an offloaded one
             table = getattr(embedding := model.get_input_embeddings(), "weight", None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +16,14 @@ from ..kernels.operands import is_readable
 from ..kernels.reference import TorchBackend
 from ..kernels.rounding import round_matrix
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 class Weights:
     """Lent for one call or one training run. A drafter that kept it would keep the model alive."""
 
-    def __init__(self, model: Any, backend: TorchBackend | None = None) -> None:
+    def __init__(self, model: PreTrainedModel, backend: TorchBackend | None = None) -> None:
         self.model = model
         self.embedding, self.output = model.get_input_embeddings(), model.get_output_embeddings()
         self.backend = backend or TorchBackend()

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
+from transformers import PreTrainedModel
 
 from ..errors import Unsupported
 from ..kernels.cpu.backend import NativeBackend
@@ -42,7 +43,7 @@ class Engine:
     It raises `Unsupported` for a model that it cannot run exactly, at the latest during the first pass.
     """
 
-    def __init__(self, model: Any, backend: TorchBackend | None = None, *, in_step: bool = False) -> None:
+    def __init__(self, model: PreTrainedModel, backend: TorchBackend | None = None, *, in_step: bool = False) -> None:
         check_parts(model, in_step=in_step)
         self.backend = backend = backend or choose_backend(model)
         if not is_listed(model):
@@ -150,7 +151,9 @@ class Engine:
         return result
 
 
-def _captured_passes(model: Any, layers: list[Layer], backend: TorchBackend, eager: ModelForward) -> GraphRunner | None:
+def _captured_passes(
+    model: PreTrainedModel, layers: list[Layer], backend: TorchBackend, eager: ModelForward
+) -> GraphRunner | None:
     if backend.name != "triton":
         return None
     from .runners.captured import GraphRunner  # which imports Triton
@@ -171,7 +174,7 @@ class EngineHolder:
         """A copy starts empty."""
         return EngineHolder, (self._in_step,)
 
-    def get(self, model: Any, kernels: bool = True) -> Engine:
+    def get(self, model: PreTrainedModel, kernels: bool = True) -> Engine:
         backend, device = choose_backend(model, kernels), model.device.type
         is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         setting = backend, is_autocast and torch.get_autocast_dtype(device)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, GenerationConfig, PreTrainedConfig
+from transformers import DynamicCache, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from ..compat.versions import CACHE, CAN_PATCH_RECURRENCES
 from ..errors import Unsupported
@@ -43,12 +43,12 @@ class _Differs(Unsupported):
     """Our logits or our cache are not stock's."""
 
 
-def _dtype(model: Any) -> torch.dtype:
+def _dtype(model: PreTrainedModel) -> torch.dtype:
     """That of the text model, which an encoder need not share."""
     return next(weight.dtype for weight in model.get_decoder().parameters() if weight.is_floating_point())
 
 
-def tolerance_against_stock(model: Any) -> float:
+def tolerance_against_stock(model: PreTrainedModel) -> float:
     """By what share of their length our logits may differ from stock's through rounding alone."""
     is_coarse = _dtype(model) != torch.float32 or has_block_layers(model)
     return 0.08 if is_coarse else 2e-4 if model.device.type == "cpu" else 1e-2  # a GPU may multiply fp32 in 19 bits
@@ -61,7 +61,7 @@ def centred(logits: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def probe(model: Any, backend: TorchBackend) -> None:
+def probe(model: PreTrainedModel, backend: TorchBackend) -> None:
     """Raise `Unsupported` unless packed trees give what stock generation gives. The model is left as it was."""
     check_settings(model.config)
     try:
@@ -95,7 +95,7 @@ def _try(checker: _Probe, starts: list[int], n_tries: int) -> None:
                 raise
 
 
-def _starts(model: Any) -> list[int]:
+def _starts(model: PreTrainedModel) -> list[int]:
     """The first position of each trial: 0, and those that take the longer prompt's tree across or past a threshold."""
     starts = [0]
     for threshold, may_straddle in rotary_thresholds(model.config).items():
@@ -125,7 +125,7 @@ def _with_short_windows(module: Any, configs: dict[int, Any]) -> Any:
 
 
 class _Probe:
-    def __init__(self, model: Any, backend: TorchBackend) -> None:
+    def __init__(self, model: PreTrainedModel, backend: TorchBackend) -> None:
         model.generation_config = GenerationConfig()
         self._model, self._backend, self._layers = model, backend, describe_layers(model)
         self._forward = ModelForward(model, self._layers, backend)

@@ -9,7 +9,7 @@ from operator import is_
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..models.families import follows_length
 from .runners.view import forward_attributes, has_global_hooks
@@ -19,7 +19,7 @@ _IGNORED = frozenset(vars(nn.Module())) - {"_modules", "_forward_hooks", "_forwa
 _NOTE = "rope_deltas"  # which `generate` sets in every call of a model with several position axes, and no pass reads
 
 
-def steady_modules(model: Any) -> list[nn.Module]:
+def steady_modules(model: PreTrainedModel) -> list[nn.Module]:
     return [module for module in model.modules() if not follows_length(module)]
 
 
@@ -34,7 +34,7 @@ class Structure:
     The objects are held, so that no new one can be mistaken for an old one. The model itself is not.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         modules = steady_modules(model)
         self._modules = modules[1:]
         self._hooks = [hooks for one in modules for hooks in (one._forward_hooks, one._forward_pre_hooks)]
@@ -63,7 +63,7 @@ class Structure:
             else:
                 self._filled.append(value.values() if isinstance(value, dict) else value)
 
-    def _current(self, model: Any) -> list[Any]:
+    def _current(self, model: PreTrainedModel) -> list[Any]:
         code = (cls.forward for cls in self._classes)
         holders = forward_attributes(model), *map(vars, self._noting)
         attributes = (value for held in holders for name, value in held.items() if name != _NOTE)
@@ -82,6 +82,6 @@ class Structure:
         """This is quick enough to ask before every pass, since a logits processor may switch a hook on."""
         return self._count_hooks() > self._n_hooks
 
-    def describes(self, model: Any) -> bool:
+    def describes(self, model: PreTrainedModel) -> bool:
         current = self._current(model)
         return len(current) == len(self._objects) and all(map(is_, current, self._objects)) and not any(self._empty)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..compat.quantisers import all_stored_tensors, moved_weights, storage_settings, stored_tensors
 from ..kernels.dispatch import checksum_backend
@@ -32,7 +33,7 @@ class WeightsWatch:
     version counters are compared too, since they also show an edit that was made during a call and has been undone.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         modules = steady_modules(model)
         self._containers = [held.values() for one in modules for held in (one._parameters, one._buffers) if held]
         # The same attributes are there for as long as the model's `Structure` holds.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from ..engine.engine import Engine
 from ..engine.passes import Pass
 from ..errors import Unsupported
 from ..models.families import max_positions
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _TEXTS, _TOKENS = 4, 128  # passages of the package's own corpus, and the most tokens of each
 
@@ -33,14 +36,14 @@ class Divergence:
         )
 
 
-def sample_texts(model: Any, tokenizer: Any) -> list[list[int]]:
+def sample_texts(model: PreTrainedModel, tokenizer: Any) -> list[list[int]]:
     texts = [text for text in corpus_texts() if len(text) > 5 * _TOKENS]
     length = min(_TOKENS, max_positions(model) or _TOKENS)
     return [tokenizer.encode(text, verbose=False)[:length] for text in texts[:: len(texts) // _TEXTS][:_TEXTS]]
 
 
 @torch.no_grad()
-def all_logits(model: Any, texts: Sequence[Sequence[int]]) -> Tensor:
+def all_logits(model: PreTrainedModel, texts: Sequence[Sequence[int]]) -> Tensor:
     """The logits [tokens, vocabulary] after every token of these texts, computed as an enabled model would."""
     batch = Pass(is_prefill=True)
     for text in texts:

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -22,6 +22,9 @@ from ..errors import Unsupported
 from ..integration.api import enable, last_stats
 from ..kernels.matrix import has_block_layers
 from .workloads import encode
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _NEW_TOKENS, _FEWEST_TOKENS, _SECONDS = 24, 8, 8.0  # for each stock answer; a slow model gives fewer tokens
 _PROMPTS = ("List the days of the week, twice.", "What is rain?")
@@ -80,7 +83,7 @@ def first_differences(
     return differences
 
 
-def check(model: Any, tokenizer: Any) -> Iterator[Finding]:
+def check(model: PreTrainedModel, tokenizer: Any) -> Iterator[Finding]:
     """Describe the paths that a model takes, then compare short greedy, sampled and batched answers with stock's."""
     yield Finding("model", f"{type(model).__name__}, {str(model.dtype).removeprefix('torch.')}, on {model.device}")
     try:
@@ -119,7 +122,7 @@ def verdict(findings: Sequence[Finding], *, is_quantised: bool = False) -> str:
     return f"{opening} it gave the same tokens as stock generate in all {len(compared)} tests."
 
 
-def _compare(subject: str, model: Any, inputs: dict[str, Tensor], sampled: bool) -> Finding:
+def _compare(subject: str, model: PreTrainedModel, inputs: dict[str, Tensor], sampled: bool) -> Finding:
     options: dict[str, Any] = {**inputs, **(_SAMPLING if sampled else {"do_sample": False})}
     scored = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
     torch.manual_seed(0)
@@ -185,7 +188,7 @@ def _gap_error(theirs: Tensor, ours: Tensor) -> float:
     return float(errors.masked_fill(theirs.isneginf() & ours.isneginf(), 0).abs().max())
 
 
-def _rounding_step(model: Any, logits: Tensor) -> float:
+def _rounding_step(model: PreTrainedModel, logits: Tensor) -> float:
     """What one rounding can change in the largest logit. Quantised layers round their inputs to int8."""
     precision = max(torch.finfo(model.dtype).eps, 1 / 127 if has_block_layers(model) else _FINEST_PRECISION)
     return precision * max(float(logits.max(-1).values.abs().max()), _SMALLEST_LOGIT)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,13 +16,16 @@ from .setups import STOCK
 from .speed import Benchmark, Run, Settings
 from .workloads import Prompt
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _PROBE_TOKENS = 4
 _FEWEST_TOKENS = 24  # in a shorter answer, drafters hardly get going
 _WANTED_PROMPTS = 6
 _CLEARLY, _SHORT_PROMPT = 1.25, 256
 
 
-def setups_for(model: Any) -> list[str]:
+def setups_for(model: PreTrainedModel) -> list[str]:
     """Stock and ours, and whichever other set-ups this model allows and the free memory holds."""
     setups = ["stock", "ours"]
     if model.device.type != "cpu":
@@ -40,7 +43,9 @@ def setups_for(model: Any) -> list[str]:
 
 
 class QuickBenchmark(Benchmark):
-    def __init__(self, model: Any, tokenizer: Any, temperature: float, drafters: Sequence[str] | None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: Any, temperature: float, drafters: Sequence[str] | None
+    ) -> None:
         super().__init__(model, tokenizer, setups_for(model), Settings(temperature=temperature), drafters)
 
     def within(self, seconds: float, prompts: Sequence[Prompt]) -> Iterator[list[Run]]:

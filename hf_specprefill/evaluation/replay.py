@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import hub
 from ..chats import read_messages, token_ids
@@ -23,6 +23,9 @@ from ..models.families import max_positions
 from ..textfiles import read_json, read_records
 from .replay_setups import LLAMA_CPP, NO_REUSE, OURS, STOCK, Setup, Turn, make_setup
 from .speed_report import header, markdown, title
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 FORMAT, VERSION = "hf_specprefill.replay", 1
 
@@ -73,7 +76,12 @@ class Replay:
     """
 
     def __init__(
-        self, model: Any, tokenizer: Any, turns: Sequence[Turn], drafter: str | None = None, saved: Path | None = None
+        self,
+        model: PreTrainedModel,
+        tokenizer: Any,
+        turns: Sequence[Turn],
+        drafter: str | None = None,
+        saved: Path | None = None,
     ) -> None:
         self._model, self._tokenizer, self._drafter = model, tokenizer, drafter
         limit = max_positions(model) or math.inf

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from transformers import DynamicCache, pipeline
+from transformers import DynamicCache, PreTrainedModel, pipeline
 
 from ..chats import Messages
 from ..compat.options import end_token_ids
@@ -49,7 +49,7 @@ class Setup(Protocol):
         """Put tokens into the cache that an interrupted replay had there."""
 
 
-def make_setup(name: str, model: Any, tokenizer: Any, turns: Sequence[Turn], drafter: str | None) -> Setup:
+def make_setup(name: str, model: PreTrainedModel, tokenizer: Any, turns: Sequence[Turn], drafter: str | None) -> Setup:
     if name in LLAMA_CPP:
         return _LlamaCpp(name, model, max(len(turn.prompt) + turn.answer_tokens for turn in turns))
     if name == "stock-fp32":
@@ -59,7 +59,7 @@ def make_setup(name: str, model: Any, tokenizer: Any, turns: Sequence[Turn], dra
 
 
 class _Pipeline:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: PreTrainedModel, tokenizer: Any) -> None:
         self._model = model
         self._pipeline = pipeline("text-generation", model=model, tokenizer=tokenizer, device=model.device)
         self._prefill([0])  # reads the weights from disk before anything is timed
@@ -85,7 +85,7 @@ class _Pipeline:
 
 
 class _Ours(_Pipeline):
-    def __init__(self, model: Any, tokenizer: Any, drafter: str | None, *, reuse: bool) -> None:
+    def __init__(self, model: PreTrainedModel, tokenizer: Any, drafter: str | None, *, reuse: bool) -> None:
         super().__init__(model, tokenizer)
         self._reuse = reuse
         enable(self._pipeline, drafter or "auto", prefix_cache="auto" if reuse else 0)
@@ -103,7 +103,7 @@ class _Ours(_Pipeline):
 class _Stock(_Pipeline):
     """Unmodified transformers, with one `DynamicCache` that is cropped to what it shares with the next prompt."""
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: PreTrainedModel, tokenizer: Any) -> None:
         super().__init__(model, tokenizer)
         self._cache, self._cached = DynamicCache(), list[int]()
 
@@ -125,7 +125,7 @@ class _Stock(_Pipeline):
 class _LlamaCpp:
     """As its server does, llama.cpp keeps the start that its cache shares with the next prompt."""
 
-    def __init__(self, name: str, model: Any, longest: int) -> None:
+    def __init__(self, name: str, model: PreTrainedModel, longest: int) -> None:
         self._peer, self._lookup = LlamaCpp(model, longest, flash=name == "llama.cpp-flash"), LOOKUPS.get(name, 0)
         self._end_tokens = end_token_ids(model.generation_config)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..drafters import (
     Context,
@@ -23,6 +23,9 @@ from ..drafters.default import default_drafters, general_ngrams
 from ..drafters.stored import StoredDrafter
 from ..integration.api import load_drafter
 from .peer import PEERS
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 STOCK = ("stock", "stock-fp32", "lookup", "assistant")
 _WHOLE = (*STOCK, *PEERS, "kernels", "ours", "ours-self", "ours-q4_0", "compressed", "wrong")  # not parts of a sum
@@ -58,7 +61,7 @@ class WrongDrafter(Drafter, Source):
         return [("guess", [self._random.randrange(self._vocab_size)], [1.0])]
 
 
-def make_drafter(name: str, model: Any, tokenizer: Any, sources: Sequence[str]) -> Drafter:
+def make_drafter(name: str, model: PreTrainedModel, tokenizer: Any, sources: Sequence[str]) -> Drafter:
     """The drafter of a set-up, which shares nothing with another's. `ours` takes the first of the saved `sources`."""
     if name in ("ours", "ours-self", "ours-q4_0", "compressed"):
         return load_drafter(model, sources[0] if sources else None, tokenizer=tokenizer, self_draft=name == "ours-self")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from ..compat.options import end_token_ids
 from ..compat.versions import CACHE
@@ -69,7 +69,7 @@ class Clock:
         pass
 
 
-def _copy_to_convert(model: Any) -> Any:
+def _copy_to_convert(model: PreTrainedModel) -> Any:
     """A copy whose parameters share the model's memory until a conversion replaces them, which saves many seconds."""
     plain = [parameter for parameter in model.parameters() if type(parameter) is torch.nn.Parameter]
     return copy.deepcopy(model, {id(one): torch.nn.Parameter(one.data, one.requires_grad) for one in plain})
@@ -80,7 +80,7 @@ class Benchmark:
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         tokenizer: Any,
         setups: Sequence[str],
         settings: Settings,

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 from ..quantisation.layers import Packed
 from .machine import hardware, weight_bytes
@@ -35,7 +36,7 @@ _TABLES = {
 Summary = dict[str, dict[str, dict[str, Any]]]  # group -> set-up -> figure
 
 
-def header(name: str, version: int, model: Any) -> dict[str, Any]:
+def header(name: str, version: int, model: PreTrainedModel) -> dict[str, Any]:
     """What every report on a model starts with."""
     return {
         "format": name,
@@ -53,7 +54,9 @@ def title(report: dict[str, Any]) -> str:
     return f"{report['model']}, {formats}, on {report['hardware']}"
 
 
-def build(model: Any, settings: Settings, runs: Sequence[Run], bandwidth: float | None = None) -> dict[str, Any]:
+def build(
+    model: PreTrainedModel, settings: Settings, runs: Sequence[Run], bandwidth: float | None = None
+) -> dict[str, Any]:
     grouped: dict[str, dict[str, list[Run]]] = {}
     for run in runs:
         grouped.setdefault(run.group, {}).setdefault(run.setup, []).append(run)

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from transformers import CompileConfig
+from transformers import CompileConfig, PreTrainedModel
 
 from ..integration.api import disable, enable, last_stats
 from .setups import WrongDrafter
@@ -17,7 +17,7 @@ from .speed import Clock
 _WARM_UP, _TIMED = 6, 24  # steps; compiled code and graphs are made during the first ones
 
 
-def step_seconds(model: Any, context: int, n_nodes: int) -> tuple[dict[str, float | None], bool]:
+def step_seconds(model: PreTrainedModel, context: int, n_nodes: int) -> tuple[dict[str, float | None], bool]:
     """The median step after `context` tokens, or None where it failed, and whether our passes were captured.
 
     Every draft is wrong, so each step gives one token.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from ..compat.versions import CACHE
 from ..engine.cache.state import SequenceState
@@ -36,7 +36,7 @@ class Contender(Protocol):
 
 
 class _Stock:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
 
     def prefill(self, tokens: Sequence[int]) -> None:
@@ -66,7 +66,7 @@ class _Peer:
 
 
 class _Ours:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.engine = Engine(model)
 
     def prefill(self, tokens: Sequence[int]) -> None:
@@ -80,7 +80,7 @@ class _Ours:
 
 
 def sweep(
-    model: Any,
+    model: PreTrainedModel,
     names: Sequence[str],
     contexts: Sequence[int],
     sizes: Sequence[int],

@@ -6,13 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..chats import Messages, read_messages, token_ids
 from ..models.families import max_positions
 from ..textfiles import holds_json, read_lines, read_records
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 MAX_PROMPT_CHARACTERS = 200_000_000  # in one file
 
@@ -134,7 +137,7 @@ def batched(prompts: list[Prompt], size: int) -> list[list[Prompt]]:
     return [prompts[start : start + size] for start in range(0, len(prompts) - size + 1, size)]
 
 
-def encode(chats: Sequence[Messages], tokenizer: Any, model: Any) -> dict[str, Any]:
+def encode(chats: Sequence[Messages], tokenizer: Any, model: PreTrainedModel) -> dict[str, Any]:
     """Left-padded inputs for `generate`, through the chat template if there is one."""
     rows = [token_ids(chat, tokenizer) for chat in chats]
     width, pad = max(map(len, rows)), tokenizer.pad_token_id or 0

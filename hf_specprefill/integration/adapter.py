@@ -10,6 +10,7 @@ from types import MethodType
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.generation import CandidateGenerator
 
 from ..decoding.stats import Stats
@@ -32,7 +33,7 @@ class NoCandidates(CandidateGenerator):
         self._stats.new_tokens += 1
 
 
-def get_candidate_generator(model: Any, attachment: Attachment, **arguments: Any) -> CandidateGenerator:
+def get_candidate_generator(model: PreTrainedModel, attachment: Attachment, **arguments: Any) -> CandidateGenerator:
     if not isinstance(arguments.get("assistant_model"), Drafter):
         name = "_get_candidate_generator"
         return (attachment.replaced.get(name) or MethodType(getattr(type(model), name), model))(**arguments)

@@ -13,7 +13,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from transformers import GenerationMixin
+from transformers import GenerationMixin, PreTrainedModel
 
 from ..checks import check_count
 from ..compat.options import check_options, has_media, media_arguments
@@ -48,7 +48,7 @@ _MEDIA_METHOD = "_prepare_multimodal_encoder_kwargs_for_generation"
 
 @dataclass
 class Call:
-    model: Any
+    model: PreTrainedModel
     attachment: Attachment
     stats: Stats
     draft_config: DraftConfig | None
@@ -159,12 +159,12 @@ def check_compressor(compressor: Any) -> None:
         raise ValueError(f"the compressor must come from load_compressor, not be a {type(compressor).__name__}")
 
 
-def route(model: Any, attachment: Attachment, /, *args: Any, **kwargs: Any) -> Any:
+def route(model: PreTrainedModel, attachment: Attachment, /, *args: Any, **kwargs: Any) -> Any:
     """An attached model's `generate`."""
     return generate(model, attachment, attachment.replaced.get("generate"), *args, **kwargs)
 
 
-def generate(model: Any, attachment: Attachment, foreign: Any, /, *args: Any, **kwargs: Any) -> Any:
+def generate(model: PreTrainedModel, attachment: Attachment, foreign: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run a call on our loop, unless it is for `foreign`, a `generate` of someone else's, or names a custom one."""
     if len(args) > STOCK_ARGUMENTS.index("assistant_model"):
         args, kwargs = (), {**dict(zip(STOCK_ARGUMENTS, args, strict=False)), **kwargs}
@@ -189,7 +189,9 @@ def generate(model: Any, attachment: Attachment, foreign: Any, /, *args: Any, **
             attachment.record(call.stats)
 
 
-def _generate_here(model: Any, attachment: Attachment, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _generate_here(
+    model: PreTrainedModel, attachment: Attachment, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """Run a call through stock `generate`, with our loop in place of its decoding method."""
     call = _read_arguments(model, attachment, kwargs)
     if call.compressor is not None and kwargs.get("cache_implementation") == "paged":
@@ -219,7 +221,7 @@ def _count_call(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], outpu
     call.count_stock_tokens(input_ids, kwargs.get("attention_mask"), output)
 
 
-def _read_arguments(model: Any, attachment: Attachment, kwargs: dict[str, Any]) -> Call:
+def _read_arguments(model: PreTrainedModel, attachment: Attachment, kwargs: dict[str, Any]) -> Call:
     """Take our arguments out of `kwargs`. A per-call argument beats the default, and False turns the default off."""
     defaults = attachment.defaults or Defaults()
     assistant, compressor, tree_size, draft_text, question = (kwargs.pop(name, None) for name in _OUR_ARGUMENTS)

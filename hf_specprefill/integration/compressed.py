@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, MaxLengthCriteria, StoppingCriteriaList
+from transformers import LogitsProcessorList, MaxLengthCriteria, PreTrainedModel, StoppingCriteriaList
 
 from ..compat.versions import CACHE
 from ..decoding.stats import Stats
@@ -49,7 +49,7 @@ def compress_rows(
 
 
 def run_stock_compressed(
-    model: Any, method: str, input_ids: Tensor, arguments: dict[str, Any], prompts: list[CompressedPrompt]
+    model: PreTrainedModel, method: str, input_ids: Tensor, arguments: dict[str, Any], prompts: list[CompressedPrompt]
 ) -> Any:
     """Run a stock decoding method on the compressed prompts, while processors and criteria see the caller's."""
     config = copy.copy(arguments["generation_config"])

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from ..compat.wrappers import unwrap
 from . import call
 from .api import load_drafter
 from .install import install
 
 
-def generate(model: Any, *args: Any, drafter: str | None = None, **kwargs: Any) -> Any:
+def generate(model: PreTrainedModel, *args: Any, drafter: str | None = None, **kwargs: Any) -> Any:
     """Draft in this call. `drafter` names a saved one to merge with the default. The model's defaults do not change."""
     attachment = install(model := unwrap(model))
     kwargs = {name: value for name, value in kwargs.items() if value is not None or name not in call.STOCK_ARGUMENTS}

@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from ..compat.versions import warn_if_untested
 from . import adapter, call
 from .attachment import Attachment
 
 
-def _reduce(model: Any, attachment: Attachment, protocol: int) -> tuple[Any, ...]:
+def _reduce(model: PreTrainedModel, attachment: Attachment, protocol: int) -> tuple[Any, ...]:
     """How `copy` and `pickle` take an attached model apart. A copy, even a shallow one, gets methods of its own."""
     attributes = model.__getstate__()
     names = [name for name, value in attributes.items() if isinstance(value, Method)]
@@ -46,7 +48,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
 class Method:
     """A method of one model instance. Unlike a bound method it forms no cycle, so `del model` frees the weights."""
 
-    def __init__(self, name: str, model: Any, attachment: Attachment) -> None:
+    def __init__(self, name: str, model: PreTrainedModel, attachment: Attachment) -> None:
         self.__name__, self.attachment = name, attachment
         self._model, self._class = weakref.ref(model), type(model)
         self._attributes: dict[str, Any] = {}
@@ -73,13 +75,13 @@ class Method:
         return Method, (self.__name__, self.model(), self.attachment)
 
 
-def attachment_of(model: Any) -> Attachment | None:
+def attachment_of(model: PreTrainedModel) -> Attachment | None:
     # Not through `generate`, which users wrap.
     method = vars(model).get("_get_candidate_generator")
     return method.attachment if isinstance(method, Method) else None
 
 
-def install(model: Any) -> Attachment:
+def install(model: PreTrainedModel) -> Attachment:
     if (attachment := attachment_of(model)) is None:
         warn_if_untested()
         attachment = Attachment({name: vars(model)[name] for name in _METHODS if name in vars(model)})
@@ -87,11 +89,11 @@ def install(model: Any) -> Attachment:
     return attachment
 
 
-def _attach(model: Any, attachment: Attachment, names: Iterable[str]) -> None:
+def _attach(model: PreTrainedModel, attachment: Attachment, names: Iterable[str]) -> None:
     vars(model).update({name: Method(name, model, attachment) for name in names})
 
 
-def uninstall(model: Any) -> None:
+def uninstall(model: PreTrainedModel) -> None:
     if (attachment := attachment_of(model)) is None:
         return
     attachment.defaults = None  # for whoever still holds our `generate`

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from ..compat.options import media_arguments
 from ..compat.versions import CACHE
@@ -27,7 +27,7 @@ from .arguments import GenerateArguments
 
 
 def read_with_media(
-    model: Any, engine: Engine, prefills: Sequence[Prefill], mask: Tensor, arguments: GenerateArguments
+    model: PreTrainedModel, engine: Engine, prefills: Sequence[Prefill], mask: Tensor, arguments: GenerateArguments
 ) -> None:
     """Complete the prefills with the model's own code. It works on a copy of the cache, so the call can fall back."""
     inputs = {name: value for name, value in arguments.inputs.items() if name not in ("streamer", "tokenizer")}
@@ -59,7 +59,12 @@ def read_with_media(
 
 
 def _next_step_agrees(
-    model: Any, engine: Engine, prefills: Sequence[Prefill], input_ids: Tensor, inputs: dict[str, Any], outputs: Any
+    model: PreTrainedModel,
+    engine: Engine,
+    prefills: Sequence[Prefill],
+    input_ids: Tensor,
+    inputs: dict[str, Any],
+    outputs: Any,
 ) -> bool:
     """Take one step both ways. A model may go on reading its image, or count positions in its own way."""
     tokens, batch = outputs.logits[:, -1].argmax(-1), Pass()

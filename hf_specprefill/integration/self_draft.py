@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
+from transformers import PreTrainedModel
+
 from ..drafters import HybridDrafter, SelfDrafter, Target
 from ..engine.memory import free_bytes
 from ..errors import Unsupported
@@ -19,7 +21,7 @@ def check_self_draft(value: Any) -> None:
         raise ValueError(f'self_draft must be True, False or "auto", not {value!r}')
 
 
-def with_self_drafter(model: Any, drafter: Any, self_draft: SelfDraft, kernels: bool) -> Any:
+def with_self_drafter(model: PreTrainedModel, drafter: Any, self_draft: SelfDraft, kernels: bool) -> Any:
     """The drafter, or if a 4-bit copy is to draft as well, a hybrid of the two that shares what it has learned."""
     if not self_draft or (drafter is not None and drafter.needs.rounded_copy):
         return drafter
@@ -38,7 +40,7 @@ def with_self_drafter(model: Any, drafter: Any, self_draft: SelfDraft, kernels: 
     return hybrid
 
 
-def self_draft_pays(model: Any, kernels: bool = True) -> bool:
+def self_draft_pays(model: PreTrainedModel, kernels: bool = True) -> bool:
     """Whether the model is large enough to gain from a 4-bit copy, and the memory for one is free."""
     try:
         needed = install(model).engine.get(model, kernels).rounded_bytes()

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from transformers import MaxLengthCriteria, MaxTimeCriteria
+from transformers import MaxLengthCriteria, MaxTimeCriteria, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..compat.options import has_media
@@ -41,7 +41,7 @@ _RESERVED = 1024  # new tokens for which a state has room from the start
 class StockBatch:
     """Creating one and `prefill` may raise `Unsupported`, with nothing of the caller's changed."""
 
-    def __init__(self, model: Any, engine: Engine, arguments: GenerateArguments, stats: Stats) -> None:
+    def __init__(self, model: PreTrainedModel, engine: Engine, arguments: GenerateArguments, stats: Stats) -> None:
         self._model, self._engine, self._arguments, self._stats = model, engine, arguments, stats
         input_ids, config, criteria = arguments.input_ids, arguments.config, arguments.criteria
         cache, self._streamer = arguments.inputs.get(CACHE), arguments.inputs.get("streamer")

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -19,6 +19,9 @@ from .device_check import CheckedTorchBackend
 from .matrix import has_block_layers
 from .reference import TorchBackend
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 VARIANTS = ("avx512", "avx2", "portable")
 LONG_PREFILL = 128  # the tokens from which `prefills_on_torch` applies
 
@@ -27,7 +30,7 @@ _OLDEST_GPU = (8, 0)  # the compute capability that Triton supports; before it, 
 _WIDE_MODEL = 1024  # the hidden size from which torch's matrix hardware saves a noticeable time in a prefill
 
 
-def choose_backend(model: Any, kernels: bool = True) -> TorchBackend:
+def choose_backend(model: PreTrainedModel, kernels: bool = True) -> TorchBackend:
     """The native kernels on a CPU, Triton's on a GPU, else torch. `HF_SPECPREFILL_KERNELS` forces one of them."""
     forced = _forced()
     if kernels and (forced == "triton" or (not forced and model.device.type == "cuda" and _is_recent(model.device))):
@@ -63,7 +66,7 @@ def _forced() -> str | None:
     return forced
 
 
-def prefills_on_torch(model: Any, backend: TorchBackend) -> bool:
+def prefills_on_torch(model: PreTrainedModel, backend: TorchBackend) -> bool:
     """Whether torch reads this model's long prompts several times faster than the native kernels do.
 
     That depends on the hardware alone and not on a timing, so that every process gives the same answers.

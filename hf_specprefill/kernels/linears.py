@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,8 +16,11 @@ from .matrix import Matrix
 from .operands import is_readable
 from .reference import TorchBackend
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def native_linears(model: Any, backend: TorchBackend) -> AbstractContextManager[Any]:
+
+def native_linears(model: PreTrainedModel, backend: TorchBackend) -> AbstractContextManager[Any]:
     """Within this context and thread, the kernels compute `torch.nn.functional.linear` wherever they can.
 
     No module is changed. In fp32 torch is about as fast, so those models are left alone, as are compiled ones.

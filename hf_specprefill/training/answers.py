@@ -5,10 +5,10 @@ from __future__ import annotations
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ..compat.options import end_token_ids
 from ..engine.cache.prefixes import PrefixCache, WeightsVersion
@@ -40,7 +40,7 @@ class Answer:
 
 
 def answer(
-    model: Any,
+    model: PreTrainedModel,
     prompts: Iterable[Answer],
     *,
     layers: Sequence[int],

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from transformers import PreTrainedModel
 
 from ..compat.wrappers import unwrap
 from ..configs import DLiteConfig, HeadConfig, OwlConfig
@@ -35,7 +36,7 @@ from .validation import beside_default, validate
 
 
 def train(
-    model: Any,
+    model: PreTrainedModel,
     config: HeadConfig,
     data: Data,
     output: StrPath,
@@ -150,7 +151,7 @@ def _fit_config(config: HeadConfig, target: Target, recipe: Recipe) -> HeadConfi
 
 
 @contextmanager
-def _frozen(model: Any) -> Iterator[None]:
+def _frozen(model: PreTrainedModel) -> Iterator[None]:
     """The model without gradients or dropout, and afterwards as it was."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     modes = [(module, module.training) for module in model.modules()]

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from accelerate import PartialState
+from transformers import PreTrainedModel
 
 from .. import hub
 from ..chats import token_ids
@@ -28,7 +29,12 @@ _SHARD_TOKENS, _SHARD_SECONDS = 16_384, 120.0  # a shard is written at either, w
 
 
 def open_store(
-    model: Any, target: Target, chats: Sequence[Chat], folder: hub.StrPath, layers: Sequence[int], recipe: Recipe
+    model: PreTrainedModel,
+    target: Target,
+    chats: Sequence[Chat],
+    folder: hub.StrPath,
+    layers: Sequence[int],
+    recipe: Recipe,
 ) -> StateStore:
     settings = {
         "target": [
@@ -48,7 +54,12 @@ def open_store(
 
 
 def collect(
-    model: Any, target: Target, chats: Sequence[Chat], store: StateStore, recipe: Recipe, seconds: float = math.inf
+    model: PreTrainedModel,
+    target: Target,
+    chats: Sequence[Chat],
+    store: StateStore,
+    recipe: Recipe,
+    seconds: float = math.inf,
 ) -> None:
     """Answer the prompts that the store lacks, until the target has spent `seconds` on it in all.
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..compat.quantisers import dequantised, is_4_bit, is_foreign
 from ..engine.cache.state import SequenceState
@@ -66,7 +67,7 @@ def _widened(weight: Tensor) -> Tensor:
 
 
 class SpecTokenReader:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self._engine = Engine(model)
         self._differentiable = ModelForward(model, self._engine.layers, _SpecTokenBackend())
         self._n_layers = len(self._engine.layers)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..drafters.heads.base import Head, unit
 from ..drafters.heads.dlite import DLiteHead
@@ -27,7 +28,7 @@ _SAMPLE = 8192  # vectors that a standardiser is fitted on
 
 @dataclass
 class Materials:
-    model: Any
+    model: PreTrainedModel
     examples: Examples
     recipe: Recipe
     device: torch.device

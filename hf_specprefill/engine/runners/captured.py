@@ -8,9 +8,9 @@ import sys
 import threading
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ...compat.quantisers import all_stored_tensors
 from ...compat.training import runs_under_autocast
@@ -35,7 +35,12 @@ class GraphRunner:
     """Runs any pass: from a graph where it can, and otherwise eagerly. Threads take turns with the graphs."""
 
     def __init__(
-        self, model: Any, layers: list[Layer], backend: TritonBackend, eager: ModelForward, recorder: graphs.CudaGraphs
+        self,
+        model: PreTrainedModel,
+        layers: list[Layer],
+        backend: TritonBackend,
+        eager: ModelForward,
+        recorder: graphs.CudaGraphs,
     ) -> None:
         self._backend, self._eager, self._recorder = backend, eager, recorder
         self._sources = sorted({layer.source for layer in layers if layer.source is not None})
@@ -47,7 +52,9 @@ class GraphRunner:
         """It is switched off for good once a capture has failed."""
 
     @classmethod
-    def of(cls, model: Any, layers: list[Layer], backend: TritonBackend, eager: ModelForward) -> GraphRunner | None:
+    def of(
+        cls, model: PreTrainedModel, layers: list[Layer], backend: TritonBackend, eager: ModelForward
+    ) -> GraphRunner | None:
         """None for a model that is known not to have a static pass."""
         config, device = text_config(model.config), eager.device
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -117,7 +124,7 @@ class GraphRunner:
             warnings.warn(f"hf_specprefill runs without CUDA graphs, since {fault}", stacklevel=2)
 
 
-def _largest_size(model: Any, device: torch.device) -> int:
+def _largest_size(model: PreTrainedModel, device: torch.device) -> int:
     """torch's product over tokens that are grouped by expert waits for the host, except in bf16 on data-centre GPUs.
 
     A graph then has to gather each token's experts, which takes too much time and memory for more than a few tokens.

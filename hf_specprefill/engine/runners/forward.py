@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ...errors import Unsupported
 from ...kernels.layout import Layout, upload
@@ -20,7 +21,7 @@ from .patches import RUNNING, PassEnded, Patches, Running, sites_of
 class ModelForward:
     """It raises `Unsupported` for a model that it cannot run exactly, at the latest during the first pass."""
 
-    def __init__(self, model: Any, layers: list[Layer], backend: TorchBackend) -> None:
+    def __init__(self, model: PreTrainedModel, layers: list[Layer], backend: TorchBackend) -> None:
         self._sites = sites_of(layers)
         self.device = torch.device("cpu") if model.device.type == "meta" else model.device
         view = Patches(model, layers, backend).view(model)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ...compat.quantisers import all_stored_tensors
 from ...errors import Unsupported
@@ -68,7 +69,9 @@ class NativeRunner:
         self._binding: _Binding | None = None
 
     @classmethod
-    def of(cls, model: Any, layers: list[Layer], backend: NativeBackend, forward: ModelForward) -> NativeRunner | None:
+    def of(
+        cls, model: PreTrainedModel, layers: list[Layer], backend: NativeBackend, forward: ModelForward
+    ) -> NativeRunner | None:
         """The stack of a model that nothing watches, or None unless it computes what the model's own code does."""
         if (decoder := describe_decoder(model)) is None:
             return None

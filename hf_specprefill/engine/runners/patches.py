@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 
 from ...compat.versions import SWITCHES_EXPERTS
@@ -81,14 +82,14 @@ def sites_of(layers: list[Layer]) -> list[Site]:
 class Patches:
     """It holds no module, so the view that refers to it forms no cycle."""
 
-    def __init__(self, model: Any, layers: list[Layer], backend: TorchBackend) -> None:
+    def __init__(self, model: PreTrainedModel, layers: list[Layer], backend: TorchBackend) -> None:
         self._layers, self._backend, self._cache_dtype = layers, backend, narrow_cache_dtype(model)
         # Stock SDPA attention drops the soft cap where it accepts it at all, and stock is what we have to equal.
         self._applies_softcap = text_config(model.config)._attn_implementation != "sdpa"
         # A window may be applied by the mask alone. For a model that is not listed, the probe shows whether it is.
         self._needs_window_argument = is_listed(model)
 
-    def view(self, model: Any) -> View:
+    def view(self, model: PreTrainedModel) -> View:
         view = View(model, self._attend)
         for module in view.copies:
             view.replace_functions(

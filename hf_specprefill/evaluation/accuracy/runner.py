@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from tqdm.auto import tqdm
@@ -18,6 +18,9 @@ from .baselines import BASELINES, PassageReranker
 from .examples import Example
 from .journal import Journal, Result
 from .metrics import contains, recall
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 FULL = "full"
 _CROSS_ENCODER = "cross-encoder"
@@ -39,7 +42,7 @@ def plan(methods: Sequence[str], keeps: Sequence[float]) -> list[tuple[str, floa
 class Evaluator:
     """Without a `model`, only the survival of the answer's text is measured."""
 
-    def __init__(self, tokenizer: Any, scorer: Any, model: Any = None, device: Any = None) -> None:
+    def __init__(self, tokenizer: Any, scorer: Any, model: PreTrainedModel = None, device: Any = None) -> None:
         self._tokenizer, self._scorer, self._model, self._device = tokenizer, scorer, model, device
         self._context_window = None if model is None else max_positions(model)
         self._compressors: dict[str, Compressor] = {}

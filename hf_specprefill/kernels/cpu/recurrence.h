@@ -1,7 +1,7 @@
 // Short convolutions and linear recurrences over packed chains and trees.
 //
 // Every token takes one step from its parent's state, with the arithmetic of plain decoding, so its bits do not depend
-// on the rest of the pass. kernels/recurrence.py has the equations, and says what a `Memory` holds.
+// on the rest of the pass. kernels/recurrence.py has the equations. A `Memory` is its `RecurrentBuffers`.
 #pragma once
 
 #include "attention.h"
