@@ -63,7 +63,7 @@ with pytest.warns(UserWarning, match="a head cannot draft"):
     assert model.generate(**options, assistant_model=Head(output, 20)).equal(output)
 
 sp.disable(model)
-with pytest.warns(UserWarning, match="would not agree"):
+with pytest.warns(UserWarning, match="line of its own"):
     assert model.generate(**options, assistant_model=sp.load_drafter(model)).equal(output)
 assert sp.last_stats(model).drafted == 0
 

@@ -307,6 +307,7 @@ def test_sweep(run, model_folder):
     assert "5 after 100" in sweep.render(report)
 
 
+@pytest.mark.slow
 def test_peak_memory_is_each_set_up_s_own(run, model_folder, prompts):
     ballast = torch.ones(1 << 28)
     report = json.loads(run("bench", "compare", model_folder, *prompts, "--memory", "--setups", "kernels").out)

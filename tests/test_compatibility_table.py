@@ -24,9 +24,7 @@ from hf_specprefill.compat.versions import CACHE, CAN_PATCH_RECURRENCES
 pytestmark = pytest.mark.filterwarnings("ignore:hf_specprefill is using stock")
 
 PAGE = (Path(__file__).parents[1] / "docs/compatibility.md").read_text(encoding="utf-8")
-ROWS = {
-    name.replace("`", ""): path for name, path in re.findall(r"^\| (.+?) \| (accelerated|fallback) \|", PAGE, re.M)
-}
+ROWS = {name.replace("`", ""): path for name, path in re.findall(r"^\| (.+?) \| (accelerated|fallback) \|", PAGE, re.M)}
 
 
 class Eager(sp.Drafter, sp.Source):

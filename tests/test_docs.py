@@ -40,6 +40,7 @@ def names(stand_ins, tmp_path, monkeypatch):
 
 @pytest.mark.download
 @pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page)], ids=name_of)
+@pytest.mark.slow
 def test_code(page, names, run, request):
     model, blocks = names["model"], code_blocks(page)
     if publishes := any("hf-specprefill publish" in text for _, text in blocks):

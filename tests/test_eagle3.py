@@ -217,7 +217,7 @@ def test_a_head_that_has_rested_catches_up(monkeypatch):
     model, drafter, seen = target(), plain_head(), watch(monkeypatch)
     first = sp.enable(model, drafter).generate(prompt(9), max_new_tokens=19)
     assert 2 < sum(not path for _, path in seen) < 8
-    model.generate(first, max_new_tokens=6, tree_size=24)
+    model.generate(first, max_new_tokens=10, tree_size=24)
     assert sp.last_stats(model).reused_tokens == 26
     assert_proposals_follow_from_stock_states(seen, drafter, model)
 

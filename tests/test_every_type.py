@@ -4,7 +4,7 @@ import re
 
 import pytest
 import transformers
-from every_type import ONE_CALL, PAGE, PUBLISHED, TYPES, VIEW, outcome
+from every_type import ONE_CALL, PAGE, PUBLISHED, TYPES, UNBUILT, VIEW, outcome
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -19,12 +19,18 @@ def documented():
     return {name: path for path, text in sections.items() for name in re.findall(r"`(.+?)`", text)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", TYPES)
 def test_type(model_type):
-    path = outcome(model_type)  # which compares the tokens and the logits
-    assert not IS_DOCUMENTED_RELEASE or path == documented()[model_type]
+    """Another release may take another path, but no type that is documented as accelerated falls back unnoticed."""
+    path, promised = outcome(model_type), documented().get(model_type)  # `outcome` compares tokens and logits
+    if IS_DOCUMENTED_RELEASE:
+        assert path == promised
+    elif promised in (ONE_CALL, VIEW):
+        assert path in (ONE_CALL, VIEW, UNBUILT) or "transformers 5.27" in path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_model(name):
     model_type, settings = PUBLISHED[name]
@@ -32,7 +38,7 @@ def test_published_model(name):
     assert not IS_DOCUMENTED_RELEASE or f"| {name} | {model_type} | {path} |" in TEXT
 
 
-def test_at_least_a_hundred_types_are_accelerated():
-    count = sum(path in (ONE_CALL, VIEW) for path in documented().values())
-    assert count >= 100
-    assert f"{count} types are accelerated" in TEXT
+@pytest.mark.skipif(not IS_DOCUMENTED_RELEASE, reason="the page is about another release")
+def test_the_count_of_accelerated_types_is_that_of_those_which_are_run():
+    count = sum(documented()[model_type] in (ONE_CALL, VIEW) for model_type in TYPES)
+    assert count > 130 and f"{count} types are accelerated" in TEXT

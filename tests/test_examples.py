@@ -35,6 +35,7 @@ def granite_server():
 
 @pytest.mark.download
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_example(path, tmp_path, monkeypatch, capsys, request):
     arguments, expected = CASES[path.stem]
     if "team/head" in arguments:  # the local server has no models, so this one is passed as a folder

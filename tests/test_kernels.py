@@ -267,12 +267,12 @@ def test_matrix_hardware_takes_long_prefills_and_never_a_tree(monkeypatch):
     model, linear, on_torch = sp.enable(tiny_model(dtype=torch.bfloat16), None, prefix_cache=0), functional.linear, []
     assert "run on torch" in Engine(model).description
     monkeypatch.setattr(functional, "linear", lambda x, *others: on_torch.append(x.shape[1]) or linear(x, *others))
-    options = {**tiny_inputs(*[20] * 8), "max_new_tokens": 20, "return_dict_in_generate": True, "output_logits": True}
+    options = {**tiny_inputs(160, 160), "max_new_tokens": 20, "return_dict_in_generate": True, "output_logits": True}
     plain = model.generate(**options)
-    drafted = model.generate(**options, assistant_model=Scripted(plain.sequences, 20), tree_size=128)
+    drafted = model.generate(**options, assistant_model=Scripted(plain.sequences, 160), tree_size=128)
     assert sp.last_stats(model).accepted > 0
     assert all(map(torch.equal, plain.logits, drafted.logits))
-    assert set(on_torch) == {160, 8}  # the prompts' tokens, and then their last ones in the output layer
+    assert set(on_torch) == {160, 1}  # a prompt's tokens, and then its last one in the output layer
     monkeypatch.setenv("HF_SPECPREFILL_KERNELS", dispatch.runnable_variants()[0])
     assert Engine(model).is_exact
 

@@ -160,6 +160,7 @@ def test_the_cache_grows_while_another_row_is_walking_its_tree(monkeypatch, seed
 
 @pytest.mark.download
 @pytest.mark.parametrize("sampled", [False, True])
+@pytest.mark.slow
 def test_a_real_model(small_model, sampled):
     model, tokenizer = small_model
     chat = [{"role": "user", "content": "Write a Python function that reverses a string."}]

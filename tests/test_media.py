@@ -149,6 +149,7 @@ def test_a_model_that_counts_positions_in_its_own_way_falls_back(monkeypatch):
 
 
 @pytest.mark.download
+@pytest.mark.slow
 def test_a_real_model_describes_an_image_through_a_pipeline():
     describe = pipeline("image-text-to-text", "HuggingFaceTB/SmolVLM-256M-Instruct", dtype="float32")
     describe.processor.image_processor.do_image_splitting = False

@@ -176,9 +176,9 @@ def test_beside_a_head_a_row_may_join_the_copys_later_passes(model, monkeypatch)
     assert any(joined)
 
 
-def test_the_stock_assisted_loop_says_that_it_has_no_copy():
+def test_the_stock_assisted_loop_says_that_it_does_not_draft():
     model = roundable()
-    with pytest.warns(UserWarning, match="without self_draft.*line of its own"):
+    with pytest.warns(UserWarning, match="to draft in the first call too.*line of its own"):
         model.generate(**tiny_inputs(6), max_new_tokens=5, assistant_model=sp.load_drafter(model, self_draft=True))
 
 

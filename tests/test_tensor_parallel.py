@@ -14,6 +14,7 @@ from parity import assert_falls_back
 from tiny import tiny_inputs, tiny_model
 
 
+@pytest.mark.slow
 def test_two_processes_give_stocks_tokens_from_the_same_trees(tmp_path):
     tiny_model(tie_word_embeddings=True, attention_bias=True).save_pretrained(tmp_path)
     with socket.socket() as free:

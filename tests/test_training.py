@@ -326,6 +326,7 @@ def test_the_target_is_frozen_and_only_the_head_is_saved(form, tmp_path):
     assert sp.last_stats(model).accepted > 0
 
 
+@pytest.mark.slow
 def test_two_processes_train_what_one_does(model_folder, run, tmp_path):
     (tmp_path / "prompts.txt").write_text("\n".join(prompts(12)))
     settings = {**QUICK, **SHAPES["owl"][1], "dropout": 0, "spec_batch_size": 2, "learning_rate": 1e-3}

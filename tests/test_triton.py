@@ -207,6 +207,7 @@ def test_no_length_or_size_makes_triton_compile_again():
     assert json.loads(result.stdout) == {f"{name}_kernel": count for name, count in expected.items()}
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_ahead_of_time():
     script = Path(__file__).with_name("compile_ahead.py")
     result = subprocess.run(

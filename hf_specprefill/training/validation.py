@@ -14,6 +14,7 @@ from ..decoding.tree_search import plan_fixed
 from ..drafters import Context, Drafter, HybridDrafter, States, Target
 from ..drafters.default import default_drafters
 from ..drafters.heads.drafters import HeadDrafter
+from ..drafters.neural import NeuralSource, Node
 from ..drafters.weights import Weights
 from ..kernels.dispatch import choose_backend
 from ..kernels.reference import Top
@@ -110,6 +111,8 @@ def by_depth(drafter: HeadDrafter, rows: Sequence[Replayed], target: Target) -> 
             source.prepare(len(asked))
             for depth, actual in enumerate(answer[place + 1 :][: len(asked)]):
                 context: Context = tuple(answer[place : place + 1 + depth])
+                if isinstance(source, NeuralSource) and source.can_propose(context[1:]):
+                    source.proposer.propose([Node(source, context[1:])])
                 asked[depth] += 1
                 right[depth] += any([*tokens[:1]] == [actual] for _, tokens, _ in source.guess(context, depth))
     return [round(hits / max(1, count), 4) for hits, count in zip(right, asked, strict=True)]
