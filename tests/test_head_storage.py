@@ -1,5 +1,6 @@
 """Heads on disk and on the Hub, and the released ones."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -36,6 +37,23 @@ def test_a_saved_head_drafts_as_before(model, kind, tmp_path):
         counts.append((sp.last_stats(model).by_drafter, sp.last_stats(model).slots))
     assert counts[0] == counts[1]
     assert sp.last_stats(model).accepted > 0
+
+
+@pytest.mark.parametrize("kind", ["owl", "dlite"])
+def test_a_head_in_int8_is_within_half_a_step_and_is_not_rounded_twice(kind, tmp_path):
+    drafter = copy.deepcopy(KINDS[kind]())
+    name, matrix = next((name, x) for name, x in drafter.head.state_dict().items() if name.endswith("up.weight"))
+    matrix[0] = 0
+    drafter.int8 = True
+    sp.HybridDrafter(drafter).save_pretrained(tmp_path / "first")
+    (loaded,) = (hybrid := sp.HybridDrafter.from_pretrained(tmp_path / "first")).drafters
+    hybrid.save_pretrained(tmp_path / "second")
+    first, second = (hub.read_tensors(tmp_path / folder / FILENAME)[1] for folder in ("first", "second"))
+    torch.testing.assert_close(second, first, rtol=0, atol=0)
+    assert first[f"0.{name}"].dtype == torch.int8
+    for name, tensor in drafter.head.state_dict().items():
+        step = tensor.abs().amax(1, keepdim=True) / 127 if first[f"0.{name}"].dtype == torch.int8 else 0
+        assert ((loaded.head.state_dict()[name] - tensor).abs() <= 0.65 * step).all()  # with the rounding to fp16
 
 
 def test_our_names_are_registered_whichever_is_imported_first(tmp_path):
@@ -109,7 +127,7 @@ def test_publishing_and_loading_by_name(model, hub_server, run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "size", "megabytes"), [("owl", "360m", 15), ("dlite", "360m", 15), ("dlite", "1.7b", 17)]
+    ("kind", "size", "megabytes"), [("owl", "360m", 5), ("dlite", "360m", 7), ("dlite", "1.7b", 9)]
 )
 def test_the_released_heads_open_and_their_cards_are_current(kind, size, megabytes, tmp_path):
     folder = ROOT / f"model_cards/{kind}-smollm2-{size}-instruct"

@@ -44,7 +44,7 @@ def test_a_saved_table_joins_the_default(model, table, tmp_path):
     kinds = [type(part) for part in sp.load_drafter(model, tmp_path, subfolder="sub").drafters]
     assert kinds == [sp.SuffixDrafter, sp.RecyclingDrafter, sp.NgramDrafter]
     config = json.loads((tmp_path / "sub/config.json").read_text())
-    assert config["format_version"] == 2
+    assert config["format_version"] == 3
     assert config["tokenizer_fingerprint"] == table.about["tokenizer_fingerprint"]
 
 
@@ -113,9 +113,9 @@ def test_a_newer_format_and_another_kind(table, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="holds a NgramDrafter, not a SuffixDrafter"):
         sp.SuffixDrafter.from_pretrained(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(stored, "VERSION", 3)
+        patch.setattr(stored, "VERSION", 4)
         table.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="format version 3"):
+    with pytest.raises(ValueError, match="format version 4"):
         sp.NgramDrafter.from_pretrained(tmp_path)
 
 

@@ -23,7 +23,7 @@ from .costs import CostCurve
 from .ranker import DraftRanker
 
 FILENAME = "drafter.safetensors"
-FORMAT, VERSION = "hf_specprefill.drafter", 2
+FORMAT, VERSION = "hf_specprefill.drafter", 3
 
 Arrays = dict[str, np.ndarray]
 D = TypeVar("D", bound="StoredDrafter")

@@ -28,6 +28,7 @@ from .source import NeuralDrafter, refuse, require_equal
 H = TypeVar("H", bound="HeadDrafter")
 
 _LARGEST_SPEC_TOKEN = 1e3
+_SCALES = ".scales"  # ends the name of the array with the scales of an int8 matrix
 
 
 class HeadDrafter(NeuralDrafter):
@@ -35,6 +36,8 @@ class HeadDrafter(NeuralDrafter):
 
     head_class: ClassVar[Any]
     config_class: ClassVar[type[HeadConfig]]
+    int8 = False
+    """Whether a save stores the matrices in int8, which halves the file. They run in fp16 once they are loaded."""
 
     def __init__(self, head: Head) -> None:
         if not isinstance(head, self.head_class):
@@ -69,12 +72,19 @@ class HeadDrafter(NeuralDrafter):
         for name, tensor in self.head.state_dict().items():
             dtype = torch.float16 if name in matrices else torch.float32 if tensor.is_floating_point() else None
             arrays[name] = tensor.detach().to("cpu", dtype).contiguous().numpy()
+            if self.int8 and name in matrices:
+                arrays[name], arrays[name + _SCALES] = _to_int8(arrays[name])
         return {"model_type": self.head.config.model_type, **self.head.config.settings()}, arrays
 
     @classmethod
     def from_state(cls: type[H], config: dict[str, Any], arrays: Arrays) -> H:
         settings = cls.config_class(**{"followers": False, **config})  # format 1 had none
-        return cls.from_tensors(settings, {name: torch.from_numpy(x) for name, x in arrays.items()})
+        whole, rounded = dict(arrays), [name for name, array in arrays.items() if array.dtype == np.int8]
+        for name in rounded:
+            whole[name] = (whole[name] * whole.pop(name + _SCALES)).astype(np.float16)
+        drafter = cls.from_tensors(settings, {name: torch.from_numpy(x) for name, x in whole.items()})
+        drafter.int8 = bool(rounded)
+        return drafter
 
     @classmethod
     def from_tensors(cls: type[H], config: HeadConfig, tensors: Mapping[str, Tensor]) -> H:
@@ -120,13 +130,22 @@ class OwlDrafter(HeadDrafter):
 
     @classmethod
     def from_state(cls, config: dict[str, Any], arrays: Arrays) -> OwlDrafter:
-        return cls(super().from_state(config, arrays).head, spec=config.get("_spec", "auto"))
+        loaded = super().from_state(config, arrays)
+        drafter = cls(loaded.head, spec=config.get("_spec", "auto"))
+        drafter.int8 = loaded.int8
+        return drafter
 
 
 class DLiteDrafter(HeadDrafter):
     """DLite. Its block does not depend on the branch, so a tree costs only more steps of its sequential head."""
 
     drafter_type, head_class, config_class = "dlite", DLiteHead, DLiteConfig
+
+
+def _to_int8(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A matrix as int8 codes, and the fp32 scales [rows, 1] that they are to be multiplied by."""
+    scales = np.abs(matrix).max(1, keepdims=True).astype(np.float32) / 127
+    return np.rint(matrix / np.where(scales > 0, scales, 1)).astype(np.int8), scales
 
 
 def _check_fit(config: HeadConfig, target: Target) -> None:
