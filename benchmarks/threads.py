@@ -81,13 +81,14 @@ def beside_a_long_prompt(model, tokenizer, text):
 
     sp.enable(model)
     delays = []
-    for delay in (2.1, 3.3, 4.5, 5.7, 6.9):  # each call goes on from what the last has kept
+    for delay in (alone / n for n in (6, 7, 8, 9, 10)):  # each call goes on from what the last has kept
         sent = time.perf_counter() + delay
-        threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+        (timer := threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))).start()
         try:
             seconds_for(input_ids=long, max_new_tokens=1)
         except KeyboardInterrupt:
             delays.append(time.perf_counter() - sent)
+        timer.cancel()
     print(f"Ctrl-C stops the reading after a median of {statistics.median(delays):.2f} s, at most {max(delays):.2f} s.")
 
 

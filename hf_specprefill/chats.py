@@ -7,6 +7,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from .control_tokens import control_tokens
+
 Messages = list[dict[str, str]]
 
 # What ShareGPT's files and their relatives call the roles that chat templates know.
@@ -50,12 +52,16 @@ def lower_keys(record: dict[Any, Any]) -> dict[Any, Any]:
     return {str(name).strip().lower(): value for name, value in record.items()} | record
 
 
-def token_ids(messages: Messages, tokenizer: Any) -> list[int]:
-    """The prompt that asks for the next answer: through the chat template, or else the contents in a row."""
+def token_ids(messages: Messages, tokenizer: Any, *, is_trusted: bool = False) -> list[int]:
+    """The prompt that asks for the next answer: through the chat template, or else the contents in a row.
+
+    Only a data set that `is_trusted` may spell control tokens, as those with recorded tool calls do.
+    """
+    controls = control_tokens(tokenizer)
+    messages = messages if is_trusted else controls.escaped_chat(messages)
     if not tokenizer.chat_template:
-        return tokenizer.encode("\n\n".join(message["content"] for message in messages), verbose=False)
+        return controls.encode("\n\n".join(message["content"] for message in messages), add_special_tokens=True)
     try:
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        return controls.encode(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
     except TemplateError as error:
         raise ValueError(f"the model's chat template refuses a conversation: {error}") from None
-    return tokenizer.encode(text, add_special_tokens=False, verbose=False)

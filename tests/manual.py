@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from served import served, skip_without_server
+from served import served
 from tiny import TEXT, tiny_model, tiny_tokenizer
 from trained import prompts
 
@@ -114,7 +114,6 @@ class Reader:
 
     def _command(self, arguments):
         if arguments[0] == "serve":
-            skip_without_server()
             self._url = self._stack.enter_context(served(*arguments[1:]))
             return
         with pytest.MonkeyPatch.context() as patch:

@@ -12,15 +12,6 @@ from pathlib import Path
 
 import pytest
 
-from hf_specprefill.compat.versions import require_server
-
-
-def skip_without_server():
-    try:
-        require_server()
-    except ImportError as error:
-        pytest.skip(str(error), allow_module_level=True)
-
 
 @contextmanager
 def served(*arguments):

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from served import served, skip_without_server
+from served import served
 from tiny import SMALL_MODEL
 
 EXAMPLES = sorted(Path(__file__).parents[1].glob("examples/*.py"))
@@ -28,7 +28,6 @@ CASES = {
 
 @pytest.fixture
 def granite_server():
-    skip_without_server()
     with served("ibm-granite/granite-4.0-350m") as url:
         yield url
 

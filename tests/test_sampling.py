@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
 from hf_specprefill.decoding import noise
+from hf_specprefill.decoding.noise import Noise
 from hf_specprefill.decoding.processors import QuickTopK, QuickTopP, quickened
 from hf_specprefill.decoding.sampler import Sampler
 
@@ -62,7 +63,9 @@ def test_ties_at_the_cut_go_to_stock_only_where_one_of_them_would_win(monkeypatc
         torch.manual_seed(seed)
         expected, state = torch.multinomial(processors(None, scores).softmax(-1), 1)[:, 0], torch.get_rng_state()
         torch.manual_seed(seed)
-        assert torch.equal(Sampler(processors, scores, sampled=True).choose_quickly(None, scores, 0), expected)
+        assert torch.equal(
+            Sampler(processors, scores, Noise(len(scores), scores.device)).choose_quickly(None, scores, 0), expected
+        )
         assert torch.equal(torch.get_rng_state(), state)
     assert 0 < len(calls) - 60 < 30
 

@@ -27,6 +27,7 @@ from hf_specprefill.drafters.throttle_history import ThrottleHistory
 from hf_specprefill.engine import chunks, engine
 from hf_specprefill.engine.engine import Engine
 from hf_specprefill.engine.weights import WeightsWatch
+from hf_specprefill.integration.arguments import Controls
 from hf_specprefill.kernels.layout import Segment
 
 TIMEOUT = 60
@@ -41,7 +42,7 @@ class Traffic:
 
     def __init__(self, monkeypatch):
         self.passes, self._arrivals, self._has_arrived = [], defaultdict(list), {}
-        run, may_admit, step = Engine.run, scheduler.Scheduler._may_admit, scheduler.Scheduler._takes_the_lead
+        run, may_admit, step = Engine.run, scheduler.Scheduler._has_memory, scheduler.Scheduler._takes_the_lead
 
         def noted(engine, batch):
             self.passes.append(batch)
@@ -52,7 +53,7 @@ class Traffic:
             self._has_arrived.get(threading.current_thread(), threading.Event()).set()
 
         monkeypatch.setattr(Engine, "run", noted)
-        monkeypatch.setattr(scheduler.Scheduler, "_may_admit", lambda *given: may_admit(*given) or bool(arrive()))
+        monkeypatch.setattr(scheduler.Scheduler, "_has_memory", lambda *given: may_admit(*given) or bool(arrive()))
         monkeypatch.setattr(scheduler.Scheduler, "_takes_the_lead", lambda *given: arrive() or step(*given))
         monkeypatch.setattr(scheduler, "_LEAST_PATIENCE", TIMEOUT)  # so that a busy machine changes nothing
 
@@ -317,6 +318,65 @@ def test_calls_wait_for_memory_in_their_order(model, traffic, monkeypatch):
     prefills = [batch for batch in traffic.passes if batch.is_prefill]
     assert [batch.segments[0].count for batch in prefills] == lengths
     assert [len(batch.segments) for batch in prefills[:3]] == [1, 2, 1]
+
+
+def test_a_long_answer_claims_memory_again_also_when_its_first_row_has_ended(model, monkeypatch):
+    monkeypatch.setattr(scheduler, "_HORIZON", 20)
+    claims, claim = [], scheduler.Scheduler._claim_memory
+    monkeypatch.setattr(scheduler.Scheduler, "_claim_memory", lambda *given: claims.append(claim(*given)))
+    end = int(stock(model, **(inputs := tiny_inputs(9, 9)), max_new_tokens=1)[0, -1])
+    output = sp.enable(model, None).generate(**inputs, max_new_tokens=45, eos_token_id=end)
+    assert (output.shape[1], len(claims)) == (54, 5)
+
+
+def test_ctrl_c_at_the_end_of_a_step_leaves_the_scheduler_free(model, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as kept_alive:
+        patch.setattr(scheduler.Scheduler, "_finish", interrupted)
+        call(sp.enable(model), text(9))()
+    assert call(model, text(9))() is not None and kept_alive
+
+
+def test_a_call_that_waits_for_a_common_start_does_not_wait_for_its_readers_own_code(model, monkeypatch):
+    chunks_of(monkeypatch, 40)
+    other = threading.Thread(target=call(sp.enable(model, None), text(120) + text(5, 2)), daemon=True)
+
+    def late(n_tokens, n_reused, n_read):
+        if n_read == 40:
+            other.start()
+        other.join(0.05 if n_read < n_tokens else 0)
+
+    processors = [lambda ids, scores: other.join(TIMEOUT) or scores]
+    call(model, text(120), max_new_tokens=1, controls=Controls(on_progress=late), logits_processor=processors)()
+    assert not other.is_alive()
+
+
+def test_fixed_chunks_leave_passes_to_a_short_call(model, traffic, monkeypatch):
+    """On this clock, a pass takes a second for each token."""
+    monkeypatch.setattr(engine, "_CPU_CHUNK", 20)
+    monkeypatch.setattr(scheduler, "perf_counter", lambda: sum(len(batch.tokens) for batch in traffic.passes))
+    sp.enable(model, None, kernels=False)
+    long, short = call(model, text(200), max_new_tokens=1), call(model, text(5, 1), max_new_tokens=12)
+    assert all(future.exception() is None for future in traffic.run((0, long), (1, short)))
+    last_tree = max(index for index, batch in enumerate(traffic.passes) if not batch.is_prefill)
+    assert sum(batch.is_prefill for batch in traffic.passes[:last_tree]) <= 4
+
+
+def test_a_heads_failed_pass_is_tried_again(monkeypatch):
+    model, run, failures = sp.enable(target(), plain_head()), CachedProposer._accepted, [torch.OutOfMemoryError()]
+    model.generate(torch.arange(1, 30)[None], max_new_tokens=5, tree_size=4)
+
+    def failing(*given):
+        entries = run(*given)
+        if failures:
+            raise failures.pop()
+        return entries
+
+    monkeypatch.setattr(CachedProposer, "_accepted", failing)
+    options = {"input_ids": torch.arange(31, 1, -1)[None], "max_new_tokens": 9}
+    assert model.generate(**options, tree_size=4).equal(stock(model, **options)) and not failures
 
 
 def test_a_call_inside_a_call_does_not_wait_for_that(model, monkeypatch):

@@ -32,6 +32,9 @@ def command(
     max_new_tokens: MaxNewTokens = 256,
     temperature: Temperature = 0.0,
     seed: Seed = None,
+    json_schema: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A JSON schema that the answer must follow.")
+    ] = None,
     drafter: DrafterSource = None,
     colour: Annotated[
         bool, typer.Option("--colour", "--color", help="Print at the end, each token coloured by its drafter.")
@@ -57,6 +60,7 @@ def command(
     from ..evaluation.workloads import encode, sampling_options
     from ..integration.api import last_stats, load_compressor
     from ..models.families import max_positions
+    from ..textfiles import read_json
 
     if not prompt.strip():
         raise ValueError("the prompt is empty")
@@ -64,6 +68,9 @@ def command(
     if not files and (keep is not None or budget is not None):
         raise ValueError("--keep and --budget need a --file")
     Options(keep=keep, budget=budget)
+    structure = {} if json_schema is None else {"json_schema": read_json(json_schema)}
+    if not isinstance(structure.get("json_schema", {}), dict):
+        raise ValueError(f"{json_schema} holds no JSON schema, which is an object")
     documents = read_documents(list_files(files or []), allow_empty=False)
     loaded, tokenizer = load_model(model, dtype, device, quantize=quantize)
     Speedups(drafter, self_draft, is_brief=max_new_tokens < _SELF_DRAFT_TOKENS).enable(loaded, tokenizer)
@@ -80,7 +87,7 @@ def command(
         torch.manual_seed(seed)
     streamer = None if colour else TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     output = loaded.generate(
-        **inputs, **sampling_options(temperature), max_new_tokens=max_new_tokens, streamer=streamer
+        **inputs, **sampling_options(temperature), **structure, max_new_tokens=max_new_tokens, streamer=streamer
     )
     stats = last_stats(loaded)
     assert stats is not None

@@ -46,10 +46,12 @@ def load_model(
     in_4bit: bool = False,
     *,
     quantize: str | None = None,
+    with_media: bool = False,
 ) -> tuple[Any, Any]:
-    """The model and its tokenizer."""
+    """The model and its tokenizer. `with_media` also loads the encoders of a model that can run without them."""
     from transformers import (
         MODEL_FOR_CAUSAL_LM_MAPPING,
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
         AutoConfig,
         AutoModelForCausalLM,
         AutoModelForImageTextToText,
@@ -81,7 +83,8 @@ def load_model(
         model, tokenizer = load_gguf(name, dtype=dtype)
     else:
         config = from_pretrained(AutoConfig, name)
-        is_multimodal = type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and hasattr(config, "vision_config")
+        takes_images = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        is_multimodal = takes_images and (with_media or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING)
         kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
         model, tokenizer = from_pretrained(kind, name, dtype=dtype, **options), load_tokenizer(name)
     if quantize is not None:

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import ipaddress
-import sys
-from collections.abc import Callable
-from functools import partial
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..progress import ReadingBar
+from ..checks import require
 from .inputs import Scorer
-from .models import Device, Dtype, Model, Quantize, load_model
+from .models import Device, Dtype, Quantize, load_model
 from .speedups import Budget, DrafterSource, Keep, PrefixCache, SelfDraft, Speedups, cache_size
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from ..serving.media import MediaSources
+    from ..serving.service import Service
+
+_STORED_BYTES = 64 << 20  # of each key's earlier responses
 
 
 def command(
-    model: Model,
-    host: Annotated[
-        str, typer.Option(help="The address to listen on. The server has no authentication.")
-    ] = "127.0.0.1",
+    model: Annotated[
+        str | None,
+        typer.Argument(help="A Hub name, a folder or a .gguf file. With --upstream it only counts tokens."),
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on; 0 takes any free one.")] = 8000,
     private: Annotated[
         bool,
@@ -42,53 +49,130 @@ def command(
     scorer: Scorer = None,
     dtype: Dtype = "auto",
     device: Device = None,
+    api_keys: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--api-key",
+            metavar="KEY",
+            envvar="HF_SPECPREFILL_API_KEY",
+            help="A key that requests must bring. May be repeated; keys share no memory.",
+        ),
+    ] = None,
+    no_api_key: Annotated[bool, typer.Option("--no-api-key", help="Let other machines call without a key.")] = False,
+    hosts: Annotated[
+        list[str] | None, typer.Option("--allow-host", metavar="NAME", help="A name of this server. May be repeated.")
+    ] = None,
     enable_cors: Annotated[bool, typer.Option("--enable-cors", help="Let any web page call the server.")] = False,
+    media_hosts: Annotated[
+        list[str] | None,
+        typer.Option("--media-host", metavar="NAME", help="A host that images may come from. May be repeated."),
+    ] = None,
+    media_path: Annotated[
+        Path | None, typer.Option(exists=True, file_okay=False, help="A folder that images may come from.")
+    ] = None,
+    max_running: Annotated[int, typer.Option(min=1, max=128, help="The most answers that are written at once.")] = 32,
+    max_waiting: Annotated[int, typer.Option(min=0, help="The most that wait. Further requests get 429.")] = 256,
+    upstream: Annotated[
+        str | None, typer.Option(metavar="URL", help="Run no model: compress requests, and pass them to this server.")
+    ] = None,
+    upstream_key: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="HF_SPECPREFILL_UPSTREAM_KEY", help="That server's API key.")
+    ] = None,
 ) -> None:
-    """Serve a model through the OpenAI API.
+    """Serve a model through the APIs of OpenAI and Anthropic.
 
-    This is the server of transformers serve, with our engine in it. It needs the extra named serve.
+    It needs the extra named serve.
 
     \b
     Example: hf-specprefill serve HuggingFaceTB/SmolLM2-360M-Instruct --port 8000
     """
-    from ..compat.versions import require_server
     from ..compression.options import Options
 
     limits: dict[str, Any] = {"keep": keep, "budget": budget, "max_prompt_tokens": max_prompt_tokens}
     Options(**limits)
     compresses = any(limit is not None for limit in limits.values())
-    if not compresses and (scorer or stable_prefix):
-        raise ValueError("--scorer and --stable-prefix need --keep, --budget or --max-prompt-tokens")
-    size = cache_size(prefix_cache)
+    if not compresses and (scorer or stable_prefix or upstream):
+        raise ValueError("--scorer, --stable-prefix and --upstream need --keep, --budget or --max-prompt-tokens")
+    size, keys = cache_size(prefix_cache), [*dict.fromkeys(api_keys or ())]
     if private and size not in ("auto", 0):
         raise ValueError("--private keeps no prefixes, so it takes no --prefix-cache")
-    require_server()
-    from ..serving.server import OneModel, listen, serve
-
-    load = partial(
-        _load_enabled,
-        partial(load_model, model, dtype, device, quantize=quantize),
-        Speedups(drafter, self_draft, 0 if private else size),
-        {**limits, "scorer": scorer, "stable_prefix": stable_prefix} if compresses else None,
-    )
-    with listen(host, port) as listener:
-        typer.echo(f"Loading {model} ...", err=True)
-        manager = OneModel(model, load, private=private, compresses=compresses)
-        address, port = listener.getsockname()[:2]
-        if not ipaddress.ip_address(address).is_loopback:
-            typer.echo("warning: there is no authentication, so whoever can reach this address can use it.", err=True)
-        url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-        typer.echo(f"Serving {model} at {url} until Ctrl-C.", err=True)
-        serve(manager, listener, cors=enable_cors)
-
-
-def _load_enabled(
-    load: Callable[[], tuple[Any, Any]], speedups: Speedups, compression: dict[str, Any] | None
-) -> tuple[Any, Any]:
-    """It runs in the model's process."""
+    if not all(key.strip() for key in keys):
+        raise ValueError("an API key cannot be empty")
+    if upstream and (drafter or self_draft or quantize or size != "auto" or media_hosts or media_path):
+        raise ValueError("--upstream runs no model, so it takes no options for drafts, prefixes, media or --quantize")
+    if not (upstream.startswith(("http://", "https://")) if upstream else model):
+        raise ValueError("name a model, or with --upstream a URL that starts with http:// or https://")
+    for module in ("fastapi", "httpx", "openai", "PIL", "prometheus_client", "sse_starlette", "uvicorn"):
+        require(module, "serve")
+    from ..compat.loading import load_tokenizer
     from ..integration.api import load_compressor
+    from ..serving.access import Access
+    from ..serving.app import create_app
+    from ..serving.media import MediaSources
+    from ..serving.server import listen, serve
+    from ..serving.upstream import Upstream
 
-    ReadingBar.is_always_shown = sys.stderr.isatty()
-    model, tokenizer = load()
-    compressor = None if compression is None else load_compressor(model, tokenizer=tokenizer, **compression)
-    return speedups.enable(model, tokenizer, compressor), tokenizer
+    compression = {**limits, "scorer": scorer, "stable_prefix": stable_prefix} | ({"cache_bytes": 0} if private else {})
+    with listen(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        is_local, n_tenants = ipaddress.ip_address(address).is_loopback, len(keys) or 1
+        if not (is_local or keys or no_api_key):
+            raise ValueError(f"other machines can reach {host}, so give --api-key, or --no-api-key to let them all in")
+        typer.echo(f"Loading {model or 'the scorer'} ...", err=True)
+        service: Service | Upstream
+        if upstream:
+            tokenizer = load_tokenizer(model) if model else None
+            compressors = [load_compressor(tokenizer, **compression, device=device) for _ in range(n_tenants)]
+            flags = {"passes_keys": not keys, "is_private": private}
+            service = Upstream(upstream, compressors, tokenizer, key=upstream_key, **flags)
+        else:
+            loaded = load_model(str(model), dtype, device, quantize=quantize, with_media=True)
+            speedups = Speedups(drafter, self_draft, 0 if private else size, is_private=private)
+            media = MediaSources(media_hosts or (), media_path)
+            options = compression if compresses else None
+            service = model_service(str(model), *loaded, speedups, options, media, n_tenants, max_running)
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+        typer.echo(f"Serving {model or 'the upstream server'} at {url} until Ctrl-C.", err=True)
+        # A page that points its own name at the server has no key.
+        access = Access(keys, None if keys and not is_local else [host, *(hosts or ())], enable_cors)
+        serve(create_app(service, access, max_running + max_waiting), listener)
+
+
+def model_service(
+    name: str,
+    model: PreTrainedModel,
+    tokenizer: Any,
+    speedups: Speedups,
+    compression: dict[str, Any] | None,
+    media: MediaSources,
+    n_tenants: int,
+    n_running: int,
+) -> Service:
+    """Each key gets a drafter, a compressor and an equal share of the memory for prefixes."""
+    from dataclasses import replace
+
+    from transformers import AutoProcessor
+
+    from ..compat.loading import from_pretrained
+    from ..compression.memory import Memory
+    from ..engine.cache.prefixes import PrefixCache
+    from ..integration.api import load_compressor
+    from ..serving.generation import Tenant
+    from ..serving.prompts import Prompter
+    from ..serving.service import Service
+
+    size, is_private = speedups.prefix_cache, speedups.is_private
+    first = replace(speedups, prefix_cache=0).enable(model, tokenizer)
+    tenants = [
+        Tenant(
+            speedups.load_drafter(model, tokenizer) if index else first,
+            PrefixCache(size if size == "auto" else size // n_tenants) if size else None,
+            None if compression is None else load_compressor(model, tokenizer=tokenizer, **compression),
+            Memory(0 if is_private else _STORED_BYTES),
+            is_private,
+        )
+        for index in range(n_tenants)
+    ]
+    takes_media = model.config.get_text_config() is not model.config
+    processor = from_pretrained(AutoProcessor, name) if takes_media else tokenizer
+    return Service(name, model, Prompter(model, processor, media, compresses=bool(compression)), tenants, n_running)

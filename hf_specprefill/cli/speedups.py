@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -40,15 +41,38 @@ class Speedups:
     prefix_cache: int | Literal["auto"] = "auto"
     is_brief: bool = False
     """Whether so little will be generated that a 4-bit copy is made only on request."""
+    is_private: bool = False
+    """Whether the drafter is to keep nothing of a call."""
 
     def enable(self, model: PreTrainedModel, tokenizer: Any, compressor: Any = None) -> Any:
-        from ..integration.api import enable, load_drafter
+        """Returns the drafter. A command never edits its model, so the weights' checksum is taken only once."""
+        from ..errors import Unsupported
+        from ..integration.api import enable
+        from ..integration.install import install
 
-        drafter = load_drafter(model, self.drafter, tokenizer=tokenizer)
+        enable(model, drafter := self.load_drafter(model, tokenizer), compressor, prefix_cache=self.prefix_cache)
+        with suppress(Unsupported):
+            install(model).engine.get(model).weights.is_frozen = True
+        return drafter
+
+    def load_drafter(self, model: PreTrainedModel, tokenizer: Any) -> Any:
+        from ..integration.api import load_drafter
+
+        self_draft: Any = "auto" if self.self_draft is None and not self.is_brief else bool(self.self_draft)
+        drafter = load_drafter(model, self.drafter, tokenizer=tokenizer, self_draft=self_draft)
         if self.self_draft is False:  # a saved drafter may ask for the copy itself
             drafter.drafters = tuple(part for part in drafter.drafters if not part.needs.rounded_copy)
-        self_draft: Any = "auto" if self.self_draft is None and not self.is_brief else bool(self.self_draft)
-        return enable(model, drafter, compressor, prefix_cache=self.prefix_cache, self_draft=self_draft)
+        if self.is_private:
+            drafter.reset()
+            _keep_nothing(drafter)
+        return drafter
+
+
+def _keep_nothing(drafter: Any) -> None:
+    """This also serves a saved drafter, for which `load_drafter` takes no `memory`."""
+    drafter.memory = 0
+    for part in getattr(drafter, "drafters", ()):
+        _keep_nothing(part)
 
 
 def room_for_prompt(context_window: int, new_tokens: int) -> int:

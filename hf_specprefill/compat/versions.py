@@ -9,8 +9,6 @@ import warnings
 import transformers
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from ..checks import require
-
 NEWEST_TESTED = (5, 27)
 _INSTALLED = tuple(map(int, transformers.__version__.split(".")[:2]))
 
@@ -22,17 +20,6 @@ SWITCHES_EXPERTS = hasattr(transformers.GenerationMixin, "_optimize_model_for_de
 
 CACHE = "cache" if "cache" in {f.name for f in dataclasses.fields(GenerateDecoderOnlyOutput)} else "past_key_values"
 """The name of the cache among a model's arguments and in what `generate` returns."""
-
-
-def require_server() -> None:
-    """Refuse unless the parts of `transformers serve` that ours is built from are installed."""
-    if _INSTALLED < (5, 25):
-        raise ImportError(
-            f"serve needs transformers 5.25 or later, on Python 3.11 or later, and this is {transformers.__version__}: "
-            "pip install 'hf-specprefill[serve]'"
-        )
-    for module in ("fastapi", "openai", "uvicorn", "starlette.middleware.body_limit"):
-        require(module, "serve")
 
 
 @functools.cache

@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from numbers import Integral
 from typing import Any
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
-_NEVER = r"(?!)"
-_LONGEST_WAIT = 96
-
-
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """A pattern for the longest of `texts` at a place."""
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or _NEVER)
+from ..control_tokens import after_a_line_feed, any_of, control_tokens
+from ..detokenizer import Detokenizer
 
 
 class Counter:
     """A target known only by a function that counts tokens, which may be a slow or paid call."""
 
-    markers = re.compile(_NEVER)
+    markers = any_of(())
 
     def __init__(self, count: Callable[[str], int]) -> None:
         self._count = count
@@ -40,7 +33,7 @@ class Counter:
 
 
 class Vocabulary(Counter):
-    """A transformers tokenizer. Control tokens are its special ones, and the added ones that its template writes."""
+    """A transformers tokenizer."""
 
     def __init__(self, tokenizer: Any) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
@@ -50,14 +43,8 @@ class Vocabulary(Counter):
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
-        template = str(tokenizer.chat_template or "")
-        self.controls: dict[int, str] = {
-            index: token.content
-            for index, token in self._backend.get_added_tokens_decoder().items()
-            if token.content.strip() and (token.special or token.content in template)
-        }
-        self.markers = any_of(self.controls.values())
-        self._anchor = self.encode("\n")
+        controls = control_tokens(tokenizer)
+        self.controls, self.markers = controls.texts, controls.pattern
 
     def count(self, text: str) -> int:
         return len(self.encode(text))
@@ -71,13 +58,8 @@ class Vocabulary(Counter):
 
     def encode_plain(self, text: str) -> list[int]:
         """Ids for text in the middle of a prompt, none of them a control token."""
-        ids: list[int] = []
-        for start, end in self._between_markers(text):
-            # SentencePiece puts a space before the first word; behind a line feed there is no first word.
-            anchored = self.encode("\n" + text[start:end])
-            size = len(self._anchor)
-            ids += anchored[size:] if anchored[:size] == self._anchor else self.encode(text[start:end])
-        return ids
+        pieces = (text[start:end] for start, end in self._between_markers(text))
+        return [token for piece in pieces for token in after_a_line_feed(self.encode, piece)]
 
     def locate(self, text: str) -> tuple[list[int], list[int]]:
         """Ids without control tokens, and for each the offset of its last character."""
@@ -91,20 +73,8 @@ class Vocabulary(Counter):
 
     def spell(self, token_ids: Sequence[int]) -> tuple[str, list[int]]:
         """The text of ids, and the len(ids) + 1 offsets between them. The tokens of one character share an offset."""
-        stream = DecodeStream(skip_special_tokens=False)
-        parts, offsets = [], [0]
-        waiting: list[int] = []
-        for token in token_ids:
-            waiting.append(token)
-            part = stream.step(self._backend, token)
-            # The stream holds back replacement characters as unfinished, and a long run of them takes quadratic time.
-            if part is None and len(waiting) >= _LONGEST_WAIT:
-                part, stream = self._backend.decode(waiting, False), DecodeStream(skip_special_tokens=False)
-            if part is not None:
-                waiting = []
-            parts.append(part or "")
-            offsets.append(offsets[-1] + len(parts[-1]))
-        return "".join(parts), offsets
+        parts = [*map(Detokenizer(self._backend).step, token_ids)]
+        return "".join(parts), [*accumulate(map(len, parts), initial=0)]
 
     def _between_markers(self, text: str) -> Iterable[tuple[int, int]]:
         """Ranges that cover `text` and break every spelled-out control token after its first character."""

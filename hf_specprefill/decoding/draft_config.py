@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,8 +24,8 @@ class DraftConfig:
     drafter: Drafter
     target: Target
     tree_size: int | None = None
-    shared_sources: Sequence[Source] = ()
-    """Sources without a state, which serve all rows beside the drafter's."""
+    extra_sources: Sequence[Callable[[], Source]] = ()
+    """Each gives a row a source of this call, beside the drafter's."""
     prefixes: PrefixAccess = lambda: None
     rounded_copy: Q4DraftRunner | None = None
 
@@ -46,7 +46,8 @@ class DraftConfig:
         return {name for name in self.needs.readers if name in histories and histories[name].keeps_out(n_tokens)}
 
     def start(self, prompt: Sequence[int], sampled: bool, stats: Stats, excluded: Collection[str] = ()) -> TreeBuilder:
-        sources, (rankers, histories) = [*self.drafter.start(prompt, self.target), *self.shared_sources], self._learned
+        sources = [*self.drafter.start(prompt, self.target), *(start() for start in self.extra_sources)]
+        rankers, histories = self._learned
         for source in sources:
             source.use_prefix_cache(self.prefixes)
             if isinstance(source, SelfSource) and self.drafter.is_private:

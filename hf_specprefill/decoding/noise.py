@@ -24,7 +24,8 @@ _NOISE_BYTES = 1 << 27
 class Noise:
     """A table [rows, vocabulary] for each step of a batch. On a CPU it holds uniform numbers, which are quicker."""
 
-    def __init__(self, n_rows: int, device: torch.device) -> None:
+    def __init__(self, n_rows: int, device: torch.device, generator: torch.Generator | None = None) -> None:
+        self._generator = generator  # the call's own, or None for the one that all calls share
         self._n_rows, self._device, self._is_uniform = n_rows, device, device.type == "cpu" and _is_noise_known()
         self._tables: dict[int, Tensor] = {}
         self._n_drawn = self._n_taken = 0
@@ -47,15 +48,15 @@ class Noise:
     def at(self, step: int, vocab_size: int) -> Tensor:
         while (next_step := self._n_drawn) <= step:
             with CAPTURE_LOCK:
-                if (is_ahead := next_step > self._n_taken) and not self._is_untouched():
+                if (is_ahead := next_step > self._n_taken and not self._generator) and not self._is_untouched():
                     self._states = {next_step: generator_state(self._device)}
-                self._tables[next_step] = self._draw((self._n_rows, vocab_size))
+                self._tables[next_step] = self._draw((self._n_rows, vocab_size), self._generator)
                 if is_ahead:
                     self._states[next_step + 1] = generator_state(self._device)
             self._n_drawn += 1
         return self._tables[step]
 
-    def _draw(self, shape: tuple[int, int], generator: torch.Generator | None = None) -> Tensor:
+    def _draw(self, shape: tuple[int, int], generator: torch.Generator | None) -> Tensor:
         if self._is_uniform:
             return _uniform(shape, generator)
         return torch.empty(shape, dtype=torch.float32, device=self._device).exponential_(generator=generator)
@@ -74,7 +75,7 @@ class Noise:
         """A token for each of these rows. It can be asked again about other probabilities."""
         if probabilities.dtype != torch.float32 or probabilities.requires_grad:  # a custom processor has made these
             with CAPTURE_LOCK:
-                return torch.multinomial(probabilities, 1)[:, 0]
+                return torch.multinomial(probabilities, 1, generator=self._generator)[:, 0]
         table = self.at(step, probabilities.shape[1])[rows]
         if not self._is_uniform:
             return _best(probabilities / table)
@@ -89,7 +90,7 @@ class Noise:
         if step < self._n_drawn:
             table = self._tables[step]
         else:
-            state = torch.get_rng_state()
+            state = (self._generator or torch.default_generator).get_state()
             if self._origin is None or self._origin[:2] != (self._n_drawn, state.numpy().tobytes()):
                 self._origin = self._n_drawn, state.numpy().tobytes(), torch.Generator().set_state(state)
                 self._foreseen = []

@@ -20,7 +20,7 @@ from .self_drafts import SelfDrafts
 from .tree_builder import TreeBuilder
 from .tree_search import node_share, plan, plan_fixed, urgencies
 
-_SECONDS_BESIDE_TREES = 0.12  # what each waiting prompt adds to a pass for which answers are waiting
+_SECONDS_BESIDE_TREES = 0.06  # what each waiting prompt adds to a pass for which answers are waiting
 
 
 class Planner:

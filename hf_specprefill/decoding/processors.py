@@ -57,9 +57,8 @@ class QuickTopP:
         if self.stock.filter_value != -math.inf and (are_tied.any() or np.isinf(cuts).any()):
             return self.stock(input_ids, scores), None
         filtered = np.where(scores.numpy() < cuts[:, None], np.float32(self.stock.filter_value), scores.numpy())
-        return torch.from_numpy(filtered), torch.from_numpy(
-            np.where(are_tied, cuts, np.nan)
-        ) if are_tied.any() else None
+        tied = torch.from_numpy(np.where(are_tied, cuts, np.nan)) if are_tied.any() else None
+        return torch.from_numpy(filtered), tied
 
     def _cut(self, row: np.ndarray) -> tuple[np.float32, bool]:
         """The least score that is kept, and whether an equal one is dropped."""

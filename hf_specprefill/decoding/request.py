@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
@@ -68,6 +68,7 @@ class Request:
         self.is_walking = False  # whether the logits of the path's last node predict the next token
         self.read: tuple[Chunk, PassResult] | None = None  # by the last pass, until it is committed
         self.n_skipped = 0  # the steps since one has read some of the prompt
+        self.yields_until = 0.0  # the time before which its next chunk does not hold up answers
         self.builder: TreeBuilder | None = None
         self.seconds: float | None = None  # its share of the time of its last step, if that was timed
         self._first_seconds = 0.0
@@ -75,7 +76,7 @@ class Request:
         self._paused = self.drafts.paused_readers(len(prompt)) if self.drafts else set()
         prefill.options = PassOptions(tapped=needs.layers, spec_token_embedding=needs.spec_token)
         readers = [reader for name, reader in needs.readers.items() if name not in self._paused]
-        prefill.readers = [partial(_show, reader, self.weights) for reader in readers]
+        prefill.readers = [partial(lambda read, span: read(span, call.weights), reader) for reader in readers]
         prefill.has_spec_token = needs.spec_token is not None and self.position + 1 < self.max_positions
 
     @property
@@ -192,7 +193,3 @@ class Request:
             self.stats.count(name, accepted=1)
         if self.builder is not None:
             self.builder.close()
-
-
-def _show(reader: Callable[[HiddenSpan, Weights], None], weights: Weights, span: HiddenSpan) -> None:
-    reader(span, weights)

@@ -40,10 +40,9 @@ class Node(NamedTuple):
 class Sampler:
     """Serves the requests of one batch, whose processors see the padded `prompts` [rows, columns] before new tokens."""
 
-    def __init__(self, processors: Any, prompts: Tensor, *, sampled: bool) -> None:
-        self.processors, self._prompts = quickened(processors), prompts
-        self.noise = Noise(len(prompts), prompts.device) if sampled else None
-        self.is_plain = not sampled and not processors
+    def __init__(self, processors: Any, prompts: Tensor, noise: Noise | None) -> None:
+        self.processors, self._prompts, self.noise = quickened(processors), prompts, noise
+        self.is_plain = not noise and not processors
         """Whether the likeliest token is the chosen one."""
         self.chooses_nodes = False
         """Whether `choose_nodes` is to run on each pass, so that the host reads from the device once in a step."""

@@ -11,7 +11,7 @@ import os
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -28,7 +28,8 @@ from .tensor_parallel import TensorParallel
 from .verifier import verify
 
 _PATIENCE, _LEAST_PATIENCE = 0.5, 0.01  # how long a step waits for a caller: a share of the last step, and seconds
-_MEMORY_SHARE = 0.8  # of the free memory, which admitted requests may come to need
+_MEMORY_SHARE = 0.8  # of the free memory, which running requests may come to need
+_HORIZON = 1024  # new tokens for which a request claims memory. It claims again when it has written half of them
 
 _SCHEDULERS: weakref.WeakValueDictionary[Hashable, Scheduler] = weakref.WeakValueDictionary()
 _SCHEDULERS_LOCK = threading.Lock()
@@ -39,8 +40,11 @@ class Group:
     """The requests of one caller. They are admitted together, and an error ends them all and no others."""
 
     requests: Sequence[Request]
+    while_waiting: Callable[[], None] = lambda: None
+    """It is called about once a second while they wait for memory, and may raise."""
     thread: threading.Thread = field(default_factory=threading.current_thread)
-    is_admitted: bool = False
+    admitted_at: int | None = None
+    """The length of their answers when they last claimed memory."""
     waiting: Sequence[Request] = ()
     """Those that its caller has handed in, until a step has served any of them."""
     error: Exception | None = None
@@ -48,6 +52,10 @@ class Group:
     """When its caller should be back from the last step."""
     is_prompt: bool = False
     """Whether it was back in time after the step before. If not, no step waits for it."""
+
+    @property
+    def n_new(self) -> int:
+        return max(len(request.new) for request in self.requests)
 
 
 class Scheduler:
@@ -71,50 +79,69 @@ class Scheduler:
         return cls(engine) if scheduler._leader is threading.current_thread() else scheduler
 
     @contextmanager
-    def admit(self, requests: Sequence[Request]) -> Iterator[Group]:
+    def admit(self, requests: Sequence[Request], while_waiting: Callable[[], None] = lambda: None) -> Iterator[Group]:
         """Wait until there is memory for these requests. They leave with the block, and what they have read is kept."""
-        group = Group(requests)
+        group = Group(requests, while_waiting)
         try:
             with self._changed:
                 self._groups.append(group)
-                while not self._may_admit(group):
-                    self._changed.wait(1.0)  # the rest of the program may free memory too
-                group.is_admitted = True
-                self._changed.notify_all()
+            self._claim_memory(group)
             yield group
         finally:
+            self.withdraw(group)
             with self._changed:
                 self._groups = [other for other in self._groups if other is not group]
-                self._changed.wait_for(lambda: group not in self._running)
-                self._note_event()
+                self._changed.notify_all()
             for request in requests:
                 request.prefill.close()
+            group.while_waiting = lambda: None  # which would keep its caller, and so the model, in a cycle
 
-    def _may_admit(self, group: Group) -> bool:
-        """Groups are admitted in order. One that has only its own thread to wait for is admitted in any case."""
-        admitted = [other for other in self._groups if other.is_admitted]
-        if not admitted or any(other.thread is group.thread for other in admitted):
-            return admitted != [] or group is self._groups[0]
-        if self._sizes is None or group is not next(other for other in self._groups if not other.is_admitted):
+    def withdraw(self, group: Group) -> None:
+        """Return when no step uses the group's requests, and let those who wait for them look again."""
+        with self._changed:
+            if self._leader is group.thread:  # Ctrl-C has struck before its step was finished
+                self._leader, self._running = None, []
+            group.waiting, self._n_events = (), self._n_events + 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: group not in self._running)
+
+    def _claim_memory(self, group: Group) -> None:
+        while True:
+            with self._changed:
+                if self._changed.wait_for(lambda: self._has_memory(group), 1.0):  # others may free memory unnoticed
+                    group.admitted_at = group.n_new
+                    return self._changed.notify_all()
+            group.while_waiting()
+
+    def _has_memory(self, group: Group) -> bool:
+        """Earlier groups come first. One that has only its own thread to wait for goes on in any case."""
+        earlier = self._groups[: self._groups.index(group)]
+        if not earlier or any(other.thread is group.thread for other in earlier):
+            return True
+        if self._sizes is None or any(other.admitted_at is None for other in earlier):
             return False
         token_bytes, fixed_bytes = self._sizes
         needed = sum(
-            fixed_bytes
-            + token_bytes * (one.prefill.n_unread + min(one.max_new_tokens, one.max_positions) - len(one.new))
-            for other in (*admitted, group)
+            fixed_bytes + token_bytes * (one.prefill.n_unread + min(one.max_new_tokens - len(one.new), _HORIZON))
+            for other in (*earlier, group)
             for one in other.requests
+            if not one.has_ended
         )
         return needed <= _MEMORY_SHARE * free_bytes(group.requests[0].weights.device)
 
-    def _note_event(self) -> None:
-        self._n_events += 1
-        self._changed.notify_all()
+    def _due(self) -> float:
+        """Until when the next step waits for callers who are still busy with the last."""
+        return max((other.due for other in self._groups if other.is_prompt and not other.waiting), default=0.0)
 
     def step(self, group: Group, requests: Sequence[Request]) -> None:
         """Return when a pass has checked a tree for each of these requests, or has read a chunk for any of them."""
+        if group.n_new > (group.admitted_at or 0) + _HORIZON // 2:
+            self._claim_memory(group)
         with self._changed:
             group.waiting, group.is_prompt = requests, perf_counter() <= group.due
-            self._note_event()
+            is_stuck, self._n_events = self._stuck_at == self._n_events, self._n_events + 1
+            if is_stuck or self._due() <= perf_counter():  # otherwise the leader would only go on waiting
+                self._changed.notify_all()
         while True:
             start, n_events = perf_counter(), -1
             try:
@@ -136,10 +163,9 @@ class Scheduler:
             ready = [other for other in self._groups if other.waiting]
             # Ctrl-C strikes the main thread at any point, so that must not be working for others.
             leader = next((other for other in ready if other.thread is not threading.main_thread()), group)
-            due = max((other.due for other in self._groups if other.is_prompt and not other.waiting), default=0.0)
             if self._leader or leader is not group or self._stuck_at == self._n_events:
                 self._changed.wait()
-            elif (pause := due - perf_counter()) > 0:
+            elif (pause := self._due() - perf_counter()) > 0:
                 self._changed.wait(pause)
             else:
                 self._leader, self._running = group.thread, ready
@@ -172,12 +198,11 @@ class Scheduler:
 
     def _step(self, requests: Sequence[Request]) -> None:
         engine, planner = self._engine, self._planner
-        reading, decoding = (
-            [one for one in requests if bool(one.prefill.n_unread) == reads] for reads in (True, False)
-        )
+        decoding, now = [one for one in requests if not one.prefill.n_unread], perf_counter()
+        reading = [one for one in requests if one.prefill.n_unread and not (decoding and now < one.yields_until)]
         unread = [one for group in self._groups for one in group.requests if one.prefill.n_unread] if reading else []
         # Answers also wait for this step if their callers are still busy with the last one.
-        chunks = planner.chunks(reading, unread, any(group.requests[0].new for group in self._groups))
+        chunks = planner.chunks(reading, unread, any(group.n_new for group in self._groups))
         passes: dict[Hashable, tuple[dict[Request, int], list[Request]]] = defaultdict(lambda: ({}, []))
         for request in (*decoding, *chunks):
             # A chunk would keep a pass from being replayed, or could send it to a runner that rounds differently.
@@ -196,6 +221,8 @@ class Scheduler:
         seconds = perf_counter() - start
         verify(self._engine, chunks, trees, self._ranks)
         self._planner.record(trees, len(chunks))
+        for request in () if self._engine.is_exact else chunks:  # its chunks cannot shrink, so answers get equal time
+            request.yields_until = 2 * perf_counter() - start
         for stats in {id(request.stats): request.stats for request in requests}.values():
             stats.add_time("draft", seconds)
             stats.add_time("verify", -seconds)  # its caller counts all of the wait as that

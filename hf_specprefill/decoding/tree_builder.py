@@ -120,6 +120,8 @@ class TreeBuilder:
             for throttle in self._asked:
                 if guesses := throttle.source.guess(context, depth):
                     evidence.append((throttle.name, guesses))
+                    if throttle.source.is_certain:
+                        self.overrule(self.path_to(node), [(guesses[0][2][0], guesses[0][1][0])], throttle.name)
                 end = perf_counter()
                 throttle.own_seconds += end - start
                 start = end

@@ -28,10 +28,9 @@ def verify(
     added = {request: request.prefill.add_chunk(batch, count) for request, count in chunks.items()}
     shares = [batch.add_tree(request.state, tree, request.position) for request, tree in trees.items()]
     options = [request.prefill.options for request in (*chunks, *trees)]
-    ends_a_prompt = any(chunk.stop == len(request.prefill.tokens) for request, chunk in added.items())
     batch.options = PassOptions(
         tapped=frozenset[int]().union(*(one.tapped for one in options)),
-        logits=bool(trees) or ends_a_prompt or engine.is_watched,
+        logits=bool(trees) or any(chunk.needs_logits for chunk in added.values()) or engine.is_watched,
         spec_token_embedding=options[0].spec_token_embedding,
         taps_all=any(request.prefill.readers for request in chunks),
     )

@@ -82,9 +82,8 @@ class Source:
     ranker_prior: str | None = None  # the built-in source whose starting weights it gets, if not its namesake
     top_k: int = 0  # how many of the target's top tokens `observe` needs; 0 if it is not to be called
     exclusive: bool = False  # whether it never guesses in the same pass as another source
-    spec_token_gain: float = (
-        0.0  # tokens that a spec token's state would add to the pass after this one; inf asks for all spec tokens
-    )
+    is_certain: bool = False  # whether its first guess replaces those of all other sources
+    spec_token_gain: float = 0.0  # tokens that a spec token would add to the next pass; inf asks for all spec tokens
 
     def use_prefix_cache(self, access: PrefixAccess) -> None:
         """Learn where a draft model may keep what it has read. It comes right after `Drafter.start`."""
@@ -206,7 +205,7 @@ class Drafter:
 
 
 class NoDrafter(Drafter):
-    """Stands in when `draft_text` is the only thing to draft from."""
+    """Stands in when `draft_text` or a grammar is the only thing to draft from."""
 
     def start(self, prompt: Sequence[int], target: Target) -> list[Source]:
         return []

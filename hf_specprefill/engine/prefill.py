@@ -20,6 +20,7 @@ from .passes import HiddenSpan, Pass, PassOptions, PassResult
 
 _WORTH_A_PASS = 16  # shared tokens for which a prompt waits until another has read them
 _SNAPSHOT_INTERVAL = 1024  # tokens
+_SCORED_AT_ONCE = 128  # tokens, each with logits for the whole vocabulary
 _REWRITTEN = 8  # the last tokens of a prompt, which a chat template may write differently once it has been answered
 
 
@@ -30,8 +31,9 @@ class Chunk(NamedTuple):
     first: int
     """The index of its first token in the pass."""
     wanted: slice
-    """Where the pass's result has its last token, and then the spec token."""
+    """Where the pass's result has its last token, or all if they are scored, and then the spec token."""
     takes_snapshot: bool
+    needs_logits: bool
 
 
 class Prefill:
@@ -63,6 +65,8 @@ class Prefill:
         self.options = options or PassOptions()
         self.readers: Sequence[Callable[[HiddenSpan], None]] = ()
         """They are shown the tapped hidden states of every token but the last, which a pass must then return."""
+        self.on_logits: Callable[[Tensor], None] | None = None
+        """If set, it is shown the logits of every token that is read, a chunk at a time."""
         self.regime = rotary_regime(engine.config, self.n_positions)
         self.state = SequenceState()
         """Without `prefixes`, this may be replaced by a state that the prompt continues."""
@@ -116,12 +120,14 @@ class Prefill:
     def add_chunk(self, batch: Pass, count: int) -> Chunk:
         """Add the next `count` tokens to a pass, or fewer. Until `commit`, they can be added to another."""
         start, snapshots = self.n_read, self._snapshot_lengths()
-        stop = min(start + count, start + self._longest_chunk, *(length for length in snapshots if length > start))
+        count = min(count, self._longest_chunk, _SCORED_AT_ONCE if self.on_logits else count)
+        stop = min([start + count, *(length for length in snapshots if length > start)])
         first, has_spec_token = len(batch.tokens), self.has_spec_token and stop == len(self.tokens)
         tokens, positions = self.tokens[start:stop], self.positions[start:stop]
-        wanted = batch.add_chain(self.state, tokens, positions, spec_token=has_spec_token)
+        n_wanted = len(tokens) if self.on_logits else 1
+        wanted = batch.add_chain(self.state, tokens, positions, n_wanted=n_wanted, spec_token=has_spec_token)
         batch.is_prefill, batch.n_positions = True, max(batch.n_positions, self.n_positions)
-        return Chunk(stop, first, wanted, stop in snapshots)
+        return Chunk(stop, first, wanted, stop in snapshots, stop == len(self.tokens) or bool(self.on_logits))
 
     def _snapshot_lengths(self) -> list[int]:
         """Where a recurrent state is worth keeping for later prompts."""
@@ -142,12 +148,15 @@ class Prefill:
             self._version = None
             return self._acquire(self._prefixes, 0)
         past, following = state.length, slice(self.n_read + 1, chunk.stop + 1)
-        state.commit(range(chunk.stop - self.n_read))
-        self.n_read = chunk.stop
+        state.commit(range(count := chunk.stop - self.n_read))
+        self.n_read, wanted = chunk.stop, chunk.wanted
+        if self.on_logits and result.logits is not None:
+            self.on_logits(result.logits[wanted][:count])
+            wanted = slice(wanted.start + count - 1, wanted.stop)
         if chunk.takes_snapshot:
             state.snapshot()
         if not self.n_unread:
-            self.result = result.select(chunk.wanted)
+            self.result = result.select(wanted)
         if self.readers and (tokens := self.tokens[following]):
             own = slice(chunk.first, chunk.first + len(tokens))
             layers = {index: result.all_hidden_states[index][own] for index in self.options.tapped}

@@ -42,6 +42,8 @@ class WeightsWatch:
         self._moved = [held for one in modules if (held := moved_weights(one)) is not None]
         self._layout = self._current_layout()
         self._lock, self._n_readings = threading.Lock(), 0
+        self.is_frozen = False
+        """Set by a program that owns the model and never edits it, for which one reading is enough."""
         self._latest: _Reading | None = None
         self._latest_lock = threading.Lock()  # so that `forget` need not wait for a reading
 
@@ -67,7 +69,7 @@ class WeightsWatch:
         """
         n_earlier = self._n_readings
         with self._lock:
-            if (latest := self._latest) is not None and latest.number > n_earlier:
+            if (latest := self._latest) is not None and (self.is_frozen or latest.number > n_earlier):
                 return latest.version
             self._n_readings += 1
             weights = self._weights()

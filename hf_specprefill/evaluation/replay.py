@@ -63,7 +63,8 @@ def read_turns(path: Path, conversations: int | None, tokenizer: Any) -> list[Tu
             if message["role"] != "assistant" or not index or not message["content"]:
                 continue
             answer = tokenizer.encode(message["content"], add_special_tokens=False, verbose=False)
-            turns.append(Turn(number, messages[:index], token_ids(messages[:index], tokenizer), max(1, len(answer))))
+            prompt = token_ids(messages[:index], tokenizer, is_trusted=True)
+            turns.append(Turn(number, messages[:index], prompt, max(1, len(answer))))
     if not turns:
         raise ValueError(f"{path} holds no assistant message that follows another message")
     return turns

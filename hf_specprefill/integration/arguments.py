@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..engine.cache.prefixes import PrefixCache
 from ..errors import Unsupported
 
 if TYPE_CHECKING:
@@ -23,6 +26,18 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Controls:
+    """What the server adds to a call of `generate`, as its argument `controls`."""
+
+    generator: torch.Generator | None = None
+    prefixes: PrefixCache | None = None  # in place of the model's
+    processors: Sequence[Any] = ()  # they run before all others
+    on_progress: Callable[[int, int, int], None] = lambda n_tokens, n_reused, n_read: None  # it may raise to cancel
+    on_prompt_logits: Callable[[Tensor], None] | None = None
+    around_fallback: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+
+@dataclass(frozen=True)
 class GenerateArguments:
     input_ids: Tensor
     processors: Any
@@ -31,6 +46,7 @@ class GenerateArguments:
     inputs: dict[str, Any]
     compressed: list[CompressedPrompt] | None
     shows_progress: bool
+    controls: Controls
 
     def full_mask(self, past: int) -> Tensor:
         """Which of the cached and new columns hold real tokens, as booleans on the CPU."""

@@ -26,9 +26,10 @@ from ..drafters.costs import MAX_NODES
 from ..drafters.suffix import TextSource
 from ..engine.cache.prefixes import PrefixAccess
 from ..errors import Unsupported
+from ..grammars import add_schema
 from ..kernels.dispatch import choose_backend
 from ..kernels.linears import native_linears
-from .arguments import GenerateArguments
+from .arguments import Controls, GenerateArguments
 from .attachment import Attachment, Defaults
 from .compressed import compress_rows, run_stock_compressed
 from .stock_batch import StockBatch
@@ -41,7 +42,7 @@ STOCK_ARGUMENTS = list(inspect.signature(GenerationMixin.generate).parameters)[1
 HANDED_OVER: ContextVar[dict[Attachment, dict[str, Any]]] = ContextVar("handed_over")
 """Our own arguments of a call that someone else's `generate` is running, until the call comes back to us."""
 
-_OUR_ARGUMENTS = ("assistant_model", "prompt_compressor", "tree_size", "draft_text", "question")
+_OUR_ARGUMENTS = ("assistant_model", "prompt_compressor", "tree_size", "draft_text", "question", "json_schema")
 _DECODING_METHODS = ("_sample", "_beam_search", "_assisted_decoding")
 _MEDIA_METHOD = "_prepare_multimodal_encoder_kwargs_for_generation"
 
@@ -56,6 +57,7 @@ class Call:
     question: str | list[str] | None
     defaults: Defaults
     prefixes: PrefixAccess
+    controls: Controls
     declined: str | None
     """Why the caller does not want our loop, if so."""
     decoded: bool = False
@@ -65,7 +67,6 @@ class Call:
         self, generation_config: Any, model_kwargs: dict[str, Any], generation_mode: Any, *others: Any
     ) -> Any:
         """Stands in for stock's, which takes milliseconds. A cache that only a fallback would use is made only then."""
-
         model = self.model
 
         def prepare(arguments: dict[str, Any]) -> Any:
@@ -81,8 +82,8 @@ class Call:
 
     def decode(self, method: str, input_ids: Tensor, **arguments: Any) -> Any:
         """Stands in for one of stock `generate`'s decoding methods."""
-        self.decoded = True
-        compressed = None
+        self.decoded, compressed = True, None
+        arguments["logits_processor"][:0] = self.controls.processors
         if self.compressor is not None and has_media(self.model, arguments):
             warnings.warn("hf_specprefill does not compress a prompt with images or audio.", stacklevel=2)
         elif self.compressor is not None:
@@ -100,7 +101,7 @@ class Call:
             self.fall_back(self.declined, quiet=True)
         if self._prepare_stock_cache is not None:
             self._prepare_stock_cache(arguments)
-        with self._native_linears():
+        with self.controls.around_fallback(), self._native_linears():
             if compressed is None:
                 output = getattr(type(self.model), method)(self.model, input_ids, **arguments)
             else:
@@ -126,7 +127,8 @@ class Call:
         may_compile = is_off_cpu and not engine.captures and inputs.get(CACHE) is not None
         if may_compile and model._valid_auto_compile_criteria(inputs, config):
             raise Unsupported("our passes cannot be captured here, so stock's compiled ones are faster")
-        given = GenerateArguments(input_ids, processors, criteria, config, inputs, compressed, self.defaults.progress)
+        extras = compressed, self.defaults.progress, self.controls
+        given = GenerateArguments(input_ids, processors, criteria, config, inputs, *extras)
         batch, version = StockBatch(model, engine, given, self.stats), None
         if drafts and drafts.needs.rounded_copy:
             drafts.rounded_copy = self.attachment.rounded_copy(
@@ -142,11 +144,8 @@ class Call:
             return getattr(self.model, _MEDIA_METHOD)(*arguments)
 
     def _native_linears(self) -> AbstractContextManager[Any]:
-        return (
-            nullcontext()
-            if self.declined
-            else native_linears(self.model, choose_backend(self.model, self.defaults.kernels))
-        )
+        model = self.model
+        return nullcontext() if self.declined else native_linears(model, choose_backend(model, self.defaults.kernels))
 
     def fall_back(self, reason: str, *, quiet: bool = False) -> None:
         self.stats.fallback, self.stats.backend = reason, "stock"
@@ -193,9 +192,9 @@ def _generate_here(
     model: PreTrainedModel, attachment: Attachment, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Run a call through stock `generate`, with our loop in place of its decoding method."""
-    call = _read_arguments(model, attachment, kwargs)
-    if call.compressor is not None and kwargs.get("cache_implementation") == "paged":
-        raise ValueError("a prompt compressor cannot be combined with a paged cache")
+    has_schema, call = kwargs.get("json_schema") is not None, _read_arguments(model, attachment, kwargs)
+    if (has_schema or call.compressor is not None) and kwargs.get("cache_implementation") == "paged":
+        raise ValueError("a prompt compressor or a schema cannot be combined with a paged cache")
     if (streamer := kwargs.get("streamer")) is not None:
         kwargs["streamer"] = HeldStreamer(streamer)
     try:
@@ -224,7 +223,9 @@ def _count_call(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], outpu
 def _read_arguments(model: PreTrainedModel, attachment: Attachment, kwargs: dict[str, Any]) -> Call:
     """Take our arguments out of `kwargs`. A per-call argument beats the default, and False turns the default off."""
     defaults = attachment.defaults or Defaults()
-    assistant, compressor, tree_size, draft_text, question = (kwargs.pop(name, None) for name in _OUR_ARGUMENTS)
+    assistant, compressor, tree_size, draft_text, question, schema = (kwargs.pop(one, None) for one in _OUR_ARGUMENTS)
+    controls: Controls = kwargs.pop("controls", None) or Controls()
+    sources: list[Any] = [] if schema is None else [add_schema(schema, model, kwargs).source]
 
     if compressor is False:
         compressor = question = None
@@ -246,20 +247,22 @@ def _read_arguments(model: PreTrainedModel, attachment: Attachment, kwargs: dict
         if tree_size is not None or draft_text is not None:
             raise ValueError("tree_size and draft_text need a drafter: wrap the assistant in ModelDrafter")
         kwargs["assistant_model"], declined = assistant, "a stock assistant model was given"
-    elif attachment.defaults is None and drafter is None and compressor is None and draft_text is None:
+    elif attachment.defaults is None and drafter is None and compressor is None and draft_text is None and not sources:
         declined = "the model is not enabled, and no drafter was given"
 
-    draft_config, prefixes = None, attachment.prefixes_for(drafter)
-    if drafter is not None or draft_text is not None:
+    drafts = None
+    prefixes = controls.prefixes.until_cleared() if controls.prefixes else attachment.prefixes_for(drafter)
+    if drafter is not None or draft_text is not None or (sources and assistant is not False):
         drafter = drafter or NoDrafter()
-        draft_config = DraftConfig(drafter, drafter.bound_to(model, kwargs.get("tokenizer")), prefixes=prefixes)
+        drafts = DraftConfig(drafter, drafter.bound_to(model, kwargs.get("tokenizer")), None, sources, prefixes)
         if tree_size is not None:
-            draft_config.tree_size = check_count("tree_size", tree_size, 1, MAX_NODES)
+            drafts.tree_size = check_count("tree_size", tree_size, 1, MAX_NODES)
         if draft_text is not None:
-            draft_config.shared_sources = [TextSource(draft_text, draft_config.target)]
+            text_source = TextSource(draft_text, drafts.target)
+            sources.append(lambda: text_source)
     elif tree_size is not None and assistant is not False:
         raise ValueError("tree_size needs a drafter")
-    return Call(model, attachment, Stats(), draft_config, compressor, question, defaults, prefixes, declined)
+    return Call(model, attachment, Stats(), drafts, compressor, question, defaults, prefixes, controls, declined)
 
 
 def _shell(call: Call) -> Any:

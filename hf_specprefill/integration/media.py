@@ -47,11 +47,8 @@ def read_with_media(
     states = import_cache(inputs[CACHE], mask, engine.layers, engine.narrow_cache_dtype)
     for prefill, state, logits in zip(prefills, states, outputs.logits[:, -1:], strict=True):
         state.n_padding, prefill.has_spec_token = prefill.state.n_padding, False
-        prefill.state, prefill.n_read, prefill.result = (
-            state,
-            len(prefill.tokens),
-            PassResult(logits.contiguous(), {}, {}),
-        )
+        prefill.state, prefill.n_read = state, len(prefill.tokens)
+        prefill.result = PassResult(logits.contiguous(), {}, {})
     if names not in engine.decodes_after:
         engine.decodes_after[names] = _next_step_agrees(model, engine, prefills, arguments.input_ids, inputs, outputs)
     if not engine.decodes_after[names]:

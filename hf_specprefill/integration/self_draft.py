@@ -31,11 +31,8 @@ def with_self_drafter(model: PreTrainedModel, drafter: Any, self_draft: SelfDraf
     hybrid = HybridDrafter(*others, SelfDrafter())
     hybrid.target = Target.of(model) if drafter is None else drafter.target
     if drafter is not None:
-        hybrid.rankers, hybrid.costs, hybrid.throttle_histories = (
-            drafter.rankers,
-            drafter.costs,
-            drafter.throttle_histories,
-        )
+        hybrid.rankers, hybrid.costs = drafter.rankers, drafter.costs
+        hybrid.throttle_histories = drafter.throttle_histories
     hybrid.clear_on_reset(install(model).prefixes)
     return hybrid
 

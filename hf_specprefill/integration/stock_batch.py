@@ -16,7 +16,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from ..compat.options import has_media
 from ..compat.versions import CACHE
 from ..decoding.draft_config import DraftConfig
-from ..decoding.noise import LONGEST_LEAD
+from ..decoding.noise import LONGEST_LEAD, Noise
 from ..decoding.processors import are_stateless, are_stock, can_take_any_node, end_tokens
 from ..decoding.request import CallSettings, Request
 from ..decoding.sampler import Sampler
@@ -59,7 +59,8 @@ class StockBatch:
         self._lengths: list[int | None] = [None] * len(input_ids)  # the new tokens of each row that has finished
         self._requests, self._n_steps = list[Request](), 0
 
-        sampler = self._sampler = Sampler(arguments.processors, input_ids, sampled=bool(config.do_sample))
+        noise = Noise(len(input_ids), input_ids.device, arguments.controls.generator) if config.do_sample else None
+        sampler = self._sampler = Sampler(arguments.processors, input_ids, noise)
         hides_scores = self._scores is None and self._logits is None
         # A custom criterion might draw from the generator, which would then be in another state than in stock.
         may_run_ahead = (
@@ -99,6 +100,7 @@ class StockBatch:
         for row, (text, tokens, positions) in enumerate(arguments.rows(mask, past, is_multimodal)):
             prefill = Prefill(engine, tokens, positions, **reuse, room=min(n_new, _RESERVED), longest_chunk=chunk_size)
             prefill.state.n_padding = int((~mask[row]).sum()) if has_padding else 0
+            prefill.on_logits = arguments.controls.on_prompt_logits
             requests.append(Request(text, prefill, self._sampler, row, settings))
         prefills = [request.prefill for request in requests]
         first_pass = min(prefill.positions[0 if chunk_size or past else -1] for prefill in prefills) + 1
@@ -112,7 +114,7 @@ class StockBatch:
         # Hooks expect to see their own call alone. A fixed size of tree promises the same rounding in every run.
         is_alone = ranks or engine.is_watched or (drafts and drafts.tree_size and not engine.is_exact)
         self._scheduler = Scheduler(engine, ranks) if is_alone else Scheduler.shared(engine, settings.weights.device)
-        self._group: Group = exits.enter_context(self._scheduler.admit(requests))
+        self._group: Group = exits.enter_context(self._scheduler.admit(requests, self._report_progress))
         if is_multimodal:
             read_with_media(self._model, engine, prefills, mask, arguments)
         with ReadingBar(n_tokens := sum(len(one.tokens) for one in prefills), arguments.shows_progress) as bar:
@@ -121,9 +123,15 @@ class StockBatch:
                 for request in reading:
                     request.commit()
                 bar.show(sum(prefill.n_read for prefill in prefills))
+                self._report_progress()
+        self._scheduler.withdraw(self._group)  # others may be waiting for the start that has now been committed
         stats.backend, stats.prompt_tokens = self._backend_name(), sum(len(request.prompt) for request in requests)
         stats.reused_tokens = sum(prefill.n_reused for prefill in prefills)
         stats.prefilled_tokens, stats.target_passes = n_tokens - stats.reused_tokens, 1
+
+    def _report_progress(self) -> None:
+        prefill = self._requests[0].prefill
+        self._arguments.controls.on_progress(len(prefill.tokens), prefill.n_reused, prefill.n_read)
 
     def decode(self) -> Any:
         requests, stats = self._requests, self._stats
@@ -148,6 +156,7 @@ class StockBatch:
             for request in requests:
                 request.stop()
         finally:
+            self._scheduler.withdraw(self._group)
             for request, length in zip(requests, self._lengths, strict=True):
                 request.close(length or self._n_steps)
             if self._sampler.noise:

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server of transformers, with our engine in its model process."""
+"""The server: OpenAI's and Anthropic's APIs in front of `generate`, whose calls share their passes."""

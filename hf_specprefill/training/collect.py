@@ -79,7 +79,7 @@ def collect(
             if store.seconds + time.monotonic() - start > seconds and len(done) + started - len(skipped) >= 2:
                 return
             chat = chats[index]
-            if not 0 < len(prompt := token_ids(chat.messages, target.tokenizer)) <= longest:
+            if not 0 < len(prompt := token_ids(chat.messages, target.tokenizer, is_trusted=True)) <= longest:
                 skipped.append(index)
             elif recipe.use_answers and chat.answer:
                 yield Answer(index, prompt, target.tokenizer.encode(chat.answer, add_special_tokens=False))

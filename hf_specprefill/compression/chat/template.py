@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
-from ..tokens import Vocabulary, any_of
+from ...control_tokens import any_of
+from ..tokens import Vocabulary
 from .contents import CALL_TAG, REASONING_TAG
 from .probing import CALL_ID, NAME, Frame, probe
 

@@ -144,7 +144,10 @@ class CachedProposer(HeadProposer):
     @torch.no_grad()
     def top(self, nodes: Sequence[Node]) -> Top:
         weights = nodes[0].source.states.weights
-        return self.output.top(self.outputs(nodes, weights), [source.candidates for source, _ in nodes], weights)
+        top = self.output.top(self.outputs(nodes, weights), [source.candidates for source, _ in nodes], weights)
+        for source, _ in nodes:  # only now, because a step that fails is tried again
+            source.unread = []
+        return top
 
     def outputs(self, nodes: Sequence[Node], weights: Weights) -> Tensor:
         """The vectors [nodes, size] for the output layer."""
@@ -181,7 +184,7 @@ class CachedProposer(HeadProposer):
         """The entries of the tokens that each row has just accepted, which end with that of its root."""
         entries = _Entries(Pass())
         for source, _ in roots:
-            (*earlier, latest), source.unread = source.unread, []
+            *earlier, latest = source.unread
             if earlier:
                 self.read(earlier, weights)
             source.root = self._add(entries, latest), entries.inputs[-1][-1], latest.next_positions[-1]
