@@ -11,6 +11,7 @@ from hf_specprefill.kernels.layout import Layout, Segment
 from hf_specprefill.kernels.operands import Buffers
 from hf_specprefill.kernels.reference import AttentionRule, Scoring
 from hf_specprefill.kernels.triton.attention import tree_attention
+from hf_specprefill.kernels.triton.common import SCORING_HEAD_DIMS
 from hf_specprefill.kernels.triton.compaction import move_tokens
 from hf_specprefill.kernels.triton.scoring import attention_scores
 
@@ -47,11 +48,14 @@ def compile_instead(kernel, *args, grid, warmup, **kwargs):
 triton.JITFunction.run = compile_instead
 for dtype, size, nodes, extras in [
     (torch.float16, 64, 1, {}),
+    (torch.bfloat16, 96, 8, {}),
     (torch.bfloat16, 128, 32, {}),
+    (torch.bfloat16, 512, 32, {}),
     (torch.bfloat16, 256, 64, {"window": 100, "softcap": 30.0, "sinks": torch.zeros(8)}),
 ]:
     query, cache = torch.zeros(nodes, 8, size, dtype=dtype), torch.zeros(2, 4096, size, dtype=dtype)
     rule = AttentionRule(0.1, **extras)
     tree_attention(query, query[:, :2], query[:, :2], [Buffers(cache, cache)], Layout([Segment(9, nodes)]), rule)
-    attention_scores(query.transpose(0, 1), cache, rule, Scoring([0, 1], across="max" if extras else "sum"))
+    if size in SCORING_HEAD_DIMS:
+        attention_scores(query.transpose(0, 1), cache, rule, Scoring([0, 1], across="max" if extras else "sum"))
     move_tokens([cache, cache], [(2, 1)])

@@ -7,11 +7,16 @@ import logging
 import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from unittest.mock import MagicMock
 
 import pytest
 import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
 from devices import HAS_GPU, on
 from parity import Scripted, assert_drafts_like_stock, stock
+from shrunk import shrunk_model
+from test_recent_families import recent
+from test_scheduler import Traffic
 from tiny import tiny_inputs, tiny_model
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -141,6 +146,67 @@ def test_a_head_gets_its_hidden_states_from_the_graph_and_no_spec_token(recorded
     torch.testing.assert_close(model.lm_head(seen[-1]).argmax(), expected[0, -1])
 
 
+@recent
+def test_hub_kernels_keep_graphs_and_prefix_reuse():
+    import kernels
+    from transformers.integrations.hub_kernels import keep_accelerate_hooks
+
+    class FusedNorm(torch.nn.Module):
+        def forward(self, hidden_states):
+            calls.append(None)
+            return torch.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)
+
+    class Repository:
+        def load(self):
+            return FusedNorm
+
+    model, calls = small_model(num_hidden_layers=1), []
+    add_hook_to_module(model.model.norm, ModelHook())  # as `device_map` does, which leaves the others without
+    with (
+        keep_accelerate_hooks(model),
+        kernels.use_kernel_mapping({"RMSNorm": {DEVICE: Repository()}}, inherit_mapping=False),
+    ):
+        kernels.kernelize(model, mode=kernels.Mode.INFERENCE, device=DEVICE)
+    text = assert_drafts_like_stock(model, on(DEVICE, tiny_inputs(20)), tree_size=4, max_new_tokens=8)
+    assert sp.last_stats(model).captured_passes > 0
+    calls.clear()
+    model.generate(text, max_new_tokens=1, assistant_model=False)
+    assert (sp.last_stats(model).reused_tokens > 20, len(calls)) == (True, 3)
+
+    model.model.norm.forward = lambda hidden_states: hidden_states
+    with pytest.warns(UserWarning, match="reuses no prefix.*the replaced forward of LlamaRMSNorm"):
+        assert not Engine(model).captures
+
+
+@recent
+def test_heads_of_96_and_512_in_one_model_are_captured():
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "num_hidden_layers": 2, "num_kv_shared_layers": 0}
+    model = shrunk_model("gemma4_text", **{**SMALL, "head_dim": 96}, global_head_dim=512, **layers).to(DEVICE)
+    assert_drafts_like_stock(model, on(DEVICE, tiny_inputs(6)), tree_size=4, max_new_tokens=10)
+    assert sp.last_stats(model).captured_passes > 0
+
+
+def test_a_row_is_replayed_while_another_prompt_is_read(monkeypatch):
+    model, traffic = sp.enable(small_model(num_hidden_layers=1), None), Traffic(monkeypatch)
+    short, long = ({**on(DEVICE, tiny_inputs(size)), "max_new_tokens": count} for size, count in ((6, 8), (12, 1)))
+    first, second = traffic.run(
+        (0, lambda: (model.generate(**short), sp.last_stats(model))),
+        (2, lambda: model.generate(**long, prefill_chunk_size=4)),
+    )
+    answer, stats = first.result()
+    assert (answer.equal(stock(model, **short)), second.result().equal(stock(model, **long))) == (True, True)
+    assert [batch.is_prefill for batch in traffic.passes[3:7]] == [False, True, False, True]
+    assert stats.captured_passes == 6  # all but the prefill and the pass that was recorded
+
+
+def test_a_graph_owns_its_cublas_workspace(monkeypatch):
+    events = MagicMock()
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", events.clear, raising=False)
+    with graphs._capture(events, None):
+        events.work()
+    assert [call[0] for call in events.mock_calls] == ["clear", "capture_begin", "work", "clear", "capture_end"]
+
+
 def test_only_small_passes_of_a_mixture_of_experts_are_captured():
     assert list(Engine(small_model("mixtral")).padded_sizes(10)) == [1, 1, 4, 4, 4, 8, 8, 8, 8, 9, 10]
 
@@ -184,12 +250,9 @@ def test_what_is_known_to_have_no_static_pass_is_not_captured():
     hooked = small_model()
     hooked.model.norm.register_forward_hook(lambda *_: None)
     dynamic = small_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
-    assert [Engine(model).captures for model in (small_model(), hooked, dynamic, small_model(head_dim=12))] == [
-        1,
-        0,
-        0,
-        0,
-    ]
+    with pytest.warns(UserWarning, match="because a hook on LlamaRMSNorm"):
+        assert not Engine(hooked).captures
+    assert [Engine(model).captures for model in (small_model(), dynamic, small_model(head_dim=12))] == [1, 0, 0]
 
 
 def test_weights_that_move_during_a_call_are_captured_again(recorded):

@@ -79,7 +79,12 @@ MODELS = {
     "bitsandbytes 4-bit": lambda folder: quantised(folder, load_in_4bit=True),
     "bitsandbytes 8-bit without outliers": lambda folder: quantised(folder, load_in_8bit=True, llm_int8_threshold=0.0),
     "bitsandbytes 8-bit with outliers": lambda folder: quantised(folder, load_in_8bit=True),
-    "other quantisation": lambda _: changed(tiny_model(), lambda model: setattr(model, "quantization_method", "fp8")),
+    "FP8 or compressed-tensors": lambda _: changed(
+        tiny_model(), lambda model: setattr(model, "quantization_method", "fp8")
+    ),
+    "other quantisation": lambda _: changed(
+        tiny_model(), lambda model: setattr(model, "quantization_method", "fouroversix")
+    ),
     "device_map with offload": lambda folder: offloaded_model(folder, "model.layers.1"),
     "torch.compile": lambda _: torch.compile(tiny_model(), backend="eager"),
     "deepcopy": lambda _: copy.deepcopy(sp.enable(tiny_model())),

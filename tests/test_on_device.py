@@ -1,5 +1,7 @@
 """Stock's tokens on an accelerator: a GPU if there is one, and otherwise simulated devices. Nothing is downloaded."""
 
+import sys
+
 import pytest
 import test_eagle3
 import test_gemma4_assistant
@@ -130,7 +132,8 @@ def test_a_step_reads_from_the_device_once(simulated, name, n_rows):
     options["min_new_tokens"] = 20 if "eos_token_id" in options else None
     sp.enable(model, sp.load_drafter(model, Scripted(stock(model, **options), 6)))
     model.lm_head.register_forward_hook(lambda *_: passes.append(None))
-    ours(model, **options, tree_size=6, streamer=Counting())
+    with pytest.warns(UserWarning, match="because a hook on Linear"):
+        ours(model, **options, tree_size=6, streamer=Counting())
     (reads_before, passes_before), (reads, n_passes) = counts[2], counts[-1]
     assert reads - reads_before == n_passes - passes_before > 3, simulated.reads[reads_before:reads]
     assert sp.last_stats(model).accepted > 5
@@ -153,6 +156,24 @@ def test_families(device, model_type, settings):
 @pytest.mark.parametrize("model_type", ["lfm2", "qwen3_5_text", "granitemoehybrid", "gemma4_text", "deepseek_v3"])
 def test_recent_families(device, model_type):
     assert_like_stock(family(model_type).to(device), device, 9, 4, max_new_tokens=12)
+
+
+@recent
+@pytest.mark.parametrize(
+    ("model_type", "function"),
+    [("qwen3_5_text", "torch_chunk_gated_delta_rule"), ("granitemoehybrid", "mamba2_chunk_scan")],
+)
+def test_a_hybrids_long_prefill_goes_to_its_own_function(device, monkeypatch, model_type, function):
+    model, lengths = family(model_type).to(device), []
+    inputs = on(device, tiny_inputs(200, 9))
+    options = {**inputs, "max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    expected, own = stock(model, **options), getattr(modeling := sys.modules[type(model).__module__], function)
+    monkeypatch.setattr(modeling, function, lambda x, *args, **kw: lengths.append(x.shape[1]) or own(x, *args, **kw))
+    sp.enable(model, None).generate(inputs["input_ids"][:1, :50], max_new_tokens=1)  # it leaves a state to start from
+    assert is_close(torch.cat(model.generate(**options).logits), torch.cat(expected.logits), 1e-4)
+    assert sp.last_stats(model).reused_tokens > 20
+    assert len(lengths) == model.config.layer_types.count("linear_attention")
+    assert min(lengths) > 128
 
 
 def test_a_head_size_that_triton_does_not_take_is_reported_as_torch(device):
@@ -295,6 +316,20 @@ def test_two_devices_with_a_head_and_training(request, kind, tmp_path):
         assert sp.last_stats(model).accepted > 0
 
 
+def test_a_head_with_attention_runs_beside_the_output_layer(two_devices):
+    first, second = two_devices
+    placement = dict.fromkeys(["model.embed_tokens", "model.rotary_emb"], first) | {
+        "model.norm": second,
+        "lm_head": second,
+    }
+    placement |= {f"model.layers.{index}": two_devices[index // 4] for index in range(8)}
+    model, drafter = dispatch_model(test_eagle3.target(), placement), test_eagle3.plain_head()
+    options = {"input_ids": test_eagle3.prompt(9).to(model.device), "max_new_tokens": 6}
+    assert sp.enable(model, drafter).generate(**options, tree_size=24).equal(stock(model, **options))
+    assert sp.last_stats(model).by_drafter["eagle3"].drafted > 0
+    assert drafter._ready[1].device == model.lm_head.weight.device != model.device
+
+
 def test_stocks_compiled_path_runs_where_passes_cannot_be_captured(device, monkeypatch):
     model, compiled, config = sp.enable(tiny_model().to(device)), [], CompileConfig()
     config._compile_all_devices = True
@@ -330,12 +365,14 @@ def test_small_passes_gather_their_experts(device, monkeypatch):
     assert sizes == [1] * 6
 
 
-def attend_to_a_chain(backend, device, past, count, window=None):
+def attend_to_a_chain(backend, device, past, count, window=None, sinks=None):
     query, key, value, *cache = device_check.random_like(
         torch.zeros(16, device=device), (count, 4), (count, 2), (count, 2), (2, past + count), (2, past + count)
     )
     layout = Layout([Segment(past, count)])
-    return backend.attend(query, key, value, [Buffers(*cache)], layout, AttentionRule(0.25, window)), layout
+    return backend.attend(
+        query, key, value, [Buffers(*cache)], layout, AttentionRule(0.25, window, sinks=sinks)
+    ), layout
 
 
 @pytest.fixture
@@ -353,6 +390,21 @@ def test_a_prefill_after_a_long_prefix_is_one_call_without_a_mask(monkeypatch, u
     actual, expected = (attend_to_a_chain(backend, device, 900, 600)[0] for backend in (TorchBackend(), unfused))
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
     assert masks == ["CausalBias"]
+
+
+@pytest.mark.parametrize("has_sinks", [False, True])
+@pytest.mark.parametrize("past", [0, 90, 900])
+def test_a_prefill_repeats_no_keys_and_holds_no_scores(monkeypatch, unfused, past, has_sinks):
+    device, calls, fused = "cuda" if HAS_GPU else "cpu", [], reference.scaled_dot_product_attention
+    sinks = torch.linspace(-2, 7, 4, device=device) if has_sinks else None
+    expected, _ = attend_to_a_chain(unfused, device, past, 300, sinks=sinks)
+    monkeypatch.setattr(reference, "_LOWER_RIGHT_DEVICES", [device])
+    monkeypatch.setattr(reference, "explicit_attention", None)
+    noting = lambda *args, **kwargs: calls.append(args[1].stride(1)) or fused(*args, **kwargs)  # noqa: E731
+    monkeypatch.setattr(reference, "scaled_dot_product_attention", noting)
+    actual, _ = attend_to_a_chain(TorchBackend(), device, past, 300, sinks=sinks)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    assert calls == [0]
 
 
 def test_the_blocks_of_a_sliding_window_share_their_mask(monkeypatch):

@@ -89,8 +89,8 @@ def test_int8_with_outliers_falls_back(tmp_path):
 
 
 def test_unknown_quantisation_falls_back(model):
-    model.quantization_method = "fp8"
-    assert_falls_back(model, "fp8 quantisation", **tiny_inputs(8))
+    model.quantization_method = "fouroversix"
+    assert_falls_back(model, "fouroversix quantisation", **tiny_inputs(8))
 
 
 def offloaded_model(folder, offloaded):

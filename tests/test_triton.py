@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from devices import SIMULATED, simulation
 from parity import Scripted, stock
 from tiny import tiny_inputs, tiny_model
 
@@ -28,6 +29,7 @@ from hf_specprefill.kernels.triton.scoring import attention_scores
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FORMS = [(torch.float16, 64), (torch.bfloat16, 128), (torch.bfloat16, 256), (torch.float32, 16)]
+UNEVEN_AND_WIDE = [(torch.bfloat16, 80), (torch.float16, 96), (torch.bfloat16, 512)]
 
 
 def randn(*shape, dtype):
@@ -71,6 +73,11 @@ def test_tree_attention(name, dtype, size):
     )
 
 
+@pytest.mark.parametrize(("dtype", "size"), UNEVEN_AND_WIDE)
+def test_tree_attention_with_other_head_sizes(dtype, size):
+    test_tree_attention("soft-capping and sinks", dtype, size)
+
+
 def test_lengths_are_read_from_the_device():
     """What a CUDA graph needs: the same launches serve another length once its table has been rewritten."""
     layout, rule = Layout([tree(10, 5)]), AttentionRule(0.2)
@@ -96,7 +103,7 @@ def test_attention_scores(dtype, size, rows, keys, options, scoring):
     torch.testing.assert_close(attention_scores(queries, cached, rule, scoring), expected, atol=1e-7, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("dtype", "size"), FORMS)
+@pytest.mark.parametrize(("dtype", "size"), FORMS + UNEVEN_AND_WIDE)
 def test_compaction(dtype, size):
     buffers, pairs = randn(6, 3, 21, size, dtype=dtype), [(9, 8), (10, 9), (17, 10), (20, 11)]
     expected = buffers.clone()
@@ -155,6 +162,22 @@ def test_a_failing_kernel_warns_once_and_torch_takes_over(fresh_backend, monkeyp
     assert sum("uses torch for" in str(warning.message) for warning in caught) == 1
 
 
+def test_a_failure_leaves_the_kernel_on_for_other_devices_and_forms(fresh_backend, monkeypatch):
+    def move(buffers, pairs):
+        if (buffers[0].device, buffers[0].shape[-1]) == (SIMULATED[1], 16):
+            broken()
+        moved.append((buffers[0].device.index, buffers[0].shape[-1]))
+
+    monkeypatch.setattr(backend, "move_tokens", move)
+    monkeypatch.setattr(backend, "_fit", lambda *_: True)
+    monkeypatch.setattr(backend, "_moving_agrees", lambda like: True)
+    with simulation(), pytest.warns(UserWarning, match="cache compaction on ipu:1") as caught:
+        moved, forms = [], [(1, 16), (0, 16), (1, 32), (1, 16)]
+        for index, size in forms:
+            fresh_backend.move([Buffers(*torch.zeros(2, 1, 9, size, device=SIMULATED[index]))], [(7, 3)])
+    assert (moved, len(caught)) == (forms[1:3], 1)
+
+
 def test_scoring_is_checked_too(fresh_backend, monkeypatch):
     arguments = (
         randn(2, 3, 16, dtype=torch.float16),
@@ -194,6 +217,15 @@ def test_a_gpu_that_triton_does_not_support_gets_torch(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     with pytest.warns(UserWarning, match="compute capability"):
         assert dispatch.choose_backend(SimpleNamespace(device=torch.device("cuda", 99))).name == "torch"
+
+
+def test_every_gpu_of_a_model_is_checked(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5) if device.index == 97 else (9, 0))
+    model = SimpleNamespace(device=torch.device("cuda", 98), hf_device_map={"first": 98, "second": "disk"})
+    assert dispatch.choose_backend(model).name == "triton"
+    model.hf_device_map["second"] = 97
+    with pytest.warns(UserWarning, match="compute capability"):
+        assert dispatch.choose_backend(model).name == "torch"
 
 
 def test_no_length_or_size_makes_triton_compile_again():

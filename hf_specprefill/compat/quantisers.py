@@ -1,8 +1,9 @@
-"""What we know of the weights that bitsandbytes and torchao make. Neither library has to be installed."""
+"""What we know of the weights that bitsandbytes, torchao and compressed-tensors make. None has to be installed."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -34,6 +35,29 @@ def may_quantise_activations(weight: Tensor) -> bool:
     settings = _ACTIVATION_SETTINGS.get(type(weight).__name__)
     is_cast = getattr(weight, "activation_dtype", torch.bfloat16) != torch.bfloat16
     return is_cast or settings is None or any(getattr(weight, name, True) is not None for name in settings)
+
+
+def scheme_mixes_tokens(module: nn.Module) -> bool:
+    """Whether compressed-tensors scales this module's activations by all tokens of a pass, or quantises its keys."""
+    if (scheme := vars(module).get("quantization_scheme")) is None:
+        return False
+    activations = filter(None, (scheme.input_activations, scheme.output_activations))
+    is_by_pass = any(one.dynamic and one.strategy not in ("token", "group", "tensor_group") for one in activations)
+    return is_by_pass or not isinstance(module, nn.Linear | nn.Embedding)
+
+
+def is_quantising_forward(module: nn.Module) -> bool:
+    """Whether a module runs the `forward` of compressed-tensors, which does what the module's scheme says."""
+    forward = vars(module).get("_old_forward", module.forward)  # inside accelerate's hook
+    is_outermost = "_old_forward" not in vars(module) or isinstance(module.forward, partial)
+    return is_outermost and getattr(forward, "__globals__", {}).get("__name__", "").startswith("compressed_tensors.")
+
+
+def finish_loading(model: nn.Module) -> None:
+    """compressed-tensors unpacks its weights in a hook before the first pass, which must not happen to a mere view."""
+    for hook in list(model._forward_pre_hooks.values()):
+        if getattr(hook, "__name__", None) == "ct_decompress_hook":
+            hook(model, ())
 
 
 def quant_state(weight: Any) -> Any:
@@ -111,7 +135,7 @@ def all_stored_tensors(containers: Iterable[Iterable[Tensor | None]]) -> list[Te
 
 
 def dequantised(weight: Any) -> Tensor:
-    """A weight of one of the two libraries, as that library dequantises it."""
+    """A weight of bitsandbytes or torchao, as that library dequantises it."""
     if (state := quant_state(weight)) is None:
         return weight.dequantize()
     functions, codes = import_module("bitsandbytes.functional"), weight.data

@@ -37,6 +37,12 @@ class Weights:
             return self._model_dtype
         return torch.bfloat16 if isinstance(self.backend, NativeBackend) else torch.float32
 
+    @property
+    def output_device(self) -> torch.device:
+        """Where the output layer and the last hidden states are, which on several GPUs is not the first."""
+        device = next(self.output.parameters()).device
+        return self.device if device.type == "meta" else device
+
     @cached_property
     def vocab_size(self) -> int:
         return self.model.config.get_text_config().vocab_size

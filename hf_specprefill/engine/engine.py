@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from transformers import PreTrainedModel
 
+from ..compat.quantisers import finish_loading
 from ..errors import Unsupported
 from ..kernels.cpu.backend import NativeBackend
 from ..kernels.dispatch import LONG_PREFILL, choose_backend, prefills_on_torch
@@ -27,7 +29,7 @@ from .probe import probe
 from .runners.draft_copy import Q4DraftRunner, rounded_bytes
 from .runners.forward import ModelForward
 from .runners.native import NativeRunner, UnreadableWeights
-from .runners.view import has_foreign_forward, has_global_hooks, has_hooks
+from .runners.view import watcher_of
 from .structure import Structure
 from .weights import WeightsWatch
 
@@ -45,12 +47,19 @@ class Engine:
 
     def __init__(self, model: PreTrainedModel, backend: TorchBackend | None = None, *, in_step: bool = False) -> None:
         check_parts(model, in_step=in_step)
+        finish_loading(model)
         self.backend = backend = backend or choose_backend(model)
         if not is_listed(model):
             probe(model, backend)
         self.config, self.layers = model.config, describe_layers(model)
         self.is_recurrent = any(layer.convolves for layer in self.layers)
-        self.is_watched = has_global_hooks() or any(has_hooks(m) or has_foreign_forward(m) for m in model.modules())
+        if watcher := watcher_of(model):
+            warnings.warn(
+                f"hf_specprefill reuses no prefix and runs no CUDA graph or single native call, because {watcher} "
+                "may depend on seeing every token",
+                stacklevel=2,
+            )
+        self.is_watched = watcher is not None
         """Whether the user's code runs inside a pass. It must then see every token, and may change any of them."""
         self._forward, stack = ModelForward(model, self.layers, backend), None
         if isinstance(backend, NativeBackend) and not self.is_watched:

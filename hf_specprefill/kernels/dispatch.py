@@ -33,7 +33,9 @@ _WIDE_MODEL = 1024  # the hidden size from which torch's matrix hardware saves a
 def choose_backend(model: PreTrainedModel, kernels: bool = True) -> TorchBackend:
     """The native kernels on a CPU, Triton's on a GPU, else torch. `HF_SPECPREFILL_KERNELS` forces one of them."""
     forced = _forced()
-    if kernels and (forced == "triton" or (not forced and model.device.type == "cuda" and _is_recent(model.device))):
+    if kernels and (
+        forced == "triton" or (not forced and model.device.type == "cuda" and all(map(_is_recent, _gpus(model))))
+    ):
         return _triton_backend()
     if model.device.type not in ("cpu", "meta", "cuda"):
         return _CHECKED_TORCH
@@ -112,6 +114,18 @@ def _loads(variant: str) -> bool:
 @functools.cache
 def native_backend(variant: str) -> NativeBackend:
     return NativeBackend(variant, importlib.import_module(_module_name(variant)))
+
+
+def _gpus(model: PreTrainedModel) -> set[torch.device]:
+    places = getattr(model, "hf_device_map", {}).values()
+    return {
+        model.device,
+        *(
+            torch.device("cuda", one) if isinstance(one, int) else torch.device(one)
+            for one in places
+            if one not in ("cpu", "disk")
+        ),
+    }
 
 
 @functools.cache

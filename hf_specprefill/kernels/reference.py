@@ -197,13 +197,15 @@ def _attend_segment(
     """`query` and `out` are [heads, tokens, head_dim]; `keys` and `values` are [kv_heads, all tokens, head_dim]."""
     heads, count, _ = query.shape
     group = heads // len(keys)
-    fuses = may_fuse and rule.softcap is None and rule.sinks is None
+    fuses = may_fuse and rule.softcap is None
     if fuses and segment.parents is None and (rule.window or torch.inf) >= keys.shape[1]:
         has_lower_right = segment.is_long_chain and query.device.type in _LOWER_RIGHT_DEVICES
         if has_lower_right or segment.past <= count:
-            out[:] = _causal_attention(query, keys, values, rule.scale, has_lower_right)
+            if rule.sinks is not None:
+                query, keys, values = _with_sink_token(query, keys, values, rule.sinks.float() / rule.scale)
+            out[:] = _causal_attention(query, keys, values, rule.scale, has_lower_right)[..., : out.shape[-1]]
             return
-    attention: Callable[..., Tensor] = _fused_attention if fuses else explicit_attention
+    attention: Callable[..., Tensor] = _fused_attention if fuses and rule.sinks is None else explicit_attention
     for start in range(0, count, _QUERIES_AT_ONCE):
         stop = min(start + _QUERIES_AT_ONCE, count)
         newest = segment.past + (start if segment.parents is None else 0)
@@ -227,19 +229,35 @@ def _attend_segment(
         out[:, start:stop] = mixed.reshape(heads, stop - start, -1)
 
 
+def _with_sink_token(query: Tensor, keys: Tensor, values: Tensor, sinks: Tensor) -> list[Tensor]:
+    """Fused kernels know no sinks, so a first token stands in. Its value is zero, and it meets only two added columns.
+
+    There each query holds its head's entry of `sinks`, as a rounded part and the rest.
+    """
+    size, rounded = query.shape[-1], sinks.to(query.dtype)
+    query, keys, values = pad(query, (0, 8)), pad(keys, (0, 8, 1, 0)), pad(values, (0, 8, 1, 0))  # kernels take eights
+    query[..., size : size + 2] = torch.stack([rounded, sinks - rounded], -1)[:, None]
+    keys[:, 0, size : size + 2] = 1
+    return [query, keys, values]
+
+
 def _causal_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float, has_lower_right: bool) -> Tensor:
-    """A chain's attention in one fused kernel. That needs a key head for each query head, which costs little here."""
-    past = keys.shape[1] - query.shape[1]
-    keys, values = (x.repeat_interleave(len(query) // len(keys), 0)[None] for x in (keys, values))
+    """A chain's attention in one fused kernel.
+
+    Each key head is one of a batch, and is seen by its group through a stride of zero. Unlike `enable_gqa`, that works
+    with every fused kernel.
+    """
+    past, query = keys.shape[1] - query.shape[1], query.unflatten(0, (len(keys), -1))
+    keys, values = (x[:, None].expand(-1, query.shape[1], -1, -1) for x in (keys, values))
     if past and has_lower_right:
         from torch.nn.attention.bias import causal_lower_right  # which loads torch's compiler
 
         bias = causal_lower_right(1, 1)  # its constructor would reserve memory for the whole mask
-        bias.seq_len_q, bias.seq_len_kv = query.shape[1], keys.shape[2]
-        return scaled_dot_product_attention(query[None], keys, values, bias, scale=scale)[0]
+        bias.seq_len_q, bias.seq_len_kv = query.shape[2], keys.shape[2]
+        return scaled_dot_product_attention(query, keys, values, bias, scale=scale).flatten(0, 1)
     # The causal kernels of other devices need a query for each key, so the cached tokens get empty ones.
     padded = pad(query, (0, 0, past, 0)) if past else query
-    return scaled_dot_product_attention(padded[None], keys, values, is_causal=True, scale=scale)[0, :, past:]
+    return scaled_dot_product_attention(padded, keys, values, is_causal=True, scale=scale)[:, :, past:].flatten(0, 1)
 
 
 def _fused_attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, rule: AttentionRule) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat.quantisers import is_distributed, may_quantise_activations
+from ..compat.quantisers import is_distributed, may_quantise_activations, scheme_mixes_tokens
 from ..compat.training import without_wrappers
 from ..compat.versions import CAN_PATCH_RECURRENCES
 from ..errors import Unsupported
@@ -33,7 +33,22 @@ RECENT_MODEL_TYPES = frozenset(
 )
 FIXED_ROTARY_TYPES = frozenset({"default", "linear", "llama3", "proportional", "yarn"})
 LENGTH_DEPENDENT_ROTARY_TYPES = frozenset({"dynamic", "longrope"})
-QUANTISATIONS = frozenset({"awq", "bitsandbytes", "gguf", "gptq", "hqq", "mxfp4", "torchao"})
+# These leave the activations alone, scale each token by itself or by a constant, or are checked layer by layer.
+QUANTISATIONS = frozenset(
+    {
+        "awq",
+        "bitsandbytes",
+        "compressed-tensors",
+        "fbgemm_fp8",
+        "fp8",
+        "gguf",
+        "gptq",
+        "hqq",
+        "mxfp4",
+        "mxfp8",
+        "torchao",
+    }
+)
 ATTENTION_IMPLEMENTATIONS = ("eager", "sdpa", "flex_attention", "flash_attention_")
 # Without the flash_attn package, transformers loads the same attention from the Hub, under names that start like these.
 _HUB_ATTENTION = ("kernels-community/flash-attn", "kernels-community/vllm-flash-attn", "kernels-community/metal-flash")
@@ -142,6 +157,8 @@ def _check_module(module: Any) -> None:
         raise Unsupported("torch.ao quantisation scales a token by the others in its pass")
     if any(map(may_quantise_activations, module._parameters.values())):
         raise Unsupported("this kind of torchao quantisation may scale a token by the others in its pass")
+    if scheme_mixes_tokens(module):
+        raise Unsupported("this compressed-tensors scheme quantises keys, or scales a token by the others in its pass")
     for hook in module._forward_pre_hooks.values():
         if getattr(getattr(hook, "func", hook), "__module__", "").startswith("peft."):
             raise Unsupported("PEFT applies this adapter by row or by position")

@@ -57,6 +57,13 @@ def decoder_layers(model: Any) -> list[nn.Module]:
     return list(next((layers for layers in lists if len(layers) >= count), ()))[:count]
 
 
+def head_dims(model: Any) -> set[int]:
+    """The sizes of the attention heads, which may differ by layer."""
+    config, modules = text_config(model.config), map(vars, model.get_decoder().modules())
+    sizes = {held["head_dim"] for held in modules if "layer_idx" in held and "head_dim" in held}
+    return sizes or {config.hidden_size // config.num_attention_heads}
+
+
 def called_functions(module: nn.Module) -> tuple[str, ...]:
     """The global names and attributes that occur in a module's `forward`."""
     return getattr(getattr(inspect.unwrap(type(module).forward), "__code__", None), "co_names", ())

@@ -123,6 +123,7 @@ class _Entries:
 class CachedProposer(HeadProposer):
     def __init__(self, head: CachedHead, drafter: CachedDrafter, weights: Weights) -> None:
         super().__init__(weights)
+        self.device = weights.output_device
         self._dtype, self._backend = weights.model.dtype, weights.backend
         self._layers, self._vocab_size = drafter.target_layers, drafter.vocab_size
         self._owner = drafter.identity, self._dtype, self.device

@@ -71,8 +71,7 @@ def _settings(config: Config) -> Eagle3Settings:
     for name, supported in _FIXED.items():
         if options.get(name) not in (None, supported):
             raise ValueError(f"its {name} is {options[name]}, and only {supported} is supported")
-    ids = options.get(_IDS) or options.get("target_layer_ids")
-    ids = ids and [check_count(f"each of {_IDS}", index) for index in ids]
+    ids = [check_count(f"each of {_IDS}", one) for one in options.get(_IDS) or options.get("target_layer_ids") or ()]
     verifier = (config.get("speculators_config") or {}).get("verifier") or {}
     return Eagle3Settings(
         layer=(layer_config := _layer_config(layer)),
@@ -80,7 +79,7 @@ def _settings(config: Config) -> Eagle3Settings:
         target_hidden_size=options.get("target_hidden_size") or layer_config.hidden_size,
         draft_vocab_size=options.get("draft_vocab_size") or layer_config.vocab_size,
         n_features=len(ids) if ids else 3,
-        feature_ids=ids,
+        feature_ids=ids or None,
         # Nested ids come in both conventions. As SGLang does, we tell by the first, which as an input is 2 or more.
         ids_name_outputs=not options.get(_IDS) or (not config.get(_IDS) and ids[0] < 2),
         has_last_norm=check_flag("use_last_layernorm", options.get("use_last_layernorm", True)),

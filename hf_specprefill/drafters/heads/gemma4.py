@@ -84,6 +84,7 @@ def _key_shapes(text: Any) -> dict[str, tuple[int, int]]:
 class Gemma4Proposer(HeadProposer):
     def __init__(self, drafter: Gemma4Drafter, weights: Weights) -> None:
         super().__init__(weights)
+        self.device = weights.output_device  # which also has the last layers' keys and values, as a rule
         self._dtype, self._backend = weights.model.dtype, weights.backend
         assistant = converted(drafter.assistant, lambda _, parameter: parameter.to(self._dtype), self.device)
         view = View(assistant, _attend)

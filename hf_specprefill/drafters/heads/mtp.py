@@ -165,7 +165,7 @@ def _count_of_modules(text: Any) -> int:
 
 def _stored_head(config: Any) -> dict[str, tuple[Path, str]]:
     """The file and the dtype of each tensor of a head in a model's checkpoint. Its config need not name the head."""
-    text, folder, found = text_config(config), checkpoint_folder(config), {}
+    text, folder, found = text_config(config), checkpoint_folder(config), dict[str, tuple[Path, str]]()
     pattern = r"(^|\.)mtp[._]" + (rf"|model\.layers\.{text.num_hidden_layers}\." if _count_of_modules(text) else "")
     for path in folder.glob("m*.safetensors") if folder else ():
         with safe_open(path, "pt", backend="pread") as file:

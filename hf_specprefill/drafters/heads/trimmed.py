@@ -33,7 +33,7 @@ class TrimmedOutput:
         common = tokens or range(count if count and is_trimmed else size)
         self.vocabulary = Vocabulary(
             common,
-            bias=torch.zeros(len(common), dtype=torch.float32, device=weights.device),
+            bias=torch.zeros(len(common), dtype=torch.float32, device=weights.output_device),
             n_recent=_RECENT if is_trimmed else 0,
             size=size,
             row_size=text_config(weights.model.config).hidden_size if table is None else table.shape[1],
@@ -43,7 +43,7 @@ class TrimmedOutput:
         self._whole = None if table is None else weights.linear(table)
         self._first_rows = None
         if is_trimmed:
-            rows, _ = _rows(table, torch.arange(len(common), device=weights.device), weights)
+            rows, _ = _rows(table, torch.arange(len(common), device=weights.output_device), weights)
             self._first_rows = weights.linear(rows.to(weights.model.dtype))
 
     def logits(self, hidden: Tensor, weights: Weights) -> Tensor:

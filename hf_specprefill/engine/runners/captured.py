@@ -19,7 +19,7 @@ from ...kernels.reference import is_close
 from ...kernels.triton.backend import TritonBackend
 from ...kernels.triton.common import HEAD_DIMS
 from ...models.families import counts_padding, follows_length
-from ...models.layers import Layer, text_config
+from ...models.layers import Layer, head_dims, text_config
 from ..passes import Pass, PassResult
 from . import graphs
 from .forward import ModelForward
@@ -57,9 +57,8 @@ class GraphRunner:
     ) -> GraphRunner | None:
         """None for a model that is known not to have a static pass."""
         config, device = text_config(model.config), eager.device
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         has_obstacle = (
-            head_dim not in HEAD_DIMS
+            not head_dims(model) <= set(HEAD_DIMS)
             or any(layer.convolves or layer.is_chunked or layer.latent_dim for layer in layers)
             or counts_padding(config, sys.maxsize)
             or any(map(follows_length, model.modules()))

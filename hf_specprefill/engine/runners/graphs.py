@@ -65,7 +65,7 @@ class CudaGraphs:
         graph = torch.cuda.CUDAGraph()
         self._capturing.wait_stream(torch.cuda.current_stream())
         with CAPTURE_LOCK, torch.cuda.stream(self._capturing):
-            function(*buffers)  # libraries set up their workspace when they first meet a stream
+            function(*buffers)  # libraries set themselves up when they first meet a stream
             torch.cuda.synchronize()
             try:
                 with _capture(graph, self._pool):
@@ -85,11 +85,17 @@ class CudaGraphs:
 
 @contextmanager
 def _capture(graph: Any, pool: Any) -> Iterator[None]:
-    """Unlike `torch.cuda.graph`, this neither collects garbage nor empties the allocator, which can take a second."""
+    """Unlike `torch.cuda.graph`, this neither collects garbage nor empties the allocator, which can take a second.
+
+    cuBLAS's workspace is dropped before and after, so that the graph's own lies in its pool. `torch.compile` frees
+    every workspace that torch knows of whenever it records.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
     graph.capture_begin(pool=pool, capture_error_mode="thread_local")
     try:
         yield
     finally:
+        torch._C._cuda_clearCublasWorkspaces()
         graph.capture_end()
 
 

@@ -203,7 +203,7 @@ class NativeRunner:
         hidden = with_spec_tokens(decoder.embedding(inputs[0]), batch)
         if decoder.embedding_scale != 1:
             hidden *= decoder.embedding_scale
-        shared, rotations = {}, {}
+        shared, rotations = {}, dict[Any, Any]()
         if decoder.query_scaling is not None:
             beta, length = decoder.query_scaling
             shared["query_scales"] = operand((1 + beta * (1 + (inputs[1] / length).floor()).log()).to(hidden.dtype))

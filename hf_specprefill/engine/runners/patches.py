@@ -5,6 +5,7 @@ Everything else in a layer treats each token alone, so it does not matter to it 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -92,9 +93,12 @@ class Patches:
     def view(self, model: PreTrainedModel) -> View:
         view = View(model, self._attend)
         for module in view.copies:
-            view.replace_functions(
-                module, {CONVOLUTION: self._convolve, DELTA_RULE: self._delta_rule, MAMBA_SCAN: self._mamba_scan}
-            )
+            own = sys.modules.get(type(module).__module__)
+            recurrences: dict[str, Any] = {
+                DELTA_RULE: partial(self._delta_rule, own),
+                MAMBA_SCAN: partial(self._mamba_scan, own),
+            }
+            view.replace_functions(module, {CONVOLUTION: self._convolve, **recurrences})
             if forward := (self._backend.linear_forward if may_get_kernels(module) else self._experts_forward)(module):
                 view.replace_forward(module, forward)
             if has_latent_attention(module):
@@ -165,15 +169,32 @@ class Patches:
         out = self._backend.convolve(x[0].T, conv1d.weight, conv1d.bias, memories, running.layout).T[None]
         return out if activation is None else ACT2FN[activation](out)
 
-    def _recur(self, site: Site, steps: Steps) -> Tensor:
+    def _recur(self, site: Site, steps: Steps, scan: Callable[[slice, Tensor], tuple[Tensor, Tensor]]) -> Tensor:
+        """On an accelerator, long prefills go to `scan`: the model's own function, which may be one fused kernel.
+
+        It is given a chain's tokens and the state before them, and returns their outputs and the state after them.
+        """
         (_, n_key_heads, key_dim), (_, n_heads, value_dim) = steps.keys.shape, steps.values.shape
         form = RecurrentForm.of_recurrence(n_heads, n_key_heads, key_dim, value_dim, steps.keys.device)
         running = RUNNING.get()
         memories = running.memories(site, form)
-        return self._backend.recur(steps, site[1] == DELTA_RULE, memories, running.layout)
+        recur, segments = partial(self._backend.recur, is_delta=site[1] == DELTA_RULE), running.layout.segments
+        if steps.keys.is_cpu or not any(segment.is_long_chain for segment in segments):
+            return recur(steps, memories=memories, layout=running.layout)
+        outputs, first = [], 0
+        for segment, memory in zip(segments, memories, strict=True):
+            tokens, first = slice(first, first + segment.count), first + segment.count
+            if segment.is_long_chain and memory.record is None:
+                out, state = scan(tokens, memory.committed)
+                memory.next.copy_(state)
+            else:
+                out = recur(Steps(*(x[tokens] for x in steps)), memories=[memory], layout=Layout([segment]))
+            outputs.append(out.float())
+        return torch.cat(outputs)
 
     def _delta_rule(
         self,
+        modeling: Any,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -187,15 +208,44 @@ class Patches:
         if use_qk_l2norm_in_kernel:
             queries, keys = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (queries, keys))
         steps = Steps(queries * queries.shape[-1] ** -0.5, keys, *others)
-        return self._recur((RUNNING.get().visited[-1][0], DELTA_RULE), steps)[None].to(query.dtype), None
 
-    def _mamba_scan(self, module: Any, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: None, **_: Any) -> Tensor:
+        def scan(tokens: slice, state: Tensor) -> tuple[Tensor, Tensor]:
+            out, state = getattr(modeling, DELTA_RULE)(
+                *(x[:, tokens] for x in (query, key, value)),
+                g=g[:, tokens],
+                beta=beta[:, tokens],
+                initial_state=state[None],
+                output_final_state=True,
+                use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+            )
+            return out[0], state[0]
+
+        return self._recur((RUNNING.get().visited[-1][0], DELTA_RULE), steps, scan)[None].to(query.dtype), None
+
+    def _mamba_scan(
+        self, modeling: Any, module: Any, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: None, **_: Any
+    ) -> Tensor:
         """The tensors are [1, tokens, size]."""
         values = x[0].float().unflatten(1, (module.num_heads, -1))
         queries, keys = (part[0].float().unflatten(1, (module.n_groups, -1)) for part in (c, b))
         rates = nn.functional.softplus(dt[0].float() + module.dt_bias)
         steps = Steps(queries, keys, values, -module.A_log.float().exp() * rates, rates)
-        out = self._recur((module.layer_idx, MAMBA_SCAN), steps) + values * module.D[:, None]
+
+        def scan(tokens: slice, state: Tensor) -> tuple[Tensor, Tensor]:
+            out, state = modeling.mamba2_chunk_scan(
+                x[:, tokens].unflatten(2, (module.num_heads, -1)),
+                dt[:, tokens],
+                -module.A_log.float().exp(),
+                *(part[:, tokens].unflatten(2, (module.n_groups, -1)) for part in (b, c)),
+                chunk_size=module.chunk_size,
+                dt_bias=module.dt_bias,
+                dt_softplus=True,
+                initial_states=state.mT.contiguous()[None],
+                return_final_states=True,
+            )
+            return out[0], state[0].mT
+
+        out = self._recur((module.layer_idx, MAMBA_SCAN), steps, scan) + values * module.D[:, None]
         return out.flatten(1)[None].to(x.dtype)
 
     def _experts_forward(self, module: Any) -> Any:

@@ -17,7 +17,8 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, GenerationMixin, PreTrainedConfig
 
-from ...compat.quantisers import is_4_bit
+from ...compat.hub_kernels import is_hub_kernel
+from ...compat.quantisers import is_4_bit, is_quantising_forward
 from ...compat.training import UnderAutocast, only_asks_for_gradients, without_wrappers
 from ...errors import Unsupported
 from ...kernels.foreign import codes_of
@@ -157,7 +158,10 @@ def may_get_kernels(module: nn.Module) -> bool:
 
 
 def rebind_forward(clone: nn.Module) -> bool:
-    """Point a copied instance `forward` at the copy, if we know it: compiled, accelerate's or a trainer's."""
+    """Point a copied instance `forward` at the copy, if we know it: compiled, accelerate's or a trainer's.
+
+    In place of a Hub kernel, the copy runs its class's own code, in which our functions can stand in.
+    """
     state, (forward, autocasts) = vars(clone), without_wrappers(clone)
     if _is_own_forward(forward, clone):
         del state["forward"]
@@ -178,6 +182,8 @@ def _is_own_forward(forward: Any, module: nn.Module) -> bool:
     # After `deepcopy`, a wrapper still calls the original model. Our own copies share the original's parameters.
     if not isinstance(forward, MethodType) or getattr(forward.__self__, "_parameters", None) is not module._parameters:
         return False
+    if is_hub_kernel(forward.__func__):
+        return True
     own = type(module).forward
     # When accelerate takes its wrappers off a model, it also takes off the decorators that only shape the output.
     return forward.__func__ is own or (isinstance(module, GenerationMixin) and forward.__func__ is inspect.unwrap(own))
@@ -193,13 +199,24 @@ def has_foreign_forward(module: nn.Module) -> bool:
     """Whether this instance has been given a `forward` that may do anything."""
     if "forward" not in vars(module):
         return False
-    return not rebind_forward(shallow_copy(module)) or not _only_moves_tensors(vars(module).get("_hf_hook"))
+    is_known = is_quantising_forward(module) or rebind_forward(shallow_copy(module))
+    return not is_known or not _only_moves_tensors(vars(module).get("_hf_hook"))
 
 
 def _only_moves_tensors(hook: Any) -> bool:
     """Whether a module's accelerate hook, if it has one, is one of accelerate's own."""
     is_own = hook is None or type(hook).__module__.startswith("accelerate.")
     return is_own and all(map(_only_moves_tensors, getattr(hook, "hooks", ())))
+
+
+def watcher_of(model: nn.Module) -> str | None:
+    """What runs the user's code inside a model's pass, if anything."""
+    for module in model.modules():
+        if has_hooks(module):
+            return f"a hook on {type(module).__name__}"
+        if has_foreign_forward(module):
+            return f"the replaced forward of {type(module).__name__}"
+    return "a global forward hook" if has_global_hooks() else None
 
 
 def has_global_hooks() -> bool:

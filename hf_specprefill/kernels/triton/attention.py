@@ -3,6 +3,7 @@
 A program serves the heads of one group for a block of nodes, so keys are read once and never copied. Some programs
 share out the cached tokens, which every node sees; one more takes the tree, whose mask is one bit for each pair of
 nodes. Lengths come from device memory and no grid depends on them, so a pass can be captured in a CUDA graph.
+A head takes WIDTH lanes, which is its size rounded up to a power of two.
 """
 
 from __future__ import annotations
@@ -63,32 +64,32 @@ def head_buffers(Caches: tl.tensor, Like: tl.tensor, segment: tl.tensor, kv_head
 @triton.jit(do_not_specialize=_TABLES)
 def append_kernel(
     Key: tl.tensor, Value: tl.tensor, Caches: tl.tensor, Segments: tl.tensor, Nodes: tl.tensor,
-    node_width: int, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    node_width: int, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, HEAD_DIM)
+    token, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, WIDTH)
     segment = tl.load(Nodes + token * node_width)
     Keys, Values = head_buffers(Caches, Key, segment, head, HEAD_DIM)
     index = tl.load(Segments + 3 * segment) + token - tl.load(Segments + 3 * segment + 1)
     target, source = index * HEAD_DIM + dims, (token * KV_HEADS + head) * HEAD_DIM + dims
-    tl.store(Keys + target, tl.load(Key + source))
-    tl.store(Values + target, tl.load(Value + source))
+    tl.store(Keys + target, tl.load(Key + source, mask=dims < HEAD_DIM), mask=dims < HEAD_DIM)
+    tl.store(Values + target, tl.load(Value + source, mask=dims < HEAD_DIM), mask=dims < HEAD_DIM)
 
 
 @triton.jit(do_not_specialize=[*_TABLES, "blocks", "window"])
 def attend_kernel(
     Query: tl.tensor, Caches: tl.tensor, Segments: tl.tensor, Nodes: tl.tensor, Mixed: tl.tensor, LogTotals: tl.tensor,
     node_width: int, blocks: int, window: int, scale: float, softcap: float,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    CAPPED: tl.constexpr, WIDEN: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, CAPPED: tl.constexpr, WIDEN: tl.constexpr,
 ) -> None:  # fmt: skip
     segment, kv_head = tl.program_id(0) // blocks, tl.program_id(1)
     part, parts = tl.program_id(2), tl.num_programs(2)
     entry = Segments + 3 * segment
     past, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    rows, dims = tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS), tl.arange(0, HEAD_DIM)
-    live, token = rows < count * GROUP, first + rows // GROUP
+    rows, dims = tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
+    live, token, in_head = rows < count * GROUP, first + rows // GROUP, dims[None, :] < HEAD_DIM
     pair = (token * KV_HEADS + kv_head) * GROUP + rows % GROUP  # of token and head
-    queries = tl.load(Query + pair[:, None] * HEAD_DIM + dims, mask=live[:, None], other=0.0)
+    queries = tl.load(Query + pair[:, None] * HEAD_DIM + dims, mask=live[:, None] & in_head, other=0.0)
     depth = tl.load(Nodes + token * node_width + 1, mask=live, other=0)
     Keys, Values = head_buffers(Caches, Query, segment, kv_head, HEAD_DIM)
 
@@ -100,12 +101,12 @@ def attend_kernel(
     stop = tl.where(tl.program_id(0) % blocks * ROWS < count * GROUP, stop, start)  # a smaller tree leaves blocks idle
 
     peak, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, HEAD_DIM], tl.float32)
+    mixed = tl.zeros([ROWS, WIDTH], tl.float32)
     for block in range(start, stop, KEYS):
         indices = block + tl.arange(0, KEYS)
         inside, places = indices < stop, indices[:, None] * HEAD_DIM + dims
-        keys = tl.load(Keys + places, mask=inside[:, None], other=0.0)
-        values = tl.load(Values + places, mask=inside[:, None], other=0.0)
+        keys = tl.load(Keys + places, mask=inside[:, None] & in_head, other=0.0)
+        values = tl.load(Values + places, mask=inside[:, None] & in_head, other=0.0)
         scores = scaled_scores(queries, keys, scale, softcap, CAPPED, WIDEN)
         node = indices - past  # negative in the cache, where it is also the depth
         if is_tree:
@@ -118,29 +119,31 @@ def attend_kernel(
         mixed = mixed * decay[:, None] + product(weights, values, WIDEN)
 
     total, place = tl.maximum(total, 1e-30), pair.to(tl.int64) * parts + part
-    tl.store(Mixed + place[:, None] * HEAD_DIM + dims, mixed / total[:, None], mask=live[:, None])
+    tl.store(Mixed + place[:, None] * HEAD_DIM + dims, mixed / total[:, None], mask=live[:, None] & in_head)
     tl.store(LogTotals + place, peak + tl.log(total), mask=live)
 
 
 @triton.jit(do_not_specialize=["parts"])
 def combine_kernel(
     Mixed: tl.tensor, LogTotals: tl.tensor, Sinks: tl.tensor, Out: tl.tensor, parts: int,
-    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PARTS: tl.constexpr, SINKS: tl.constexpr,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, SINKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    pair, part, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PARTS), tl.arange(0, HEAD_DIM)
+    pair, part, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PARTS), tl.arange(0, WIDTH)
     logs = tl.load(LogTotals + pair * parts + part, mask=part < parts, other=-float("inf"))
     peak = tl.max(logs, 0)
     weights = tl.exp(logs - peak)
     total = tl.sum(weights, 0)
     if SINKS:
         total += tl.exp(tl.load(Sinks + pair % HEADS).to(tl.float32) - peak)
-    mixed = tl.load(Mixed + (pair * parts + part[:, None]) * HEAD_DIM + dims, mask=part[:, None] < parts, other=0.0)
-    tl.store(Out + pair * HEAD_DIM + dims, (tl.sum(mixed * weights[:, None], 0) / total).to(Out.dtype.element_ty))
+    exists = (part[:, None] < parts) & (dims[None, :] < HEAD_DIM)
+    mixed = tl.load(Mixed + (pair * parts + part[:, None]) * HEAD_DIM + dims, mask=exists, other=0.0)
+    out = (tl.sum(mixed * weights[:, None], 0) / total).to(Out.dtype.element_ty)
+    tl.store(Out + pair * HEAD_DIM + dims, out, mask=dims < HEAD_DIM)
 
 
 def row_block(widest: int, group: int, head_dim: int) -> int:
     """How many (node, head) pairs a program takes."""
-    return min(max(16, triton.next_power_of_2(widest * group)), 32 if head_dim == 256 else 64)
+    return min(max(16, triton.next_power_of_2(widest * group)), 64, 8192 // triton.next_power_of_2(head_dim))
 
 
 def tree_attention(
@@ -186,7 +189,8 @@ def _launch(
 ) -> Tensor:
     (tokens, heads, head_dim), kv_heads, n_segments = query.shape, key.shape[1], len(tables.segments)
     group, where, node_width = heads // kv_heads, (caches, tables.segments, tables.nodes), tables.nodes.shape[1]
-    append_kernel[tokens, kv_heads](key.contiguous(), value.contiguous(), *where, node_width, kv_heads, head_dim)
+    sizes = head_dim, triton.next_power_of_2(head_dim)
+    append_kernel[tokens, kv_heads](key.contiguous(), value.contiguous(), *where, node_width, kv_heads, *sizes)
 
     rows = row_block(tables.widest, group, head_dim)
     blocks = triton.cdiv(tables.widest * group, rows)
@@ -199,7 +203,7 @@ def _launch(
     attend_kernel[n_segments * blocks, kv_heads, parts](
         *(query.contiguous(), *where, mixed, log_totals),
         *(node_width, blocks, rule.window or NO_WINDOW, rule.scale, rule.softcap or 1.0),
-        *(kv_heads, group, head_dim, rows, key_block(key)),
+        *(kv_heads, group, *sizes, rows, key_block(key)),
         CAPPED=rule.softcap is not None,
         WIDEN=INTERPRETED or query.dtype == torch.float32,
     )
@@ -207,6 +211,6 @@ def _launch(
     out = query.new_empty(tokens, heads, head_dim)
     sinks = log_totals if rule.sinks is None else rule.sinks
     combine_kernel[(tokens * heads,)](
-        mixed, log_totals, sinks, out, parts, heads, head_dim, _MOST_PARTS, rule.sinks is not None
+        mixed, log_totals, sinks, out, parts, heads, *sizes, _MOST_PARTS, rule.sinks is not None
     )
     return out

@@ -17,7 +17,7 @@ from ..layout import Layout
 from ..operands import Buffers
 from ..reference import AttentionRule, Scoring, TorchBackend
 from .attention import row_block, tree_attention
-from .common import HEAD_DIMS, INTERPRETED
+from .common import HEAD_DIMS, INTERPRETED, SCORING_HEAD_DIMS
 from .compaction import move_tokens
 from .scoring import attention_scores
 
@@ -32,14 +32,15 @@ class TritonBackend(TorchBackend):
 
     def __init__(self) -> None:
         self.checked: set[Hashable] = set()
-        self.failed: set[str] = set()
+        self.failed: set[Hashable] = set()
+        """Each kernel that has failed, with the device, dtype and head size for which it is no longer used."""
 
     def name_for(self, caches: Sequence[Buffers]) -> str:
         return self.name if any(map(self.attends_to, caches)) else TorchBackend.name
 
     def attends_to(self, buffers: Buffers) -> bool:
         """Whether the kernel takes the decoding passes of a layer with these keys and values."""
-        return "tree attention" not in self.failed and _fit(buffers.keys, buffers.values)
+        return _use_of("tree attention", buffers.keys) not in self.failed and _fit(buffers.keys, buffers.values)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, caches: Sequence[Buffers], layout: Layout, rule: AttentionRule
@@ -60,19 +61,19 @@ class TritonBackend(TorchBackend):
         return self._guarded(
             "tree attention",
             form,
-            query.device,
+            query,
             lambda: attention_agrees(tree_attention, query, key, widest, rule),
             lambda: tree_attention(*arguments),
             lambda: _REFERENCE.attend(*arguments),
         )
 
     def score(self, queries: Tensor, keys: Tensor, rule: AttentionRule, scoring: Scoring) -> Tensor:
-        if not _fit(queries, keys):
+        if not _fit(queries, keys) or keys.shape[-1] not in SCORING_HEAD_DIMS:
             return super().score(queries, keys, rule, scoring)
         return self._guarded(
             "attention scoring",
             (*attention_form(queries.transpose(0, 1), keys.transpose(0, 1), rule), scoring.across),
-            keys.device,
+            keys,
             lambda: _scoring_agrees(queries, keys, rule, scoring),
             lambda: attention_scores(queries, keys, rule, scoring),
             lambda: _REFERENCE.score(queries, keys, rule, scoring),
@@ -92,7 +93,7 @@ class TritonBackend(TorchBackend):
         self._guarded(
             "cache compaction",
             (like.dtype, like.shape[-1]),
-            like.device,
+            like,
             lambda: _moving_agrees(like),
             lambda: move_tokens(buffers, pairs),
             lambda: _REFERENCE.move(layers, pairs),
@@ -102,12 +103,13 @@ class TritonBackend(TorchBackend):
         self,
         kernel: str,
         form: Hashable,
-        device: torch.device,
+        like: Tensor,
         agrees: Callable[[], bool],
         fast: Callable[[], T],
         reference: Callable[[], T],
     ) -> T:
-        if kernel not in self.failed:
+        device, use = like.device, _use_of(kernel, like)
+        if use not in self.failed:
             try:
                 with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
                     if (kernel, form, device) not in self.checked:
@@ -119,11 +121,16 @@ class TritonBackend(TorchBackend):
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # compilers and drivers raise all kinds
-                self.failed.add(kernel)
+                self.failed.add(use)
                 warnings.warn(
-                    f"hf_specprefill uses torch for {kernel}: Triton's kernel failed ({error!r})", stacklevel=2
+                    f"hf_specprefill uses torch for {kernel} on {device}: Triton's kernel failed ({error!r})",
+                    stacklevel=2,
                 )
         return reference()
+
+
+def _use_of(kernel: str, like: Tensor) -> Hashable:
+    return kernel, like.device, like.dtype, like.shape[-1]
 
 
 def _runs(layout: Layout) -> list[tuple[Layout, slice, slice]]:

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-HEAD_DIMS = (16, 32, 64, 128, 256)
+HEAD_DIMS = (16, 32, 64, 80, 96, 128, 256, 512)
+SCORING_HEAD_DIMS = (16, 32, 64, 128, 256)
 NO_WINDOW = 2**30
 
 # Triton's interpreter runs kernels on the CPU, for tests. Its products of bf16 matrices are wrong, so it gets fp32.
@@ -17,7 +18,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 def key_block(keys: Tensor) -> int:
     """How many keys a program takes at once. Three stages of them must fit in 99 KB of shared memory."""
-    return max(16, min(64, 8192 // (keys.shape[-1] * keys.itemsize)))
+    return max(16, min(64, 8192 // (triton.next_power_of_2(keys.shape[-1]) * keys.itemsize)))
 
 
 @triton.jit
