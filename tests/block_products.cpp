@@ -5,7 +5,7 @@
 #include <random>
 #include <vector>
 
-#include "../hf_specprefill/kernels/cpu/block_matmul.h"
+#include "../hf_specprefill/kernels/cpu/matmul.h"
 
 namespace {
 
@@ -29,10 +29,8 @@ uint64_t checksum(const Case& c, Index n_tokens) {
     for (float& value : x) value = int(random() % 2001 - 1000) / 64.0f;
 
     const Matrix matrix{panels.data(), nullptr, c.format, rows, columns, {}};
-    std::vector<float> scratch(RoundedTokens<float>::scratch(n_tokens, columns));
-    RoundedTokens<float>(scratch.data(), matrix, x.data(), n_tokens)
-        .multiply(0, n_panels,
-                  [&](Index t, Index row, Vec sums, Index count) { store(&out[t * rows + row], sums, count); });
+    run_threads(1, matmul_scratch(n_tokens, columns),
+                [&](Thread thread) { linear(thread, matrix, x.data(), n_tokens, out.data()); });
     uint64_t hash = 0;
     for (const float& value : out) hash = hash * 1000003 + read<uint32_t>(&value);
     return hash;

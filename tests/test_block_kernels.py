@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_kernels import DTYPES, backend, odd_number_of_threads, randn  # noqa: F401
+from test_kernels import DTYPES, assert_shared_out_without_a_trace, backend, odd_number_of_threads, randn  # noqa: F401
 
 from hf_specprefill.kernels.blocks import BLOCK_FORMATS
 from hf_specprefill.kernels.matrix import Matrix
@@ -73,6 +73,12 @@ def test_the_largest_codes_and_activations_overflow_no_integer(backend, name, fi
     weight = torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[name.upper()]))
     x = torch.tensor([[127.0], [-127.0]]).expand(2, 256).contiguous()
     torch.testing.assert_close(backend.multiply(x, packed(block_format, stored, 256)), x @ weight.T)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q6_k"])
+def test_no_bit_depends_on_how_a_product_is_shared_out(backend, name):
+    stored, _ = random_blocks(BLOCK_FORMATS[name], 203, 1280)
+    assert_shared_out_without_a_trace(backend, packed(BLOCK_FORMATS[name], stored, 1280))
 
 
 def test_a_token_that_is_not_finite_or_is_zero_affects_only_itself(backend):

@@ -22,6 +22,7 @@ from hf_specprefill.engine.cache.state import SequenceState
 from hf_specprefill.engine.engine import Engine
 from hf_specprefill.engine.passes import Pass, PassOptions
 from hf_specprefill.kernels import dispatch
+from hf_specprefill.kernels.cpu import threads
 from hf_specprefill.kernels.cpu.backend import NativeBackend
 from hf_specprefill.kernels.cpu.self_check import agrees_with_reference
 from hf_specprefill.kernels.matrix import Matrix
@@ -193,6 +194,36 @@ def test_linear(backend, dtype, tokens, outputs, inner, biased):
     assert_close(out, x.double() @ weight.double().T + (bias.double() if biased else 0))
     for rows in (slice(0, 1), slice(tokens // 2, tokens), slice(tokens - 1, tokens)):
         assert torch.equal(backend.linear(x[rows], weight, bias), out[rows])
+
+
+def on_threads(backend, n_threads, x, matrix):
+    out = x.new_full((len(x), matrix.rows), torch.nan)
+    backend.module.linear(x=operand(x), matrix=matrix.operand(), out=operand(out), n_threads=n_threads)
+    return out
+
+
+def assert_shared_out_without_a_trace(backend, matrix):
+    """Each of these passes is divided in another way, and the longest is prepared in two rounds."""
+    x = randn(301, matrix.columns, dtype=torch.bfloat16)
+    expected = torch.cat([on_threads(backend, 1, token, matrix) for token in x.split(1)])
+    for n_threads in (1, 2, 7, 16):
+        for count in (1, 4, 5, 8, 9, 16, 73, 301):
+            assert torch.equal(on_threads(backend, n_threads, x[:count], matrix), expected[:count])
+
+
+def test_no_bit_depends_on_how_a_product_is_shared_out(backend):
+    assert_shared_out_without_a_trace(backend, Matrix.dense(randn(203, 1400, dtype=torch.bfloat16)))
+
+
+def test_an_expert_gives_the_same_bits_on_one_thread_as_on_many(backend, monkeypatch):
+    model, prompt = tiny_model("qwen3_moe", dtype=torch.bfloat16), tiny_inputs(60)["input_ids"][0].tolist()
+    engine, logits = Engine(model, backend), []
+    assert engine.is_exact
+    for n_threads in (1, 2, 5, 40):  # with few threads each expert goes to one of them, and with many to all
+        monkeypatch.setattr(torch, "get_num_threads", lambda n=n_threads: n)
+        monkeypatch.setattr(threads._Load, "limit", lambda self, wanted: wanted)
+        logits.append(logits_after(engine, SequenceState(), prompt))
+    assert all(torch.equal(one, logits[0]) for one in logits)
 
 
 def multiplies_bf16_pairs(backend):

@@ -101,7 +101,7 @@ PyObject* py_linear(Value arguments) {
         const T* input = x.as<T>({ANY, matrix.columns});
         T* output = out.as<T>({x.shape[0], matrix.rows});
         WithoutGil unlocked;
-        run_threads(n_threads, matmul_scratch(matrix.columns),
+        run_threads(n_threads, matmul_scratch(x.shape[0], matrix.columns),
                     [&](Thread thread) { linear(thread, matrix, input, x.shape[0], output); });
     });
     return none();
@@ -127,7 +127,7 @@ PyObject* py_grouped_linear(Value arguments) {
         const T* input = x.as<T>({n_tokens, matrix.columns});
         T* output = out.as<T>({n_tokens, rows});
         WithoutGil unlocked;
-        run_threads(n_threads, matmul_scratch(matrix.columns), [&](Thread thread) {
+        run_threads(n_threads, matmul_scratch(n_tokens, matrix.columns), [&](Thread thread) {
             Index first = 0;
             for (const auto& [expert, count] : groups) {
                 linear(thread, matrix.part(expert * rows, rows), input + first * matrix.columns, count,

@@ -11,21 +11,23 @@ struct Stack {
     static constexpr const char* NAME = "hf_specprefill.Stack";
 
     Format format, cache_format;
-    Index hidden_size;
+    Index hidden_size, most_columns;  // of any matrix
     std::vector<DecoderLayer> layers;
     Norm final_norm;
 };
 
 // Reads one sublayer from a dictionary with the names that models/sublayers.py gives to its parts and settings.
 struct SublayerReader {
-    const Stack& stack;
+    Stack& stack;
     Value parts;
 
     Index count(const char* name) const { return parts[name].integer(1, INT32_MAX); }
     Activation activation() const { return Activation(parts["activation"].integer(0, int(Activation::SQUARED_RELU))); }
 
     Matrix matrix(const char* name, Index rows, Index columns) const {
-        return read_matrix(parts[name], stack.format, rows, columns);
+        const Matrix one = read_matrix(parts[name], stack.format, rows, columns);
+        stack.most_columns = std::max(stack.most_columns, one.columns);
+        return one;
     }
     Matrix optional_matrix(const char* name, Index rows, Index columns) const {
         return parts[name].is_none() ? Matrix{} : matrix(name, rows, columns);
@@ -237,14 +239,15 @@ PyObject* py_run_stack(Value arguments) {
 
     std::vector<std::vector<SublayerInputs>> inputs(n_layers);
     std::vector<char*> states;
-    Index workspace_width = 0, shared = 0, scratch = 0;
+    Index workspace_width = 0, shared = 0;
+    Scratch scratch = matmul_scratch(n_tokens, stack.most_columns);
     for (Index i = 0; i < n_layers; i++) {
         const Value given = arguments["layers"].at(i);
         states.push_back(optional_tensor(given["states"], stack.format, {n_outputs, width}));
         for (const Sublayer& sublayer : layers[i]) {
             inputs[i].push_back(read_inputs(sublayer, given, layout, stack.format));
             workspace_width = std::max(workspace_width, width + sublayer.workspace());
-            scratch = std::max(scratch, sublayer.scratch(layout.sizes));
+            scratch.each = std::max(scratch.each, sublayer.scratch(layout.sizes));
             if (const auto* attention = std::get_if<SelfAttention>(&sublayer.body))
                 shared = std::max(shared, Attention{attention->rule, layout.sizes}.shared(n_tokens));
         }

@@ -5,23 +5,28 @@
 #pragma once
 
 #include "blocks.h"
+#include "product.h"
 
 namespace {
 
-// The panels that a thread reads side by side, which keeps more requests for memory in flight. A panel's block of
-// 256 columns is already several thousand bytes long, and with those, two streams are the fastest on Zen 3.
-constexpr int STREAMS = STREAMS_TO_L1 ? 4 : 3, STREAMS_OF_LONG_BLOCKS = 2;
-
-// The most tokens whose totals fit in the registers beside their operands.
+// Up to STREAMED_TOKENS tokens, the product is limited by memory, and the codes go straight into the registers. With
+// more, a span of the columns is decoded into the L1 cache once, and multiplied in tiles of TILE_PANELS panels and
+// BLOCK_TILE tokens. These are the most whose totals fit in the registers beside their operands.
 #if defined(SP_AVX512) || defined(SP_LANES)
-constexpr int BLOCK_TILE = 8;
+constexpr int STREAMED_TOKENS = 8, TILE_PANELS = 2, BLOCK_TILE = 6;
 #elif defined(SP_AVX2)
-constexpr int BLOCK_TILE = 5;
+constexpr int STREAMED_TOKENS = 5, TILE_PANELS = 1, BLOCK_TILE = 5;
 #elif defined(SP_NEON)
-constexpr int BLOCK_TILE = 4;
+constexpr int STREAMED_TOKENS = 4, TILE_PANELS = 1, BLOCK_TILE = 4;
 #else
-constexpr int BLOCK_TILE = 2;
+constexpr int STREAMED_TOKENS = 2, TILE_PANELS = 1, BLOCK_TILE = 2;
 #endif
+constexpr int SPAN_INPUTS = 16;  // the blocks of 32 columns in a span
+
+// The panels that a thread reads side by side, which keeps more requests for memory in flight. A panel's block of
+// 256 columns is already several thousand bytes long, and with those, two streams are the fastest on Zen 3. A tile of
+// two panels is two streams as well, which are the fastest on Zen 5.
+constexpr int STREAMS = 4, STREAMS_OF_LONG_BLOCKS = 2;
 
 // 32 activations of one token.
 struct InputBlock {
@@ -43,13 +48,15 @@ constexpr Centring centring_of() {
 }
 
 INLINE void write_starts(InputBlock& block, Centring centring) {
-    typedef int16_t Pairs __attribute__((vector_size(16)));
-    typedef uint16_t UnsignedPairs __attribute__((vector_size(16)));
+    typedef uint16_t Pairs __attribute__((vector_size(16)));
+    typedef uint64_t Words __attribute__((vector_size(16)));
     int sums[2][2];  // for each 16 values, of the first two and of the last two of every four
     for (int half = 0; half < 2; half++) {
-        const UnsignedPairs bytes = read<UnsignedPairs>(block.values + 16 * half);
-        const Pairs pairs = ((Pairs)(bytes << 8) >> 8) + ((Pairs)bytes >> 8);
-        for (int i = 0; i < 2; i++) sums[half][i] = pairs[i] + pairs[i + 2] + pairs[i + 4] + pairs[i + 6];
+        // With 128 added to each value, several sums can share a word without borrowing from each other.
+        const Pairs bytes = read<Pairs>(block.values + 16 * half) ^ 0x8080;
+        const Words pairs = (Words)((bytes & 0xFF) + (bytes >> 8));
+        const uint64_t four = pairs[0] + pairs[1], two = four + (four >> 32);
+        for (int i = 0; i < 2; i++) sums[half][i] = int(two >> 16 * i & 0xFFFF) - 8 * 128;
     }
     block.sum = block.scale * (sums[0][0] + sums[0][1] + sums[1][0] + sums[1][1]);
     for (int group = 0; group < centring.groups; group++) {
@@ -60,13 +67,17 @@ INLINE void write_starts(InputBlock& block, Centring centring) {
     }
 }
 
-// Round `n_tokens` rows of `x` into `blocks` [columns / 32, n_tokens]. A value that is not finite makes its scale NaN.
+// The inputs of a product lie as [span, token, SPAN_INPUTS], so that the tiles of a span read them in order.
+constexpr Index input_index(size_t block, Index token, Index n_tokens) {
+    return (block / SPAN_INPUTS * n_tokens + token) * SPAN_INPUTS + block % SPAN_INPUTS;
+}
+
+// Round some of the `n_tokens` rows of `x`. A value that is not finite makes its scale NaN.
 template <class T>
-void round_inputs(const T* x, Index n_tokens, Index columns, Centring centring, InputBlock* blocks) {
-    typedef int8_t Bytes __attribute__((vector_size(LANES)));
-    for (Index t = 0; t < n_tokens; t++)
+void round_inputs(const T* x, Range tokens, Index n_tokens, Index columns, Centring centring, InputBlock* blocks) {
+    for (Index t = tokens.begin; t < tokens.end; t++)
         for (Index first = 0; first < columns; first += 32) {
-            InputBlock& block = blocks[first / 32 * n_tokens + t];
+            InputBlock& block = blocks[input_index(first / 32, t, n_tokens)];
             Vec values[32 / LANES];
             Ints magnitudes = {};  // as integers, which are ordered like the floats and put NaN above all
             UNROLL for (int v = 0; v < 32 / LANES; v++) {
@@ -74,174 +85,276 @@ void round_inputs(const T* x, Index n_tokens, Index columns, Centring centring, 
                 const Ints magnitude = (Ints)values[v] & INT32_MAX;
                 magnitudes = magnitude > magnitudes ? magnitude : magnitudes;
             }
-            int32_t largest_bits = 0;
-            for (int i = 0; i < LANES; i++) largest_bits = std::max(largest_bits, magnitudes[i]);
+            const int32_t largest_bits = largest_lane(magnitudes);
             const float largest = read<float>(&largest_bits), inverse = largest > 1e-30f ? 127 / largest : 0;
             block.scale = largest / 127 + (largest - largest);
             // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-            UNROLL for (int v = 0; v < 32 / LANES; v++) write(
-                block.values + v * LANES, __builtin_convertvector((Ints)(values[v] * inverse + 0x1.8p23f), Bytes));
+            Ints nearest[32 / LANES];
+            UNROLL for (int v = 0; v < 32 / LANES; v++) nearest[v] = (Ints)(values[v] * inverse + 0x1.8p23f);
+            UNROLL for (int i = 0; i < 32; i += 16) store_bytes(block.values + i, nearest + i / LANES);
             write_starts(block, centring);
         }
 }
 
-// Add one group of a panel times TOKENS tokens to `sums` [TOKENS, PANEL_ROWS]. `codes(r, v)` gives the group's codes.
+// How a format's groups are multiplied on this CPU. Formats that agree in this share the code for decoded spans.
+template <int VECTORS_, bool HAS_SHIFT_, bool IS_SIGNED_, bool DOT_>
+struct Method {
+    static constexpr int VECTORS = VECTORS_, PER_INPUT = 8 / VECTORS;
+    static constexpr bool HAS_SHIFT = HAS_SHIFT_, IS_SIGNED = IS_SIGNED_, DOT = DOT_;
+};
+
+template <class Blocks, bool DOT>
+using MethodOf = Method<Blocks::VECTORS, Blocks::HAS_SHIFT, Blocks::CENTRE == 0 && !DOT, DOT>;
+
+// A format's codes as the instructions take them.
+template <class Blocks, bool DOT>
+INLINE Bits codes_of(BlockRows rows, int group, int v) {
+    return Blocks::codes(rows, group, v) ^ (centring_of<Blocks, DOT>().centre == 128 ? 0x80808080 : 0);
+}
+
+// Add one group of PANELS panels times TOKENS tokens to `sums` [TOKENS, PANELS * PANEL_ROWS]. `codes(r, v)` gives the
+// group's codes in row vector `r`, and `scales(panel)` its scales.
 //
-// The integer totals of all 16 rows and all tokens stay in registers, so that a vector of codes serves every token and
+// The integer totals of all rows and all tokens stay in registers, so that a vector of codes serves every token and
 // a broadcast of four activations serves every row.
-template <class Kind, bool DOT, int TOKENS, class Codes>
-INLINE void multiply_tile(Codes&& codes, const GroupScales& scales, const InputBlock* x, int half, float* sums) {
-    constexpr bool IS_SIGNED = Kind::CENTRE == 0 && !DOT;
-    constexpr uint32_t FLIP = centring_of<Kind, DOT>().centre == 128 ? 0x80808080 : 0;
-    Bits totals[TOKENS][ROW_VECTORS];
-    UNROLL for (int t = 0; t < TOKENS; t++) UNROLL for (int r = 0; r < ROW_VECTORS; r++) totals[t][r] =
-        IS_SIGNED ? Bits{} : broadcast(x[t].starts + half);
-    UNROLL for (int step = 0; step < Kind::VECTORS; step++) {
-        const int v = step / 2 + step % 2 * Kind::VECTORS / 2;  // the two nibbles of a byte follow each other
-        Bits weights[ROW_VECTORS];
-        UNROLL for (int r = 0; r < ROW_VECTORS; r++) weights[r] = codes(r, v) ^ FLIP;
+template <class How, int PANELS, int TOKENS, class Codes, class Scales>
+INLINE void multiply_group(Codes&& codes, Scales&& scales, const InputBlock* x, int half, float* sums) {
+    constexpr int ROWS = PANELS * ROW_VECTORS;
+    asm volatile("" : "+r"(x));  // or the compiler works out every address ahead of the loop, and spills them
+    Bits totals[TOKENS][ROWS];
+    UNROLL for (int t = 0; t < TOKENS; t++) UNROLL for (int r = 0; r < ROWS; r++) totals[t][r] =
+        How::IS_SIGNED ? Bits{} : broadcast(x[t * SPAN_INPUTS].starts + half);
+    UNROLL for (int step = 0; step < How::VECTORS; step++) {
+        const int v = step / 2 + step % 2 * How::VECTORS / 2;  // the two nibbles of a byte follow each other
+        Bits weights[ROWS];
+        UNROLL for (int r = 0; r < ROWS; r++) weights[r] = PANELS > 1 ? in_order(codes(r, v)) : codes(r, v);
         UNROLL for (int t = 0; t < TOKENS; t++) {
-            const int8_t* values = x[t].values + 16 * half + 4 * v;
-            UNROLL for (int r = 0; r < ROW_VECTORS; r++) totals[t][r] =
-                IS_SIGNED ? add_signed_products(totals[t][r], weights[r], broadcast(values))
-                          : add_products_with<DOT>(totals[t][r], weights[r], values);
+            const int8_t* values = x[t * SPAN_INPUTS].values + 16 * half + 4 * v;
+            UNROLL for (int r = 0; r < ROWS; r++) totals[t][r] =
+                How::IS_SIGNED ? add_signed_products(totals[t][r], weights[r], broadcast(values))
+                : ROWS > 1     ? add_products<How::DOT>(totals[t][r], weights[r], broadcast(values))
+                               : add_products_with<How::DOT>(totals[t][r], weights[r], values);
         }
     }
     UNROLL for (int t = 0; t < TOKENS; t++) {
-        const Vec token_scale = splat(x[t].scale), token_sum = splat(x[t].sum);
-        UNROLL for (int r = 0; r < ROW_VECTORS; r++) {
-            float* at = sums + t * PANEL_ROWS + r * LANES;
-            const Vec product = to_float(DOT || IS_SIGNED ? (Ints)totals[t][r] : add_halves(totals[t][r]));
-            const Vec total = fused(product, scales.scale[r] * token_scale, load(at));
-            store(at, Kind::HAS_SHIFT ? fused(scales.shift[r], token_sum, total) : total);
+        const Vec token_scale = splat(x[t * SPAN_INPUTS].scale), token_sum = splat(x[t * SPAN_INPUTS].sum);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            const GroupScales& group = scales(r / ROW_VECTORS);
+            float* at = sums + (t * ROWS + r) * LANES;
+            const Vec product = to_float(How::DOT || How::IS_SIGNED ? (Ints)totals[t][r] : add_halves(totals[t][r]));
+            Vec total = load(at);
+            accumulate(total, product, group.scale[r % ROW_VECTORS] * token_scale);
+            if constexpr (How::HAS_SHIFT) accumulate(total, group.shift[r % ROW_VECTORS], token_sum);
+            store(at, total);
         }
     }
 }
 
-// `multiply_tile` for any number of tokens, on codes that have been decoded into memory.
-template <class Kind, bool DOT>
-__attribute__((noinline)) void multiply_tiles(const Bits (*decoded)[ROW_VECTORS], const GroupScales& scales,
-                                              const InputBlock* x, Index n_tokens, int half, float* sums) {
-    for (Index t = 0; t < n_tokens; t += BLOCK_TILE)
-        with_constant<BLOCK_TILE>(n_tokens - t, [&](auto tokens) __attribute__((always_inline)) {
-            multiply_tile<Kind, DOT, decltype(tokens)::value>([&](int r, int v) { return decoded[v][r]; }, scales,
-                                                              x + t, half, sums + t * PANEL_ROWS);
-        });
+template <class Blocks>
+constexpr int GROUPS_OF = Blocks::COLUMNS / (4 * Blocks::VECTORS);
+
+template <class Blocks>
+INLINE void decode_scales(const char* block, GroupScales* scales) {
+    UNROLL for (int r = 0; r < ROW_VECTORS; r++) Blocks::decode_scales({block, r * LANES}, r, scales);
 }
 
-// The same where one vector holds all rows of a panel. A group's codes and scales then stay in the registers.
-template <class Kind, bool DOT>
-INLINE void multiply_tiles_in_registers(const Bits (*decoded)[ROW_VECTORS], const GroupScales scales,
-                                        const InputBlock* x, Index n_tokens, int half, float* sums) {
-    auto codes = [&](int r, int v) { return decoded[v][r]; };
-    Index t = 0;
-    for (; t + 4 <= n_tokens; t += 4) multiply_tile<Kind, DOT, 4>(codes, scales, x + t, half, sums + t * PANEL_ROWS);
-    for (; t < n_tokens; t++) multiply_tile<Kind, DOT, 1>(codes, scales, x + t, half, sums + t * PANEL_ROWS);
+// Call `body` with each group of a block. A constant group makes constant shifts, which matters where decoding is most
+// of the work, so the loop is unrolled up to UNROLLED times.
+template <class Blocks, int UNROLLED, class Body>
+INLINE void for_each_group(Body&& body) {
+    constexpr int AT_ONCE = std::min(GROUPS_OF<Blocks>, UNROLLED);
+    _Pragma("GCC unroll 1") for (unsigned first = 0; first < GROUPS_OF<Blocks> / AT_ONCE; first++)
+        UNROLL for (int i = 0; i < AT_ONCE; i++) body(first * AT_ONCE + i);
 }
 
-// sums [n_panels, n_tokens, PANEL_ROWS] = the products of some panels with the tokens. TOKENS is their number if they
-// fit into one tile, whose codes then go straight into registers, and otherwise 0.
-template <class Blocks, bool DOT, int TOKENS>
-__attribute__((noinline)) void multiply_panels(const char* const* panels, int n_panels, Index columns,
-                                               const InputBlock* x, Index n_tokens, float* sums) {
-    using Kind = typename Blocks::Kind;
-    constexpr int GROUPS = Blocks::COLUMNS / (4 * Kind::VECTORS), PER_INPUT = 8 / Kind::VECTORS;
-    constexpr Index BLOCK_BYTES = PANEL_ROWS * Blocks::BYTES, GROUP_BYTES = BLOCK_BYTES / GROUPS;
-    constexpr Index AHEAD = BLOCK_BYTES + (STREAMS_TO_L1 || Blocks::COLUMNS > 32 ? LEAD : 2 * LEAD);
-    if (TOKENS) n_tokens = TOKENS;
-    std::fill_n(sums, n_panels * PANEL_ROWS * n_tokens, 0.0f);
-    for (Index b = 0; b < columns / Blocks::COLUMNS; b++, x += Blocks::COLUMNS / 32 * n_tokens)
-        for (int p = 0; p < n_panels; p++) {
-            const char* block = panels[p] + b * BLOCK_BYTES;
-            GroupScales scales[GROUPS];
-            UNROLL for (int r = 0; r < ROW_VECTORS; r++) Blocks::decode_scales({block, r * LANES}, r, scales);
-            auto multiply_group = [&](int group) __attribute__((always_inline)) {
-                UNROLL for (Index line = 0; line < GROUP_BYTES; line += 64)
-                    __builtin_prefetch(block + group * GROUP_BYTES + AHEAD + line, 0, STREAMS_TO_L1 ? 3 : 2);
-                auto codes = [&](int r, int v) { return Blocks::codes({block, r * LANES}, group, v); };
-                const InputBlock* inputs = x + group / PER_INPUT * n_tokens;
-                float* totals = sums + p * n_tokens * PANEL_ROWS;
-                if constexpr (TOKENS) {
-                    multiply_tile<Kind, DOT, TOKENS>(codes, scales[group], inputs, group % PER_INPUT, totals);
-                } else {
-                    Bits decoded[Kind::VECTORS][ROW_VECTORS];
-                    UNROLL for (int v = 0; v < Kind::VECTORS; v++) UNROLL for (int r = 0; r < ROW_VECTORS; r++)
-                        decoded[v][r] = codes(r, v);
-                    const int half = group % PER_INPUT;
-                    if constexpr (ROW_VECTORS == 1)
-                        multiply_tiles_in_registers<Kind, DOT>(decoded, scales[group], inputs, n_tokens, half, totals);
-                    else
-                        multiply_tiles<Kind, DOT>(decoded, scales[group], inputs, n_tokens, half, totals);
-                }
-            };
-            // A constant group makes constant shifts, which matters where decoding is most of the work.
-            constexpr int UNROLLED = std::min(GROUPS, TOKENS == 1 ? 8 : 2);
-            for (unsigned first = 0; first < GROUPS / UNROLLED; first++)
-                UNROLL for (int i = 0; i < UNROLLED; i++) multiply_group(first * UNROLLED + i);
-        }
-}
+// The sums of a tile, held in registers for as long as this lives if HELD, and otherwise left where they are.
+template <int VECTORS, bool HELD>
+struct TileSums {
+    float* memory;
+    Vec held[VECTORS];
 
-// The code that multiplies one format on this CPU.
-struct BlockKernel {
-    decltype(&multiply_panels<Q4_0, false, 0>) multiply;
-    Centring centring;
-    Index panel_bytes, streams;
-
-    BlockKernel(const Matrix& matrix, Index n_tokens) {
-        with_block_format(matrix.format, [&](auto format) {
-            using Blocks = decltype(format);
-            const bool dot = has_dot_instructions();
-            with_constant<BLOCK_TILE + 1>(n_tokens, [&](auto constant) {
-                constexpr int TOKENS = decltype(constant)::value % (BLOCK_TILE + 1);
-                multiply = dot ? multiply_panels<Blocks, MAY_HAVE_DOT, TOKENS> : multiply_panels<Blocks, false, TOKENS>;
-            });
-            centring = dot ? centring_of<Blocks, true>() : centring_of<Blocks, false>();
-            panel_bytes = matrix.columns / Blocks::COLUMNS * Blocks::BYTES * PANEL_ROWS;
-            streams = Blocks::COLUMNS > 32 ? STREAMS_OF_LONG_BLOCKS : STREAMS;
-        });
+    INLINE explicit TileSums(float* memory) : memory(memory) {
+        if constexpr (HELD)
+            _Pragma("GCC unroll 16") for (int i = 0; i < VECTORS; i++) held[i] = load(memory + i * LANES);
     }
+    INLINE ~TileSums() {
+        if constexpr (HELD)
+            _Pragma("GCC unroll 16") for (int i = 0; i < VECTORS; i++) store(memory + i * LANES, held[i]);
+    }
+    INLINE float* data() { return HELD ? (float*)held : memory; }
 };
 
-// Some tokens, rounded for one matrix, in a thread's scratch memory.
-template <class T>
-struct RoundedTokens {
-    const Matrix& matrix;
-    BlockKernel kernel;
-    Index n_tokens;
-    float* sums;
-    InputBlock* blocks;
+// The streams that are multiplied as one tile. With long blocks, the scales would not leave room in the registers.
+template <class Blocks>
+constexpr int STREAMS_IN_TILE = Blocks::COLUMNS == 32 ? TILE_PANELS : 1;
 
-    static constexpr Index scratch(Index n_tokens, Index columns) {
-        return n_tokens * (STREAMS * PANEL_ROWS + columns / 32 * sizeof(InputBlock) / sizeof(float));
-    }
-
-    RoundedTokens(float* memory, const Matrix& matrix, const T* x, Index n_tokens)
-        : matrix(matrix),
-          kernel(matrix, n_tokens),
-          n_tokens(n_tokens),
-          sums(memory),
-          blocks((InputBlock*)(memory + scratch(n_tokens, 0))) {
-        round_inputs(x, n_tokens, matrix.columns, kernel.centring, blocks);
-    }
-
-    // The outputs of the panels [begin, end), which are read as one contiguous range for each stream.
-    template <class Finish>
-    void multiply(Index begin, Index end, Finish&& finish) const {
-        const Index length = (end - begin + kernel.streams - 1) / kernel.streams;
-        for (Index first = begin; first < begin + length; first++) {
-            const char* panels[STREAMS];
-            int n_panels = 0;
-            for (Index panel = first; panel < end; panel += length)
-                panels[n_panels++] = (const char*)matrix.data + panel * kernel.panel_bytes;
-            kernel.multiply(panels, n_panels, matrix.columns, blocks, n_tokens, sums);
-            for (Index i = 0; i < n_panels * PANEL_ROWS; i += LANES) {
-                const Index row = (first + i / PANEL_ROWS * length) * PANEL_ROWS + i % PANEL_ROWS;
-                const Index count = std::min<Index>(LANES, matrix.rows - row);
-                if (count <= 0) continue;
-                const Vec bias = matrix.bias_at<T>(row, count);
-                const float* first_token = sums + i / PANEL_ROWS * n_tokens * PANEL_ROWS + i % PANEL_ROWS;
-                for (Index t = 0; t < n_tokens; t++) finish(t, row, load(first_token + t * PANEL_ROWS) + bias, count);
+// The products of some panels, which lie `apart` bytes from each other. The sums are [tile, TOKENS, rows of a tile].
+template <class Blocks, bool DOT, int TOKENS>
+__attribute__((noinline)) void stream_panels(const char* first, Index apart, int n_panels, Index columns,
+                                             const InputBlock* inputs, float* sums) {
+    using How = MethodOf<Blocks, DOT>;
+    constexpr int PANELS = STREAMS_IN_TILE<Blocks>;
+    constexpr Index BLOCK_BYTES = PANEL_ROWS * Blocks::BYTES, GROUP_BYTES = BLOCK_BYTES / GROUPS_OF<Blocks>;
+    constexpr Index AHEAD = BLOCK_BYTES + (STREAMS_TO_L1 || Blocks::COLUMNS > 32 ? LEAD : 2 * LEAD);
+    if (PANELS > n_panels) apart = 0;  // the first panel stands in for a missing one
+    if (PANELS > 1) n_panels = PANELS;
+    std::fill_n(sums, n_panels * PANEL_ROWS * TOKENS, 0.0f);
+    TileSums<TOKENS * PANELS * ROW_VECTORS, (PANELS > 1 && TOKENS <= BLOCK_TILE)> tile(sums);
+    for (Index b = 0; b < columns / Blocks::COLUMNS; b++) {
+        const InputBlock* x = inputs + input_index(b * (Blocks::COLUMNS / 32), 0, TOKENS);
+        for (int p = 0; p < n_panels; p += PANELS) {
+            const char* blocks[PANELS];
+            GroupScales scales[PANELS][GROUPS_OF<Blocks>];
+            UNROLL for (int i = 0; i < PANELS; i++) {
+                blocks[i] = first + (p + i) * apart + b * BLOCK_BYTES;
+                decode_scales<Blocks>(blocks[i], scales[i]);
             }
+            for_each_group<Blocks, TOKENS == 1 ? 8 : 2>([&](int group) __attribute__((always_inline)) {
+                UNROLL for (int i = 0; i < PANELS; i++) UNROLL for (Index line = 0; line < GROUP_BYTES; line += 64)
+                    __builtin_prefetch(blocks[i] + group * GROUP_BYTES + AHEAD + line, 0, 3);
+                auto codes = [&](int r, int v) {
+                    return codes_of<Blocks, DOT>({blocks[r / ROW_VECTORS], r % ROW_VECTORS * LANES}, group, v);
+                };
+                multiply_group<How, PANELS, TOKENS>(
+                    codes, [&](int i) -> auto& { return scales[i][group]; }, x + group / How::PER_INPUT,
+                    group % How::PER_INPUT, tile.data() + p * TOKENS * PANEL_ROWS);
+            });
+        }
+    }
+}
+
+// One group of a panel, with a byte for each code. A span lies as [group, panel].
+template <int VECTORS>
+struct DecodedGroup {
+    Bits codes[VECTORS][ROW_VECTORS];
+    GroupScales scales;
+};
+
+constexpr Index DECODED_FLOATS = 2 * SPAN_INPUTS * TILE_PANELS * sizeof(DecodedGroup<4>) / sizeof(float);
+
+// Decode `columns` columns of one panel of a span.
+template <class Blocks, bool DOT>
+__attribute__((noinline)) void decode_span(const char* block, Index columns, int panel, void* span) {
+    auto* groups = (DecodedGroup<Blocks::VECTORS>*)span + panel;
+    for (Index b = 0; b < columns / Blocks::COLUMNS; b++, block += PANEL_ROWS * Blocks::BYTES) {
+        GroupScales scales[GROUPS_OF<Blocks>];
+        decode_scales<Blocks>(block, scales);
+        for_each_group<Blocks, 2>([&](int group) __attribute__((always_inline)) {
+            Bits codes[Blocks::VECTORS][ROW_VECTORS];  // all are read first, as a write might change the panel
+            UNROLL for (int r = 0; r < ROW_VECTORS; r++) {
+                UNROLL for (int v = 0; v < Blocks::VECTORS; v++) codes[v][r] =
+                    codes_of<Blocks, DOT>({block, r * LANES}, group, v);
+                UNROLL for (int v = 0; v < Blocks::VECTORS; v++) groups->codes[v][r] = codes[v][r];
+                groups->scales.scale[r] = scales[group].scale[r];
+                if constexpr (Blocks::HAS_SHIFT) groups->scales.shift[r] = scales[group].shift[r];
+            }
+            groups += TILE_PANELS;
+        });
+    }
+}
+
+// Add a decoded span times TOKENS tokens to `sums` [TOKENS, TILE_PANELS * PANEL_ROWS]. For each 32 columns, `pace`
+// bytes from `next` on are prefetched.
+template <class How, int TOKENS>
+__attribute__((noinline)) void multiply_span(const void* span, Index columns, const InputBlock* x, float* sums,
+                                             const char* next, Index pace) {
+    const auto* groups = (const DecodedGroup<How::VECTORS>*)span;
+    TileSums<TOKENS * TILE_PANELS * ROW_VECTORS, (TILE_PANELS > 1)> tile(sums);
+    for (const InputBlock* end = x + columns / 32; x < end; x++, next += pace) {
+        for (Index line = 0; line < pace; line += 64) __builtin_prefetch(next + line, 0, 3);
+        _Pragma("GCC unroll 1") for (int half = 0; half < How::PER_INPUT; half++, groups += TILE_PANELS)
+            multiply_group<How, TILE_PANELS, TOKENS>(
+                [&](int r, int v) { return groups[r / ROW_VECTORS].codes[v][r % ROW_VECTORS]; },
+                [&](int panel) -> auto& { return groups[panel].scales; }, x, half, tile.data());
+    }
+}
+
+// Tokens, rounded for a matrix in a block format, and the code that multiplies them on this CPU. See matmul.h for the
+// members.
+class RoundedTokens {
+public:
+    Tiling tiles;
+
+    RoundedTokens(float* memory, const Matrix& matrix, Index n_tokens)
+        : tiles(Tiling::of(n_tokens, BLOCK_TILE)), inputs((InputBlock*)memory), columns(matrix.columns) {
+        with_block_format(matrix.format, [&](auto format) {
+            using Blocks = decltype(format);
+            has_dot_instructions() ? choose<Blocks, MAY_HAVE_DOT>() : choose<Blocks, false>();
+        });
+    }
+
+    Grain grain() const { return {TILE_PANELS, TILE_PANELS > 1 ? MOST_TOKENS : 72}; }
+
+    template <class T>
+    void prepare(const T* x, Range tokens, float*) const {
+        round_inputs(x, tokens, tiles.tokens, columns, centring, inputs);
+    }
+
+    void multiply(const Product& product, Range panels, Range some_tiles, float* scratch) const {
+        stream ? multiply_streamed(product, panels, scratch) : multiply_decoded(product, panels, some_tiles, scratch);
+    }
+
+private:
+    InputBlock* inputs;
+    Index columns, panel_bytes, streams, together;
+    Centring centring;
+    decltype(&stream_panels<Q4_0, false, 1>) stream = nullptr;
+    decltype(&decode_span<Q4_0, false>) decode;
+    decltype(&multiply_span<MethodOf<Q4_0, false>, 1>) multiply_tile[BLOCK_TILE];
+
+    template <class Blocks, bool DOT>
+    void choose() {
+        panel_bytes = columns / Blocks::COLUMNS * Blocks::BYTES * PANEL_ROWS;
+        together = STREAMS_IN_TILE<Blocks>;
+        streams = together > 1 ? together : Blocks::COLUMNS > 32 ? STREAMS_OF_LONG_BLOCKS : STREAMS;
+        centring = centring_of<Blocks, DOT>();
+        decode = decode_span<Blocks, DOT>;
+        if (tiles.tokens <= STREAMED_TOKENS)
+            with_constant<STREAMED_TOKENS>(tiles.tokens,
+                                           [&](auto n) { stream = stream_panels<Blocks, DOT, decltype(n)::value>; });
+        for (int size = 1; size <= BLOCK_TILE; size++)
+            with_constant<BLOCK_TILE>(size, [&](auto n) {
+                multiply_tile[size - 1] = multiply_span<MethodOf<Blocks, DOT>, decltype(n)::value>;
+            });
+    }
+
+    // The panels are read as one contiguous range for each stream.
+    void multiply_streamed(const Product& product, Range panels, float* sums) const {
+        const Index length = (panels.size() + streams - 1) / streams;
+        for (Index first = panels.begin; first < panels.begin + length; first++) {
+            const int n_panels = (panels.end - first + length - 1) / length;
+            const char* data = (const char*)product.matrix.data + first * panel_bytes;
+            stream(data, length * panel_bytes, n_panels, columns, inputs, sums);
+            for (int p = 0; p < n_panels; p++)
+                product.deliver(sums + (together > 1 ? p : p * tiles.tokens) * PANEL_ROWS, together * PANEL_ROWS,
+                                {0, tiles.tokens}, (first + p * length) * PANEL_ROWS, PANEL_ROWS);
+        }
+    }
+
+    // While some panels are multiplied, those after them are prefetched at an even pace.
+    void multiply_decoded(const Product& product, Range panels, Range some_tiles, float* scratch) const {
+        constexpr Index HEIGHT = TILE_PANELS * PANEL_ROWS;
+        const Tiling part = tiles.part(some_tiles);
+        const Range tokens{tiles.first(some_tiles.begin), tiles.first(some_tiles.end)};
+        const Index n_steps = part.count * columns / 32, pace = (TILE_PANELS * panel_bytes + n_steps - 1) / n_steps;
+        const Index span_bytes = panel_bytes * 32 * SPAN_INPUTS / columns;
+        float *span = scratch, *sums = scratch + DECODED_FLOATS;
+        for (Index first = panels.begin; first < panels.end; first += TILE_PANELS) {
+            const Index n_panels = std::min<Index>(TILE_PANELS, panels.end - first);
+            const char* data = (const char*)product.matrix.data + first * panel_bytes;
+            const char* next = data + TILE_PANELS * panel_bytes;
+            std::fill_n(sums, part.tokens * HEIGHT, 0.0f);
+            for (Index k = 0; k < columns; k += 32 * SPAN_INPUTS, data += span_bytes) {
+                const Index count = std::min<Index>(32 * SPAN_INPUTS, columns - k);
+                for (int p = 0; p < TILE_PANELS; p++)  // the last panel stands in for missing ones
+                    decode(data + std::min<Index>(p, n_panels - 1) * panel_bytes, count, p, span);
+                const InputBlock* x = inputs + input_index(k / 32, tokens.begin, tiles.tokens);
+                part.each([&](Index t, Index size) {
+                    multiply_tile[size - 1](span, count, x + t * SPAN_INPUTS, sums + t * HEIGHT, next, pace);
+                    next += pace * (count / 32);
+                });
+            }
+            product.deliver(sums, HEIGHT, tokens, first * PANEL_ROWS, n_panels * PANEL_ROWS);
         }
     }
 };

@@ -33,7 +33,6 @@ struct GroupScales {
 // How a format's groups are multiplied. A group has 4 * VECTORS weights, and a CENTRE of 0 means signed codes.
 template <int VECTORS_, int CENTRE_, bool HAS_SHIFT_>
 struct GroupKind {
-    using Kind = GroupKind;
     static constexpr int VECTORS = VECTORS_, CENTRE = CENTRE_;
     static constexpr bool HAS_SHIFT = HAS_SHIFT_;
 };

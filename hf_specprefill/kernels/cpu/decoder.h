@@ -18,6 +18,7 @@ struct Sublayer {
     Index workspace() const {
         return std::visit([](const auto& one) { return one.workspace(); }, body);
     }
+    // Beside that of its matrix products.
     Index scratch(const PassSizes& sizes) const {
         return std::visit([&](const auto& one) { return one.scratch(sizes); }, body);
     }

@@ -1,4 +1,4 @@
-// Dot products of four 16- or 32-bit rows with a tile of tokens. This is the inner loop of the matmul and of attention.
+// Dot products of four 16- or 32-bit rows with a tile of tokens. This is the inner loop of row_matmul.h.
 //
 // A tile is up to TILE tokens, widened to fp32 once and stored step by step, where a step is STEP = 2 * LANES values:
 //
@@ -20,6 +20,7 @@
 #pragma once
 
 #include "pairs.h"
+#include "product.h"
 
 namespace {
 
@@ -37,6 +38,12 @@ struct Prefetcher {
     static Prefetcher over(const void* block, Index bytes, Index steps) {
         const Index streams = bytes > 32 * steps ? 4 : 1, share = bytes / streams;
         return {(const char*)block, streams > 1 ? share : 0, (share + steps - 1) / steps, false};
+    }
+
+    // The same for a short block that is needed next. The streams are parts of one, which goes to the L1 cache.
+    static Prefetcher just_ahead(const void* block, Index bytes, Index steps) {
+        const Index pace = (bytes + steps - 1) / steps;
+        return {(const char*)block, pace > 64 ? pace / 4 : 0, pace, true};
     }
 };
 
@@ -143,23 +150,24 @@ bool is_in_pairs() {
     return MAY_BE_IN_PAIRS<T> && has_fast_pairs();
 }
 
-// Tokens copied into `count` tiles of nearly equal size, since a lone token would waste most of a tile.
-struct Tiles {
-    Index tokens, width, count, min_tile_size;
+// Tokens copied into tiles.
+struct Tiles : Tiling {
+    Index width;
     float* values;  // each tile as [step][token][STEP]
 
-    // `source(token)` addresses a token's `size` values. `memory` has room for `size` rounded up to a step.
+    // Tiles for tokens of `size` values. For each token, `memory` has room for `size` rounded up to a step.
+    Tiles(float* memory, Tiling tiling, Index size) : Tiling(tiling), width(round_up(size, STEP)), values(memory) {}
+
+    // `source(token)` addresses a token's values.
     template <class Source>
-    Tiles(float* memory, Index tokens, Index size, Source&& source, Index tile = TILE)
-        : tokens(tokens),
-          width(round_up(size, STEP)),
-          count((tokens + tile - 1) / tile),
-          min_tile_size(tokens / count),
-          values(memory) {
+    void fill(Range wanted, Index size, Source&& source) const {
         each([&](Index first, Index tile_size) {
-            for (Index t = 0; t < tile_size; t++) put(values + first * width, tile_size, t, source(first + t), size);
+            for (Index t = std::max(first, wanted.begin); t < std::min(first + tile_size, wanted.end); t++)
+                put(values + first * width, tile_size, t - first, source(t), size);
         });
     }
+
+    Tiles part(Range tiles) const { return {values + first(tiles.begin) * width, Tiling::part(tiles), width}; }
 
     template <class T>
     static void put(float* tile, Index tile_size, Index t, const T* token, Index size) {
@@ -171,13 +179,6 @@ struct Tiles {
 
     bool are_turned() const { return min_tile_size == TURNED_TILE; }
     Index steps(Index rows) const { return count * ((rows + 3) / 4) * (width / STEP); }
-
-    template <class Body>
-    INLINE void each(Body&& body) const {
-        const Index n_larger = tokens - min_tile_size * count;
-        for (Index tile = 0; tile < count; tile++)
-            body(tile * min_tile_size + std::min(tile, n_larger), min_tile_size + (tile < n_larger));
-    }
 
     // `dot_tile` for every tile.
     template <class T>

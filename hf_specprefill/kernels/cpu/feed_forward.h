@@ -25,30 +25,27 @@ struct Mlp {
     Clamp clamp = {};
 
     Index workspace() const { return gate.rows; }
-    Index scratch(const PassSizes&) const { return matmul_scratch(std::max(gate.columns, gate.rows)); }
+    Index scratch(const PassSizes&) const { return 0; }
 
-    // `gated` holds the products of `gate`. Up to BLOCK tokens, a thread meets only those that it wrote itself.
+    // gated = activation(gate x) * up x, after the next barrier.
     template <class T>
-    __attribute__((noinline)) void multiply_by_up(const Thread& thread, const T* x, Index count, T* gated) const {
-        matmul(thread, up, x, count, [&](Index t, Index i, Vec product, Index left) {
-            T* at = gated + t * gate.rows + i;
-            const Vec first = load(at, left), second = rounded<T>(product);
-            store(at, clamp.limit ? clamp.apply<T>(first, second) : rounded<T>(activate(activation, first)) * second,
-                  left);
-        });
+    void multiply_gated(const Thread& thread, const T* x, Index count, T* gated) const {
+        const StoreTo<T> keep{gated, gate.rows};
+        auto apply = [keep, activation = activation, clamp = clamp](Index t, Index i, Vec product, Index left) {
+            const Vec first = load(keep.out + t * keep.width + i, left), second = rounded<T>(product);
+            keep(t, i, clamp.limit ? clamp.apply<T>(first, second) : rounded<T>(activate(activation, first)) * second,
+                 left);
+        };
+        matmul_both(thread, product_of<T>(gate, keep), product_of<T>(up, apply), x, count);
     }
 
     // The inputs of `down`, which are complete when this returns.
     template <class T>
     T* expand(Work<T>& work) const {
         T* gated = work.take(gate.rows);
-        work.project(gate, gated);
-        if (!up.data || work.chunk.count > BLOCK) work.thread.barrier();
-        if (up.data) {
-            multiply_by_up(work.thread, work.normed, work.chunk.count, gated);
-            work.thread.barrier();
-            return gated;
-        }
+        up.data ? multiply_gated(work.thread, work.normed, work.chunk.count, gated) : work.project(gate, gated);
+        work.thread.barrier();
+        if (up.data) return gated;
         const T* factors = (const T*)work.inputs.layer_input;
         work.for_each_token([&](Index t) {
             T* at = gated + t * gate.rows;
@@ -93,8 +90,7 @@ struct MoE {
         return 3 * n_experts() + 2 + top_k * (3 + router.columns + inner_size) + shared.gate.rows + 2 * router.columns;
     }
     Index scratch(const PassSizes&) const {
-        return std::max(matmul_scratch(std::max({router.columns, inner_size, shared.gate.rows})),
-                        is_transposed ? transposed_scratch(router.columns, 2 * inner_size) : 0);
+        return is_transposed ? transposed_scratch(router.columns, 2 * inner_size) : 0;
     }
 
     template <class T>
@@ -109,7 +105,7 @@ struct MoE {
                 part(down, down_biases, index, router.columns), activation, clamp};
     }
 
-    // The inputs of one expert's `down` for its tokens `x`. Without `up`, they still lack the activation.
+    // The inputs of one expert's `down` for its tokens `x`.
     template <class T>
     void expand(const Thread& thread, Index index, const T* x, Index count, T* inner) const {
         if (is_transposed) {
@@ -122,10 +118,10 @@ struct MoE {
             });
         }
         const Mlp mlp = expert<T>(index);
-        linear(thread, mlp.gate, x, count, inner);
-        if (!has_up) return;
-        if (count > BLOCK) thread.barrier();
-        mlp.multiply_by_up(thread, x, count, inner);
+        if (has_up) return mlp.multiply_gated(thread, x, count, inner);
+        matmul(thread, mlp.gate, x, count, [&](Index t, Index i, Vec product, Index left) {
+            store(inner + t * inner_size + i, activate(activation, rounded<T>(product)), left);
+        });
     }
 
     template <class T>
@@ -215,19 +211,25 @@ struct MoE {
                 std::copy_n(work.normed + i / top_k * size, size, sorted + places[i] * size);
         thread.barrier();
 
-        auto for_each_expert = [&](auto&& body) {
-            for (Index e = 0; e < n_experts(); e++)
-                if (const Index count = starts[e + 1] - starts[e])
-                    body(e, count, sorted + starts[e] * size, gated + starts[e] * inner_size);
-            thread.barrier();
+        // An expert with little of the work goes to one thread, which then waits for no other and repeats nothing.
+        const Index most_alone = std::min(MOST_ALONE, n_choices / (4 * thread.n_threads));
+        auto count = [&](Index e) { return starts[e + 1] - starts[e]; };
+        auto first_half = [&](const Thread& by, Index e) {
+            expand(by, e, sorted + starts[e] * size, count(e), gated + starts[e] * inner_size);
         };
-        for_each_expert([&](Index e, Index count, T* x, T* inner) { expand(thread, e, x, count, inner); });
-        if (!has_up)
-            work.for_each_token([&](Index t) {
-                T* at = gated + t * top_k * inner_size;
-                combine(at, at, at, top_k * inner_size, [&](Vec x, Vec) { return activate(activation, x); });
-            });
-        for_each_expert([&](Index e, Index count, T* x, T* inner) { contract(thread, e, inner, count, x); });
+        auto second_half = [&](const Thread& by, Index e) {
+            contract(by, e, gated + starts[e] * inner_size, count(e), sorted + starts[e] * size);
+        };
+        for (Index e = 0; e < n_experts(); e++)
+            if (count(e) > most_alone) first_half(thread, e);
+        auto take = thread.on_demand(most_alone ? n_experts() : 0);
+        for (Index e; (e = take()) >= 0;)
+            if (count(e) && count(e) <= most_alone)
+                thread.alone([&](const Thread& one) { first_half(one, e), second_half(one, e); });
+        thread.barrier();
+        for (Index e = 0; e < n_experts(); e++)
+            if (count(e) > most_alone) second_half(thread, e);
+        thread.barrier();
 
         work.for_each_token([&](Index t) {
             const Vec share = shared_gate.data ? rounded<T>(sigmoid(splat(as_float(shared_logits + t)))) : splat(1);

@@ -64,6 +64,34 @@ INLINE Bits broadcast(const void* from) {
 #endif
 }
 
+INLINE int32_t largest_lane(Ints v) {
+#if defined(SP_AVX512)
+    return _mm512_reduce_max_epi32((__m512i)v);
+#elif defined(SP_AVX2)
+    __m128i four = _mm_max_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+    four = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0x4E));
+    return _mm_cvtsi128_si32(_mm_max_epi32(four, _mm_shuffle_epi32(four, 0xB1)));
+#else
+    int32_t largest = v[0];
+    for (int i = 1; i < LANES; i++) largest = std::max(largest, v[i]);
+    return largest;
+#endif
+}
+
+// Store the lowest byte of each of 16 values.
+INLINE void store_bytes(int8_t* to, const Ints* values) {
+#if defined(SP_AVX512)
+    write(to, _mm512_cvtepi32_epi8((__m512i)values[0]));
+#elif defined(SP_AVX2)
+    const __m256i mixed = _mm256_packus_epi32((__m256i)(values[0] & 0xFF), (__m256i)(values[1] & 0xFF));
+    const __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(mixed), _mm256_extracti128_si256(mixed, 1));
+    write(to, _mm_shuffle_epi32(bytes, 0xD8));
+#else
+    typedef int8_t Bytes __attribute__((vector_size(LANES)));
+    UNROLL for (int v = 0; v < 16 / LANES; v++) write(to + v * LANES, __builtin_convertvector(values[v], Bytes));
+#endif
+}
+
 INLINE Shorts low_bytes(Bits v) { return (Shorts)((UnsignedShorts)v << 8) >> 8; }
 INLINE Shorts high_bytes(Bits v) { return (Shorts)v >> 8; }
 
@@ -112,7 +140,8 @@ INLINE Bits add_products(Bits totals, Bits weights, Bits x) {
         return in_order((Bits)((UnsignedShorts)totals + pair_products(weights, x)));
     }
 #if defined(SP_AVX512)
-    asm("vpdpbusd %2, %1, %0" : "+v"(totals) : "v"(weights), "v"(x));
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(totals) : "v"(weights), "v"(x));
+    return totals;
 #elif defined(SP_AVX_VNNI)
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(totals) : "x"(weights), "x"(x));
 #elif defined(SP_NEON) && defined(__ARM_FEATURE_DOTPROD)

@@ -1,213 +1,143 @@
 // x @ weight.T, accumulated in fp32, and how its work is shared among threads.
 //
-// An output is a sum over fixed spans of the columns, so that its bits do not depend on the other tokens.
+// Each kind of matrix has a class of tokens in the form that its kernel reads. Such a class has:
+//
+//     tiles                                       how the tokens are cut into tiles
+//     grain()                                     the pieces in which the kernel likes its work
+//     prepare(x, tokens, scratch)                 brings some of the tokens into that form
+//     multiply(product, panels, tiles, scratch)   delivers some rows of a product for some of the tiles
 #pragma once
 
-#include <optional>
-#include <utility>
+#include <initializer_list>
 
 #include "block_matmul.h"
-#include "codes.h"
-#include "dot.h"
-#include "matrix.h"
+#include "row_matmul.h"
 #include "threads.h"
 
 namespace {
 
-// The most columns of one dot product, so that a tile of tokens stays in the L1 cache.
-constexpr Index SPAN = TURNED_TILE ? 1280 : 1024;
-constexpr Index BLOCK = 72 / TILE * TILE;  // the most tokens that share one read of the weights
-constexpr Index FEW = 12;                  // the most tokens for which rows are streamed
-constexpr Index PANEL = PANEL_ROWS;        // weight rows that stay in cache while many tokens pass over them
+constexpr Index MOST_REPEATED = 4;  // tokens that each thread prepares for itself, which costs less than a barrier
+constexpr Index MOST_ALONE = 72;    // tokens that `Thread::alone` can multiply
 
-constexpr Index matmul_scratch(Index columns) {
-    return std::max((BLOCK + PANEL) * round_up(columns, STEP), RoundedTokens<float>::scratch(BLOCK, columns));
+// A thread's scratch has room for prepared tokens, and after that for a kernel's sums and decoded weights.
+inline Index own_input_floats(Index n_tokens, Index columns) {
+    return std::min(n_tokens, MOST_ALONE) * token_floats(columns);
 }
 
-// The length of the equal spans into which a row of `columns` values is cut.
-template <class T>
-Index span_length(Index columns) {
-    const Index longest = is_in_pairs<T>() ? 2 * SPAN : SPAN, spans = (columns + longest - 1) / longest;
-    return round_up((columns + spans - 1) / spans, 32);
+// For any products with up to so many tokens and columns.
+inline Scratch matmul_scratch(Index n_tokens, Index columns) {
+    const Index tokens = std::min(n_tokens, MOST_TOKENS), weights = std::max(PANEL_ROWS * columns, DECODED_FLOATS);
+    return {own_input_floats(tokens, columns) + tokens * MOST_PANELS * PANEL_ROWS + weights,
+            tokens > MOST_REPEATED ? tokens * token_floats(columns) : 0};
 }
 
-template <size_t... LANE>
-INLINE Vec every_fourth(const float* from, std::index_sequence<LANE...>) {
-    return Vec{from[4 * LANE]...};
-}
+// A product cut into items, each of which is some panels for some of the tiles. There are several for each thread, so
+// that a fast core can relieve a slow one, but none so small that starting it would count.
+struct Division {
+    static constexpr Index LEAST_WEIGHTS = 1 << 19;  // of an item with few tokens
+    static constexpr Index MOST_EACH = 32, LEAST_EACH = 4, LEAST_TOKENS = 24;
+    Index n_panels, n_tiles, grain, n_grains, n_parts, n_pieces;
 
-// Outputs [begin, end) for FEW tokens or fewer, where the matmul is limited by memory bandwidth. The rows are split
-// into four contiguous ranges (three for turned tiles) that are read side by side, which is up to a quarter faster than
-// reading them in order.
-template <class T, class Finish>
-void stream_rows(const Matrix& matrix, const Tiles& tiles, Index begin, Index end, Finish&& finish) {
-    constexpr Index RUN = 16, BYTES = sizeof(T);
-    const Index columns = matrix.columns, span = span_length<T>(columns), streams = tiles.are_turned() ? 3 : 4;
-    const Index length = (end - begin + streams - 1) / streams;
-    auto start = [&](int stream) { return std::min(begin + stream * length, end - length); };  // the last may overlap
-    // The first tile reads a whole span in its share of the time, so the prefetches lead by the rest of it.
-    const Index lead = LEAD + span * BYTES * (tiles.count - 1) / tiles.count;
-    const Index pace = (STEP * BYTES + tiles.count - 1) / tiles.count;
-    float sums[FEW + 1][RUN][4];  // a vector that is gathered at the end of a run reaches into the next token's
-    std::memset(sums, 0, (tiles.tokens + 1) * sizeof sums[0]);
-    for (Index done = 0; done < length; done += RUN) {
-        const Index run = std::min(RUN, length - done);
-        for (Index r = 0; r < run; r++) {
-            auto row = [&](int stream) { return (const T*)matrix.data + (start(stream) + done + r) * columns; };
-            const RowGroups<T> rows{{row(0), row(1), row(2), row(3)}, 0, streams};
-            Prefetcher prefetcher{(const char*)row(0) + lead, length * columns * BYTES, pace, STREAMS_TO_L1};
-            for (Index k = 0; k < columns; k += span)
-                tiles.multiply(rows, k, std::min(span, columns - k), sums[0][r], 4 * RUN, prefetcher);
-        }
-        for (int stream = 0; stream < streams; stream++) {
-            const Index first = start(stream) + done;
-            for (Index r = std::max<Index>(0, begin + stream * length - first); r < run; r += LANES) {
-                const Vec bias = matrix.bias_at<T>(first + r, run - r);
-                for (Index t = 0; t < tiles.tokens; t++) {
-                    const float* from = (const float*)sums + (t * RUN + r) * 4 + stream;
-                    finish(t, first + r, every_fourth(from, std::make_index_sequence<LANES>()) + bias, run - r);
-                }
-            }
-        }
-    }
-}
-
-// Hand over the outputs [first, first + count) of each token.
-template <class T, class Finish>
-void finish_panel(const Matrix& matrix, const float (*sums)[PANEL], Index n_tokens, Index first, Index count,
-                  Finish&& finish) {
-    for (Index r = 0; r < count; r += LANES) {
-        const Vec bias = matrix.bias_at<T>(first + r, count - r);
-        for (Index t = 0; t < n_tokens; t++) finish(t, first + r, load(sums[t] + r) + bias, count - r);
-    }
-}
-
-// Outputs [begin, end) for more tokens, where the matmul is limited by arithmetic. A panel of rows stays in cache and
-// is applied to every token, while the next panel is prefetched.
-template <class T, class Finish>
-void panel_rows(const Matrix& matrix, const Tiles& tiles, Index begin, Index end, Finish&& finish) {
-    const Index columns = matrix.columns, span = span_length<T>(columns);
-    float sums[BLOCK][PANEL];
-    std::fill_n(sums[0], tiles.tokens * PANEL, 0.0f);
-    for (Index first = begin; first < end; first += PANEL) {
-        const auto rows =
-            RowGroups<T>::adjacent((const T*)matrix.data + first * columns, columns, std::min(PANEL, end - first));
-        auto prefetcher =
-            Prefetcher::over(rows.first[0] + PANEL * columns, PANEL * columns * sizeof(T), tiles.steps(PANEL));
-        for (Index k = 0; k < columns; k += span)
-            tiles.multiply(rows, k, std::min(span, columns - k), sums[0], PANEL, prefetcher);
-        finish_panel<T>(matrix, sums, tiles.tokens, first, rows.count, finish);
-    }
-}
-
-// Some tokens, tiled for a matrix of their own type, in a thread's scratch memory. It is used like `RoundedTokens`.
-template <class T>
-struct TiledTokens {
-    const Matrix& matrix;
-    Tiles tiles;
-
-    TiledTokens(float* memory, const Matrix& matrix, const T* x, Index n_tokens)
-        : matrix(matrix),
-          tiles(
-              memory, n_tokens, matrix.columns, [&](Index t) { return x + t * matrix.columns; },
-              tile_for(n_tokens, matrix.columns)) {}
-
-    // A turned tile reads its tokens more often, which pays only while all their columns stay in the L1 cache.
-    static Index tile_for(Index n_tokens, Index columns) {
-        const bool is_whole = n_tokens == TURNED_TILE || n_tokens == 2 * TURNED_TILE;
-        return is_whole && columns <= SPAN ? TURNED_TILE : TILE;
+    Division(const Matrix& matrix, const Tiling& tiles, Grain wanted, Index n_threads)
+        : n_panels((matrix.rows + PANEL_ROWS - 1) / PANEL_ROWS),
+          n_tiles(tiles.count),
+          grain(wanted.panels),
+          n_grains((n_panels + grain - 1) / grain) {
+        // The tokens are divided only as far as the rows are too few, since each part reads the weights again.
+        const Index for_threads = n_threads > 1 ? (LEAST_EACH * n_threads + n_grains - 1) / n_grains : 1;
+        n_parts = std::max((tiles.tokens + wanted.most_tokens - 1) / wanted.most_tokens,
+                           std::min(for_threads, tiles.tokens / LEAST_TOKENS));
+        const Index work = matrix.rows * matrix.columns / n_threads * (1 + tiles.tokens / 8);
+        const Index each = n_threads > 1 ? std::clamp<Index>(work / LEAST_WEIGHTS, 1, MOST_EACH) : 1;
+        n_pieces = std::min(n_grains, (each + n_parts - 1) / n_parts * n_threads);
     }
 
-    // The outputs of the panels [begin, end).
-    template <class Finish>
-    void multiply(Index begin, Index end, Finish&& finish) const {
-        const Index first = begin * PANEL, last = std::min(end * PANEL, matrix.rows);
-        if (first >= last) return;
-        tiles.tokens <= FEW ? stream_rows<T>(matrix, tiles, first, last, finish)
-                            : panel_rows<T>(matrix, tiles, first, last, finish);
+    Index n_items() const { return n_parts * n_pieces; }
+    Range tiles(Index item) const {
+        const Index part = item / n_pieces;
+        return {n_tiles * part / n_parts, n_tiles * (part + 1) / n_parts};
+    }
+    Range panels(Index item) const {
+        auto start = [&](Index piece) { return std::min(n_panels, n_grains * piece / n_pieces * grain); };
+        return {start(item % n_pieces), start(item % n_pieces + 1)};
     }
 };
 
-// Some tokens, widened for a matrix of codes, and room for one panel of its weights. It is used like `RoundedTokens`.
-template <class Codes, class T>
-struct TokensForCodes {
-    using Weight = typename Codes::Weight;
-    const Matrix& matrix;
-    Weight* weights;
-    Tiles tiles;
-
-    // A tile's order depends on the type of the weights, so each token takes that type first.
-    TokensForCodes(float* memory, const Matrix& matrix, const T* x, Index n_tokens)
-        : matrix(matrix),
-          weights((Weight*)memory),
-          tiles(memory + PANEL * matrix.columns, n_tokens, matrix.columns, [&](Index t) {
-              convert(x + t * matrix.columns, matrix.columns, weights);
-              return weights;
-          }) {}
-
-    template <class Finish>
-    void multiply(Index begin, Index end, Finish&& finish) const {
-        const Index columns = matrix.columns, span = span_length<Weight>(columns),
-                    row_bytes = columns / Codes::PER_BYTE;
-        const Index at_once = tiles.tokens <= FEW ? 4 : PANEL;  // four rows stay in the L1 cache
-        float sums[BLOCK][PANEL];
-        std::fill_n(sums[0], tiles.tokens * PANEL, 0.0f);
-        for (Index first = begin * PANEL; first < std::min(end * PANEL, matrix.rows); first += PANEL) {
-            const Index count = std::min(PANEL, matrix.rows - first);
-            for (Index r = 0; r < count; r += at_once) {
-                const auto rows = RowGroups<Weight>::adjacent(weights, columns, std::min(at_once, count - r));
-                dequantise_rows<Codes>(matrix, first + r, rows.count, weights);
-                auto prefetcher = Prefetcher::over((const char*)matrix.data + (first + r + at_once) * row_bytes,
-                                                   at_once * row_bytes, tiles.steps(at_once));
-                for (Index k = 0; k < columns; k += span)
-                    tiles.multiply(rows, k, std::min(span, columns - k), sums[0] + r, PANEL, prefetcher);
-            }
-            finish_panel<T>(matrix, sums, tiles.tokens, first, count, finish);
+// Multiply MOST_TOKENS tokens or fewer. Inputs cannot change between two barriers, so what a thread has prepared serves
+// again if the next product has the same inputs and format, as those of the queries, keys and values have.
+template <class Tokens, class T>
+void multiply_tokens(const Thread& thread, const Product* products, int n_products, const T* x, Index n_tokens,
+                     Index first_token) {
+    const Matrix& matrix = products->matrix;
+    Progress& progress = *thread.progress;
+    const bool is_own = n_tokens <= (thread.n_threads > 1 ? MOST_REPEATED : MOST_ALONE);
+    const Tokens tokens(is_own ? thread.scratch : thread.team->scratch, matrix, n_tokens);
+    float* scratch = thread.scratch + (is_own ? own_input_floats(n_tokens, matrix.columns) : 0);
+    const Index form = matrix.columns * N_FORMATS + Index(matrix.format);
+    if (progress.inputs != x || progress.n_inputs != n_tokens || progress.form != form) {
+        if (is_own) {
+            tokens.prepare(x, {0, n_tokens}, scratch);
+        } else {
+            if (progress.reads_team_scratch) thread.barrier();
+            tokens.prepare(x, {thread.begin(n_tokens), thread.end(n_tokens)}, scratch);
+            thread.barrier();
+            progress.reads_team_scratch = true;
         }
+        progress.inputs = x, progress.n_inputs = n_tokens, progress.form = form;
     }
-};
-
-template <class Tokens, class T, class Finish>
-void share_out(const Thread& thread, const Matrix& matrix, const T* x, Index n_tokens, Finish&& finish) {
-    const Index panels = (matrix.rows + PANEL - 1) / PANEL;
-    Index first = 0;
-    auto finish_from_first = [&](Index t, Index i, Vec values, Index count) { finish(first + t, i, values, count); };
-    if (n_tokens <= BLOCK)
-        return Tokens(thread.scratch, matrix, x, n_tokens)
-            .multiply(thread.begin(panels), thread.end(panels), finish_from_first);
-    // A prefill takes long enough for one core to fall behind another, so its work is handed out as threads ask for it.
-    const Index blocks = (n_tokens + BLOCK - 1) / BLOCK, block = round_up((n_tokens + blocks - 1) / blocks, TILE);
-    const Index share = round_up(std::clamp<Index>(blocks * panels / (12 * thread.n_threads), 1, panels),
-                                 matrix.has_blocks() ? STREAMS : 1);
-    const Index shares = (panels + share - 1) / share;
-    std::optional<Tokens> tokens;
-    auto take = thread.on_demand((n_tokens + block - 1) / block * shares);
-    for (Index item; (item = take()) >= 0;) {
-        if (!tokens || first != item / shares * block) {
-            first = item / shares * block;
-            tokens.emplace(thread.scratch, matrix, x + first * matrix.columns, std::min(block, n_tokens - first));
+    const Division division(matrix, tokens.tiles, tokens.grain(), thread.n_threads);
+    thread.share_out(division.n_items(), [&](Index item) {
+        for (int i = 0; i < n_products; i++) {
+            Product product = products[i];
+            product.first_token = first_token;
+            tokens.multiply(product, division.panels(item), division.tiles(item), scratch);
         }
-        tokens->multiply(item % shares * share, std::min(panels, (item % shares + 1) * share), finish_from_first);
-    }
-}
-
-// This thread's share of a linear layer. `finish(token, output, values, count)` receives each vector of results.
-// With BLOCK tokens or fewer, a thread gets the same rows of any two matrices that have the same shape.
-template <class T, class Finish>
-void matmul(const Thread& thread, const Matrix& matrix, const T* x, Index n_tokens, Finish&& finish) {
-    if (matrix.has_blocks()) return share_out<RoundedTokens<T>>(thread, matrix, x, n_tokens, finish);
-    if (matrix.format == Format::TABLE_CODES)
-        return share_out<TokensForCodes<TableCodes<T>, T>>(thread, matrix, x, n_tokens, finish);
-    if (matrix.format == Format::BYTE_CODES)
-        return share_out<TokensForCodes<ByteCodes<T>, T>>(thread, matrix, x, n_tokens, finish);
-    share_out<TiledTokens<T>>(thread, matrix, x, n_tokens, finish);
-}
-
-template <class T>
-__attribute__((noinline)) void linear(const Thread& thread, const Matrix& matrix, const T* x, Index tokens, T* out) {
-    matmul(thread, matrix, x, tokens, [&](Index token, Index output, Vec values, Index count) {
-        store(out + token * matrix.rows + output, values, count);
     });
+}
+
+template <class T>
+__attribute__((noinline)) void multiply_alike(const Thread& thread, const Product* products, int n_products, const T* x,
+                                              Index n_tokens) {
+    const Matrix& matrix = products->matrix;
+    const auto multiply = matrix.has_blocks()                    ? multiply_tokens<RoundedTokens, T>
+                          : matrix.format == Format::TABLE_CODES ? multiply_tokens<TokensForCodes<TableCodes<T>, T>, T>
+                          : matrix.format == Format::BYTE_CODES  ? multiply_tokens<TokensForCodes<ByteCodes<T>, T>, T>
+                                                                 : multiply_tokens<TiledTokens<T>, T>;
+    Tiling::of(n_tokens, MOST_TOKENS).each([&](Index first, Index count) {
+        multiply(thread, products, n_products, x + first * matrix.columns, count, first);
+    });
+}
+
+// This thread's share of a linear layer, whose results are complete after the next barrier. All threads must call it,
+// and `x` must be complete. See `product_of` for `finish`.
+template <class T, class Finish>
+void matmul(const Thread& thread, const Matrix& matrix, const T* x, Index n_tokens, const Finish& finish) {
+    const Product product = product_of<T>(matrix, finish);
+    multiply_alike(thread, &product, 1, x, n_tokens);
+}
+
+// The same for two matrices of one shape. Each result of the second is finished after the same one of the first.
+template <class T>
+void matmul_both(const Thread& thread, const Product& first, const Product& second, const T* x, Index n_tokens) {
+    const Product products[] = {first, second};
+    if (first.matrix.format == second.matrix.format) return multiply_alike(thread, products, 2, x, n_tokens);
+    multiply_alike(thread, &first, 1, x, n_tokens);
+    thread.barrier();
+    multiply_alike(thread, &second, 1, x, n_tokens);
+}
+
+// Finishes results by writing them to `out` [tokens, width].
+template <class T>
+struct StoreTo {
+    T* out;
+    Index width;
+
+    void operator()(Index t, Index row, Vec values, Index count) const { store(out + t * width + row, values, count); }
+};
+
+template <class T>
+void linear(const Thread& thread, const Matrix& matrix, const T* x, Index n_tokens, T* out) {
+    matmul(thread, matrix, x, n_tokens, StoreTo<T>{out, matrix.rows});
 }
 
 }  // namespace

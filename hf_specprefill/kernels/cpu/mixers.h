@@ -17,9 +17,7 @@ struct SelfAttention {
 
     Index key_size() const { return rule.n_kv_heads * rule.head_dim; }
     Index workspace() const { return query.rows + 4 * output.columns + 2 * key_size() + 2 * rule.n_heads; }
-    Index scratch(const PassSizes& sizes) const {
-        return std::max(matmul_scratch(std::max(query.columns, output.columns)), Attention{rule, sizes}.scratch().size);
-    }
+    Index scratch(const PassSizes& sizes) const { return Attention{rule, sizes}.scratch().size; }
 
     template <class T>
     void run(Work<T>& work) const {
@@ -95,9 +93,7 @@ struct GatedConvolution {
     Convolution convolution;
 
     Index workspace() const { return 4 * convolution.channels; }
-    Index scratch(const PassSizes&) const {
-        return std::max(matmul_scratch(std::max(input.columns, output.columns)), convolution.scratch());
-    }
+    Index scratch(const PassSizes&) const { return convolution.scratch(); }
 
     template <class T>
     void run(Work<T>& work) const {
@@ -131,8 +127,7 @@ struct RecurrentMixer {
 
     Index workspace() const { return 3 * input.rows + 3 * shape.value_size() + 4 * shape.n_heads; }
     Index scratch(const PassSizes& sizes) const {
-        const Index columns = std::max(input.columns, output.columns);
-        return std::max({matmul_scratch(columns), convolution.scratch(), shape.scratch(sizes.n_uncertain)});
+        return std::max(convolution.scratch(), shape.scratch(sizes.n_uncertain));
     }
 
     template <class T>

@@ -66,11 +66,9 @@ bool find_openmp() {
     bind(openmp.omp_get_thread_num, "omp_get_thread_num");
     bind(openmp.omp_get_num_threads, "omp_get_num_threads");
     bind(openmp.GOMP_parallel, "GOMP_parallel");
-    bind(openmp.GOMP_barrier, "GOMP_barrier");
     bind(openmp.kmpc_global_thread_num, "__kmpc_global_thread_num");
     bind(openmp.kmpc_push_num_threads, "__kmpc_push_num_threads");
     bind(openmp.kmpc_fork_call, "__kmpc_fork_call");
-    bind(openmp.kmpc_barrier, "__kmpc_barrier");
     Py_DECREF(addresses);
     return !PyErr_Occurred();
 }

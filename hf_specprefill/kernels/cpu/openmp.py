@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 _STANDARD = ("omp_get_thread_num", "omp_get_num_threads")
-GCC = (*_STANDARD, "GOMP_parallel", "GOMP_barrier")
-LLVM = (*_STANDARD, "__kmpc_global_thread_num", "__kmpc_push_num_threads", "__kmpc_fork_call", "__kmpc_barrier")
+GCC = (*_STANDARD, "GOMP_parallel")
+LLVM = (*_STANDARD, "__kmpc_global_thread_num", "__kmpc_push_num_threads", "__kmpc_fork_call")
 
 
 def functions() -> dict[str, int]:

@@ -88,7 +88,7 @@ struct Projection : Matrix {
         std::vector<BF16> narrow(size);
         for (Index i = 0; i < size; i += LANES) store(narrow.data() + i, load(x[0] + i, size - i), size - i);
         Rows out(x.count, rows);
-        run_threads(n_threads, matmul_scratch(columns), [&](Thread thread) {
+        run_threads(n_threads, matmul_scratch(x.count, columns), [&](Thread thread) {
             matmul(thread, *this, narrow.data(), x.count,
                    [&](Index r, Index i, Vec v, Index left) { store(out[r] + i, v, left); });
         });

@@ -20,8 +20,8 @@ from ..recurrence import RecurrentBuffers, Steps, record_size
 from ..reference import AttentionRule, TorchBackend
 from .backend import NativeBackend
 
-# These token counts reach the matmul's three paths: streamed rows, one block of tokens, and a prefill's several blocks.
-_LINEAR_SHAPES = [(1, 21, 83), (7, 21, 1100), (20, 37, 83), (80, 37, 83)]
+# These shapes reach the matmul's three paths: streamed rows, tokens that stay in the cache, and those that do not.
+_LINEAR_SHAPES = [(1, 21, 83), (7, 21, 1100), (20, 37, 83), (180, 21, 1100)]
 _LAYOUT = Layout([Segment(9, 7, [-1, 0, 1, 0, 3, 3, 1]), Segment(100, 15)])
 
 

@@ -45,8 +45,8 @@ constexpr int STEP = 2 * LANES;
 
 using Index = int64_t;
 
-// Weights that are read once are prefetched LEAD bytes before their use, into the L1 cache if STREAMS_TO_L1 and else
-// into L2. The choices are the fastest on Zen 4 for AVX-512, and on Zen 3 for AVX2.
+// Weights that are read once are prefetched LEAD bytes before their use. Rows go to the L1 cache if STREAMS_TO_L1 and
+// else to L2. The choices are the fastest on Zen 4 for AVX-512, and on Zen 3 for AVX2.
 #if defined(SP_AVX512)
 constexpr Index LEAD = 2048;
 constexpr bool STREAMS_TO_L1 = false;
@@ -152,8 +152,28 @@ INLINE Bits round_to_bf16(Vec v) {
     Bits bits = (Bits)v;
     return select(v != v, Bits{} + 0x7FC00000u, (bits + 0x7FFFu + ((bits >> 16) & 1u)) & 0xFFFF0000u);
 }
-INLINE Vec load(const BF16* from) { return (Vec)(__builtin_convertvector(read<Halves>(from), Bits) << 16); }
-INLINE void store(BF16* to, Vec v) { write(to, __builtin_convertvector(round_to_bf16(v) >> 16, Halves)); }
+
+// GCC turns the generic conversions between lanes of different widths into many instructions.
+INLINE Vec load(const BF16* from) {
+#if defined(SP_AVX512)
+    return (Vec)((Bits)_mm512_cvtepu16_epi32(read<__m256i>(from)) << 16);
+#elif defined(SP_AVX2)
+    return (Vec)((Bits)_mm256_cvtepu16_epi32(read<__m128i>(from)) << 16);
+#else
+    return (Vec)(__builtin_convertvector(read<Halves>(from), Bits) << 16);
+#endif
+}
+
+INLINE void store(BF16* to, Vec v) {
+    const Bits halves = round_to_bf16(v) >> 16;
+#if defined(SP_AVX512)
+    write(to, _mm512_cvtepi32_epi16((__m512i)halves));
+#elif defined(SP_AVX2)
+    write(to, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)halves), _mm256_extracti128_si256((__m256i)halves, 1)));
+#else
+    write(to, __builtin_convertvector(halves, Halves));
+#endif
+}
 
 INLINE Vec load(const F16* from) {
 #if defined(SP_AVX512)

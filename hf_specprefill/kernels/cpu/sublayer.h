@@ -78,10 +78,12 @@ struct Work {
             thread.barrier();
             return for_each_token([&](Index t) { add_result(t, normed + t * hidden_size); });
         }
-        matmul(thread, matrix, input, chunk.count, [&](Index t, Index i, Vec product, Index left) {
-            T* at = hidden + t * hidden_size + i;
-            store(at, load(at, left) + rounded<T>(rounded<T>(product) * residual.scale), left);
-        });
+        auto add = [to = hidden, width = hidden_size, factor = residual.scale](Index t, Index i, Vec product,
+                                                                               Index left) {
+            T* at = to + t * width + i;
+            store(at, load(at, left) + rounded<T>(rounded<T>(product) * factor), left);
+        };
+        matmul(thread, matrix, input, chunk.count, add);
         thread.barrier();
     }
 };
