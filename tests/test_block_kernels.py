@@ -15,17 +15,21 @@ from hf_specprefill.kernels.rounding import round_matrix
 
 # ruff: noqa: F811
 
+# The size of a random block's weights, in units of its scale.
+TYPICAL_CODES = {"q8_0": 70, "q4_0": 5, "q5_0": 9, "q4_k": 300, "q5_k": 600, "q6_k": 1300}
+TYPICAL_CODES |= {"q4_1": 9, "q5_1": 18, "iq4_nl": 70, "iq4_xs": 1300, "mxfp4": 6, "q3_k": 45}
+
 
 def random_blocks(block_format, rows, columns, spread=1.0):
     """Rows of random bytes as a file has them, with scales that give about this spread, and their values."""
     kind, generator = gguf.GGMLQuantizationType[block_format.name.upper()], np.random.default_rng(rows + columns)
     assert gguf.GGML_QUANT_SIZES[kind] == (block_format.columns, block_format.bytes)
     blocks = generator.integers(256, size=(rows * columns // block_format.columns, block_format.bytes), dtype=np.uint8)
-    typical = {"q8_0": 70, "q4_0": 5, "q5_0": 9, "q4_k": 300, "q5_k": 600, "q6_k": 1300}[block_format.name]
-    scales = {"q4_k": slice(0, 4), "q5_k": slice(0, 4), "q6_k": slice(208, 210)}.get(block_format.name, slice(0, 2))
-    blocks[:, scales] = (
-        generator.normal(0, spread / typical, (len(blocks), (scales.stop - scales.start) // 2)).astype("f2").view("u1")
-    )
+    typical = TYPICAL_CODES[block_format.name]
+    scales = generator.normal(0, spread / typical, (len(blocks), len(block_format.scales))).astype("f2")
+    blocks[:, [start + byte for start in block_format.scales for byte in (0, 1)]] = scales.view("u1")
+    if block_format.name == "mxfp4":
+        blocks[:, 0] = round(127 + np.log2(spread / typical)) + blocks[:, 0] % 3
     stored = blocks.reshape(rows, -1)
     return stored, torch.from_numpy(gguf.dequantize(stored, kind))
 
@@ -61,14 +65,16 @@ def test_a_product_is_that_of_the_dequantised_weights_and_rounded_activations(
 
 
 @pytest.mark.parametrize("name", BLOCK_FORMATS)
-@pytest.mark.parametrize("fill", [0x00, 0x80, 0x7F, 0xFF])
+@pytest.mark.parametrize("fill", [0x00, 0x77, 0x80, 0x7F, 0xFF])
 def test_the_largest_codes_and_activations_overflow_no_integer(backend, name, fill):
     block_format = BLOCK_FORMATS[name]
     stored = np.full((1, 256 // block_format.columns, block_format.bytes), fill, np.uint8)
-    for start in {"q4_k": [0, 2], "q5_k": [0, 2], "q6_k": [208]}.get(name, [0]):
+    for start in block_format.scales:
         stored[..., start : start + 2] = np.float16([0.25]).view("u1")
     if name == "q6_k":
         stored[..., 192:208] = 3
+    if name == "mxfp4":
+        stored[..., 0] = 126
     stored = stored.reshape(1, -1)
     weight = torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[name.upper()]))
     x = torch.tensor([[127.0], [-127.0]]).expand(2, 256).contiguous()

@@ -72,11 +72,16 @@ def write_foreign(path, tokenizer, architecture, kinds, *, metadata=None, extra=
     return path
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
-def test_a_file_of_llama_cpps_stays_packed_and_equals_transformers_dequantised_model(tmp_path, tokenizer, architecture):
-    path = write_foreign(tmp_path / "model.gguf", tokenizer, architecture, list(BLOCK_FORMATS))
+@pytest.mark.parametrize(
+    ("architecture", "kinds"),
+    [("llama", [*BLOCK_FORMATS][:6]), ("qwen2", [*BLOCK_FORMATS][6:]), ("qwen3", [*BLOCK_FORMATS][3:12])],
+)
+def test_a_file_of_llama_cpps_stays_packed_and_equals_transformers_dequantised_model(
+    tmp_path, tokenizer, architecture, kinds
+):
+    path = write_foreign(tmp_path / "model.gguf", tokenizer, architecture, kinds)
     model, loaded_tokenizer = sp.load_gguf(path)
-    assert {module.format_name for module in model.modules() if isinstance(module, Packed)} == set(BLOCK_FORMATS)
+    assert {module.format_name for module in model.modules() if isinstance(module, Packed)} == set(kinds)
     assert sum(weight.nbytes for weight in model.parameters()) < 1.02 * path.stat().st_size
     assert loaded_tokenizer.encode(TEXT, add_special_tokens=False) == tokenizer.encode(TEXT)
     assert model.generation_config.eos_token_id == [0, 7]

@@ -21,6 +21,10 @@ class BlockFormat:
     columns: int
     fields: tuple[tuple[int, int], ...]
     """The parts of a block in order, each as a number of words and the bytes of one word."""
+    scales: tuple[int, ...] = (0,)
+    """Where a block has its scales in fp16."""
+    fifth_bits: int | None = None
+    """Where a block has a word with one bit for each weight, which a panel holds transposed."""
 
     @property
     def bytes(self) -> int:
@@ -33,8 +37,7 @@ class BlockFormat:
         """Fill `panels` [panels, bytes] from `rows` [rows, bytes] as a file has them. Missing rows are zero."""
         rows = np.pad(rows, ((0, -len(rows) % PANEL_ROWS), (0, 0)))
         blocks = rows.reshape(len(panels), PANEL_ROWS, -1, self.bytes)
-        if self.name == "q5_0":
-            blocks[..., 2:6] = _transpose_bits(blocks[..., 2:6], 8, 4)
+        self._transpose_fifth_bits(blocks, 8, 4)
         for part, words in self._words(panels):
             words[:] = np.ascontiguousarray(blocks[..., part]).view(words.dtype).transpose(0, 2, 3, 1)
 
@@ -42,8 +45,7 @@ class BlockFormat:
         """The rows [indices, bytes] as a file has them."""
         parts = [words[indices // PANEL_ROWS, :, :, indices % PANEL_ROWS] for _, words in self._words(panels)]
         blocks = np.concatenate([np.ascontiguousarray(part).view(np.uint8) for part in parts], -1)
-        if self.name == "q5_0":
-            blocks[..., 2:6] = _transpose_bits(blocks[..., 2:6], 4, 8)
+        self._transpose_fifth_bits(blocks, 4, 8)
         return blocks.reshape(len(indices), panels.shape[1] // PANEL_ROWS)
 
     def _words(self, panels: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
@@ -55,10 +57,11 @@ class BlockFormat:
             yield slice(start, stop), words.reshape(*blocks.shape[:2], count, PANEL_ROWS)
             start = stop
 
-
-def _transpose_bits(words: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    bits = np.unpackbits(words, axis=-1, bitorder="little").reshape(*words.shape[:-1], rows, columns)
-    return np.packbits(bits.swapaxes(-1, -2).reshape(*words.shape[:-1], 32), axis=-1, bitorder="little")
+    def _transpose_fifth_bits(self, blocks: np.ndarray, rows: int, columns: int) -> None:
+        if self.fifth_bits is not None:
+            words = blocks[..., self.fifth_bits : self.fifth_bits + 4]
+            bits = np.unpackbits(words, axis=-1, bitorder="little").reshape(*words.shape[:-1], rows, columns)
+            words[:] = np.packbits(bits.swapaxes(-1, -2).reshape(*words.shape[:-1], 32), axis=-1, bitorder="little")
 
 
 BLOCK_FORMATS = {
@@ -66,9 +69,15 @@ BLOCK_FORMATS = {
     for one in (
         BlockFormat("q8_0", 4, 32, ((1, 2), (8, 4))),
         BlockFormat("q4_0", 5, 32, ((1, 2), (4, 4))),
-        BlockFormat("q5_0", 6, 32, ((1, 2), (5, 4))),
-        BlockFormat("q4_k", 7, 256, ((2, 2), (35, 4))),
-        BlockFormat("q5_k", 8, 256, ((2, 2), (43, 4))),
-        BlockFormat("q6_k", 9, 256, ((52, 4), (1, 2))),
+        BlockFormat("q5_0", 6, 32, ((1, 2), (5, 4)), fifth_bits=2),
+        BlockFormat("q4_k", 7, 256, ((2, 2), (35, 4)), scales=(0, 2)),
+        BlockFormat("q5_k", 8, 256, ((2, 2), (43, 4)), scales=(0, 2)),
+        BlockFormat("q6_k", 9, 256, ((52, 4), (1, 2)), scales=(208,)),
+        BlockFormat("q4_1", 10, 32, ((2, 2), (4, 4)), scales=(0, 2)),
+        BlockFormat("q5_1", 11, 32, ((2, 2), (5, 4)), scales=(0, 2), fifth_bits=4),
+        BlockFormat("iq4_nl", 12, 32, ((1, 2), (4, 4))),
+        BlockFormat("iq4_xs", 13, 256, ((2, 2), (33, 4))),
+        BlockFormat("mxfp4", 14, 32, ((1, 1), (4, 4)), scales=()),
+        BlockFormat("q3_k", 15, 256, ((27, 4), (1, 2)), scales=(108,)),
     )
 }

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..compat.quantisers import is_4_bit, is_foreign, is_repacked, may_quantise_activations, quant_state, stored_tensors
 from .operands import is_plain_memory, operand, optional_operand
 
-TABLE_CODES, BYTE_CODES = 10, 11  # the numbers that the native kernels know these formats by
+TABLE_CODES, BYTE_CODES = 16, 17  # the numbers that the native kernels know these formats by
 
 _RUN = 32  # the kernels dequantise this many weights at a time
 _NESTED_GROUP = 256

@@ -309,9 +309,10 @@ private:
         streams = together > 1 ? together : Blocks::COLUMNS > 32 ? STREAMS_OF_LONG_BLOCKS : STREAMS;
         centring = centring_of<Blocks, DOT>();
         decode = decode_span<Blocks, DOT>;
-        if (tiles.tokens <= STREAMED_TOKENS)
-            with_constant<STREAMED_TOKENS>(tiles.tokens,
-                                           [&](auto n) { stream = stream_panels<Blocks, DOT, decltype(n)::value>; });
+        constexpr int MOST_STREAMED = Blocks::IS_COMMON ? STREAMED_TOKENS : std::min(STREAMED_TOKENS, 4);
+        if (tiles.tokens <= MOST_STREAMED)
+            with_constant<MOST_STREAMED>(tiles.tokens,
+                                         [&](auto n) { stream = stream_panels<Blocks, DOT, decltype(n)::value>; });
         for (int size = 1; size <= BLOCK_TILE; size++)
             with_constant<BLOCK_TILE>(size, [&](auto n) {
                 multiply_tile[size - 1] = multiply_span<MethodOf<Blocks, DOT>, decltype(n)::value>;

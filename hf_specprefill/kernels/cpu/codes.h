@@ -4,6 +4,7 @@
 // dequantised into the cache and multiplied like any others, so the activations are not rounded.
 #pragma once
 
+#include "integers.h"
 #include "matrix.h"
 
 namespace {
@@ -74,22 +75,11 @@ struct ByteCodes {
     using Weight = float;
     static constexpr int PER_BYTE = 1;
 
-    static INLINE Ints load_codes(const uint8_t* codes) {
-#if defined(SP_AVX512)
-        return (Ints)_mm512_cvtepi8_epi32(read<__m128i>(codes));
-#elif defined(SP_AVX2)
-        return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)codes));
-#else
-        typedef int8_t Bytes __attribute__((vector_size(LANES)));
-        return __builtin_convertvector(read<Bytes>(codes), Ints);
-#endif
-    }
-
     static INLINE void decode(const uint8_t* codes, Index count, const Scales& scales, Index group, float* out) {
         const float scale = scales.at<T>(group);
         const int32_t zero_point = scales.zero_points ? scales.zero_points[group] : 0;
         UNROLL for (Index i = 0; i < count; i += LANES)
-            store(out + i, __builtin_convertvector(load_codes(codes + i) - zero_point, Vec) * scale);
+            store(out + i, __builtin_convertvector(load_bytes(codes + i) - zero_point, Vec) * scale);
     }
 };
 

@@ -78,6 +78,34 @@ INLINE int32_t largest_lane(Ints v) {
 #endif
 }
 
+// LANES signed bytes.
+INLINE Ints load_bytes(const void* from) {
+#if defined(SP_AVX512)
+    return (Ints)_mm512_cvtepi8_epi32(read<__m128i>(from));
+#elif defined(SP_AVX2)
+    return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
+#else
+    typedef int8_t Bytes __attribute__((vector_size(LANES)));
+    return __builtin_convertvector(read<Bytes>(from), Ints);
+#endif
+}
+
+// Replace each byte, which is below 16, by that entry of the table.
+INLINE Bits look_up_bytes(const int8_t (&table)[16], Bits indices) {
+#if defined(SP_AVX512)
+    return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), (__m512i)indices);
+#elif defined(SP_AVX2)
+    return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), (__m256i)indices);
+#elif defined(SP_NEON)
+    return (Bits)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)indices);
+#else
+    int8_t bytes[sizeof indices];
+    write(bytes, indices);
+    _Pragma("GCC unroll 4") for (int8_t& byte : bytes) byte = table[byte];
+    return read<Bits>(bytes);
+#endif
+}
+
 // Store the lowest byte of each of 16 values.
 INLINE void store_bytes(int8_t* to, const Ints* values) {
 #if defined(SP_AVX512)

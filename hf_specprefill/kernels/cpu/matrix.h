@@ -6,8 +6,14 @@
 namespace {
 
 // How values are stored. The numbers are those of operands.py, blocks.py and foreign.py, in that order.
-enum class Format { F32, BF16, F16, BYTES, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, TABLE_CODES, BYTE_CODES };
-constexpr int N_FORMATS = 12;
+// clang-format off
+enum class Format {
+    F32, BF16, F16, BYTES,
+    Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, Q4_1, Q5_1, IQ4_NL, IQ4_XS, MXFP4, Q3_K,
+    TABLE_CODES, BYTE_CODES
+};
+// clang-format on
+constexpr int N_FORMATS = int(Format::BYTE_CODES) + 1;
 
 constexpr int PANEL_ROWS = 16;  // rows that a block format stores interleaved
 

@@ -40,11 +40,10 @@ def _block_format_agrees(backend: NativeBackend, block_format: BlockFormat) -> b
     """Random bytes are valid blocks once their scales are finite. The activations here need no rounding."""
     generator, rows, columns = np.random.default_rng(0), 21, 256
     stored = generator.integers(256, size=(rows, columns // block_format.columns * block_format.bytes), dtype=np.uint8)
-    blocks, start = stored.reshape(-1, block_format.bytes), 0
-    for count, width in block_format.fields:
-        if width == 2:
-            blocks[:, start + 1 : start + count * width : 2] = 0x20
-        start += count * width
+    blocks = stored.reshape(-1, block_format.bytes)
+    blocks[:, [start + 1 for start in block_format.scales]] = 0x20
+    if not block_format.scales:  # a block starts with the exponent of its scale
+        blocks[:, 0] = 120 + blocks[:, 0] % 4
     panels = np.empty(block_format.panel_shape(rows, columns), np.uint8)
     block_format.pack(stored, panels)
     x = generator.integers(-127, 128, size=(3, columns)).astype(np.float32)
