@@ -1,36 +1,10 @@
 // The Python module of one instruction set. Its functions take keyword arguments only.
 #include "bind_heads.h"
+#include "bind_limits.h"
 #include "bind_stack.h"
 #include "checksum.h"
 
 namespace {
-
-// Read `buffer` and do nothing with it, each thread in `streams` places at once. No one-token pass can be faster.
-PyObject* py_scan(Value arguments) {
-    const Tensor buffer(arguments["buffer"]);
-    const char* start = buffer.expect(Format::F32, {ANY});
-    const Index lines = buffer.shape[0] * sizeof(float) / 64, streams = arguments["streams"].integer(1, 8);
-    const int n_threads = read_threads(arguments);
-    {
-        WithoutGil unlocked;
-        run_threads(n_threads, LANES, [&](Thread thread) {
-            const Index length = lines / thread.n_threads / streams * 64;
-            const char* first = start + thread.rank * streams * length;
-            Bits seen = {};
-            with_constant<8>(streams, [&](auto count) {
-                constexpr int COUNT = decltype(count)::value;
-                for (const char* at = first; at < first + length; at += 64) {
-                    UNROLL for (int s = 0; s < COUNT; s++) {
-                        __builtin_prefetch(at + s * length + LEAD, 0, 3);
-                        seen |= read<Bits>(at + s * length);
-                    }
-                }
-            });
-            write(thread.scratch, seen);
-        });
-    }
-    return none();
-}
 
 // The checksum of each of `buffers`, which are the `bytes_operand`s of operands.py, as eight bytes.
 PyObject* py_checksums(Value arguments) {
@@ -97,6 +71,7 @@ PyMethodDef methods[] = {
     method<py_head_top>("head_top"),
     method<py_checksums>("checksums"),
     method<py_scan>("scan"),
+    method<py_multiply_only>("multiply_only"),
     method<py_threaded>("threaded"),
     {nullptr, nullptr, 0, nullptr},
 };
