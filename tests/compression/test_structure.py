@@ -143,3 +143,12 @@ def test_a_log_entry_keeps_its_trace(lexical, between):
 @pytest.mark.parametrize("text", ["[" * 50_000, '[{"a":' * 9000, "a" * 50_000, " " * 50_000 + "x", '"\n' * 9000])
 def test_degenerate_text_is_split(text):
     assert "".join("".join(units_of(text)).split()) == "".join(text.split())
+
+
+@pytest.mark.parametrize("label", ["May {} ;", "{} March 1984:", "1984-05-{:02} |", "09:{:02} -", "Step {}:"])
+def test_an_item_of_a_flattened_list_keeps_its_label(lexical, label):
+    items = (f"{label.format(n)} A mill opens. ; {FACT if n == 12 else 'A new head is elected.'}" for n in range(1, 25))
+    kept = lexical.with_options(keep=0.25).compress("1984 | " + " ; ".join(items), QUESTION).text
+    before, found, _ = kept.partition(FACT)
+    assert found and kept.startswith("1984 |")
+    assert max(range(24, 0, -1), key=lambda n: before.rfind(label.format(n)) + len(label.format(n))) == 12

@@ -19,12 +19,18 @@ _NARROWEST_WRAP = 40
 _SHORTEST_PROSE_LINE = 200
 _SHARE_OF_WORDS = 0.8
 _SPLITTER_CHARACTERS = 8000
+_FEWEST_LABELS = 3
 
 BULLET = re.compile(r"\s*(?:[-*+\u2022]|\d{1,3}[.)])\s")
 _ENDS_A_CLAUSE = re.compile(r"[.,;!?\u3002\uff01\uff1f\u0964\u061f\u2014-][\"')\u201d\u2019_*]*$")
 _ENDS_A_SENTENCE = re.compile(r"[.!?:\u3002\uff01\uff1f\u0964\u061f][\"')\u201d\u2019_*]*\s*$")
 _SPEAKER = re.compile(r"\W{0,2}\w[\w./-]*(?: \w+){0,2}\W{0,2}:[\s\d*]")
 _NOT_WORDS = regex.compile(r"[^\p{L}\p{M}\p{Zs}\p{Pi}\p{Pf}\n\r.,;!?'\"\u3001\u3002\uff0c]|(?<=  ) |[.,](?=[!-~])")
+# A date, a time or a numbered word, such as "May 12 ;", "09:30 -" or "Step 3:", that stands apart from the sentences.
+_LABEL = regex.compile(
+    r"(?<=^|[.!?;|] )(?:\p{Lu}\p{L}{1,11}\.? )?\d{1,4}(?:[-/:.\u2013]\d{1,4}){0,2}(?:\.? \p{Lu}\p{L}{1,11})?(?:,? \d{4})?"
+    r"(?: ?[:|]| [-;\u2013\u2014])(?= )"
+)
 # The splitter wants a space or a letter of the same script after these.
 _WIDE_STOP = re.compile(r"[\u3002\uff01\uff1f]+[\u201d\u300d\u300f\uff09]*")
 
@@ -82,7 +88,24 @@ def add_prose(layout: TextLayout, start: int, end: int, titles: Titles) -> None:
 
 
 def add_sentences(layout: TextLayout, start: int, end: int, needs: list[int], is_item: bool = False) -> None:
-    """Add running text. The first sentence of a list item or of a speaker's words says whose the others are."""
+    """Add running text. In a timeline or a list that has been flattened to one line, each item needs its label."""
+    labels = list(_LABEL.finditer(layout.text[start:end]))
+    if len(labels) < _FEWEST_LABELS:
+        return _add_run(layout, start, end, needs, is_item)
+    _add_run(layout, start, start + labels[0].start(), needs, is_item)
+    outer = needs
+    for label, stop in zip(labels, [*(start + one.start() for one in labels[1:]), end], strict=True):
+        item = strip(layout.text, start + label.end(), stop)
+        layout.begin_passage()
+        if is_outer := item[0] == item[1]:  # such as a year before its first day
+            outer = needs
+        unit = layout.add(start + label.start(), start + label.end(), "title", outer)
+        outer = [unit] if is_outer else outer
+        _add_run(layout, *item, [unit], False)
+
+
+def _add_run(layout: TextLayout, start: int, end: int, needs: list[int], is_item: bool) -> None:
+    """The first sentence of a list item or of a speaker's words says whose the others are."""
     is_item = is_item or bool(_SPEAKER.match(layout.text, start, end) or BULLET.match(layout.text, start, end))
     for first, last in sentences(layout.text, start, end, layout.longest):
         if first - layout.passage_start(first) > LONGEST_PASSAGE:
