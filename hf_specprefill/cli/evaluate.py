@@ -16,7 +16,8 @@ def command(
     tasks: Annotated[
         list[str],
         typer.Argument(
-            metavar="TASK...", help="LongBench-format JSONL files, or needle, needles, tracking, aggregation, bug."
+            metavar="TASK...",
+            help="LongBench-format JSONL files, or ruler, needle, needles, tracking, aggregation, bug.",
         ),
     ],
     model: Annotated[
@@ -35,6 +36,9 @@ def command(
     rows: Annotated[int, typer.Option(min=1, help="The most rows taken from each task.")] = 50,
     max_characters: Annotated[int | None, typer.Option(min=1, help="Skip rows with a longer context.")] = None,
     length: Annotated[int, typer.Option(min=64, max=500_000, help="Tokens in a generated task's context.")] = 4096,
+    haystack: Annotated[
+        Path | None, typer.Option(help="JSONL passages with questions, as the haystack and the QA task of ruler.")
+    ] = None,
     metric: Annotated[
         str | None,
         typer.Option(
@@ -57,7 +61,7 @@ def command(
     Example: hf-specprefill eval hotpotqa.jsonl needle --model HuggingFaceTB/SmolLM2-360M-Instruct --out run.jsonl
     """
     from ..compat.loading import load_tokenizer
-    from ..evaluation.accuracy import generated, report, runner
+    from ..evaluation.accuracy import generated, report, ruler, runner
     from ..evaluation.accuracy.examples import Example, read_examples
     from ..evaluation.accuracy.journal import Journal, saved_settings
     from ..evaluation.accuracy.metrics import check_metric
@@ -66,6 +70,8 @@ def command(
 
     if quantize is not None and model is None:
         raise ValueError("--quantize needs a --model")
+    if haystack is not None and "ruler" not in tasks:
+        raise ValueError("--haystack is for the task ruler")
     steps = runner.plan([method.strip() for method in methods.split(",")], keep or [0.25])
     if metric:
         check_metric(metric, trust_remote_code)
@@ -73,6 +79,10 @@ def command(
     # A run that began with another default scorer goes on with it.
     scorer = scorer or saved_settings(out).get("scorer")
     tokenizer = load_tokenizer(model or scorer or DEFAULT_SCORER)
+
+    def count(text: str) -> int:
+        return len(tokenizer.tokenize(text))
+
     examples: list[Example] = []
     for task in tasks:
         if Path(task).exists():
@@ -80,17 +90,19 @@ def command(
                 row for row in read_examples(Path(task)) if len(row.context) <= (max_characters or len(row.context))
             )
             examples += islice(short, rows)
+        elif task == "ruler":
+            examples += ruler.generate(rows, length, count, ruler.read_passages(haystack) if haystack else [])
         elif task in generated.TASKS:
-            examples += generated.generate(task, rows, length, lambda text: len(tokenizer.tokenize(text)))
+            examples += generated.generate(task, rows, length, count)
         else:
-            raise ValueError(f"{task} is neither a file nor one of {', '.join(generated.TASKS)}")
+            raise ValueError(f"{task} is neither a file nor one of ruler, {', '.join(generated.TASKS)}")
     if not examples:
         raise ValueError("there are no rows to evaluate")
     examples = [example.scored_by(metric) for example in examples] if metric else examples
     settings = {"model": model, "scorer": scorer, "dtype": dtype} | ({"quantize": quantize} if quantize else {})
     journal, target = Journal(out, settings), None
     if model:
-        target = enable(load_model(model, dtype, device, quantize=quantize)[0], drafter=None, prefix_cache=0)
+        target = enable(load_model(model, dtype, device, quantize=quantize)[0], drafter=None)
     hide_progress_in_pipes()
     evaluator = runner.Evaluator(tokenizer, scorer, target, choose_device(device))
     print(report.table(evaluator.run(examples, steps, journal)))

@@ -6,7 +6,7 @@ import pytest
 from compression_samples import QUESTION, prose
 from tiny import tiny_model
 
-from hf_specprefill.evaluation.accuracy import generated, metrics, report
+from hf_specprefill.evaluation.accuracy import generated, metrics, report, ruler
 from hf_specprefill.evaluation.accuracy.examples import Example, read_examples
 from hf_specprefill.evaluation.accuracy.journal import Journal
 from hf_specprefill.evaluation.accuracy.runner import Evaluator, plan
@@ -61,6 +61,28 @@ def test_exactly_the_named_function_has_a_bug():
     assert (
         tuple(name for name in names if functions[name]([5, 1, 9, 4]) != right[name.split("_")[0]]) == example.answers
     )
+
+
+def test_rulers_tasks_share_one_haystack_that_holds_every_answer(tmp_path):
+    rows = [
+        {"text": f"Mill {n} has {n}0 stones.", "qas": [{"question": "How many?", "answers": f"{n}0"}]}
+        for n in range(400)
+    ]
+    (path := tmp_path / "passages.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    examples = list(ruler.generate(16, 1500, lambda text: len(text.split()), ruler.read_passages(path)))
+    (context,) = {example.context for example in examples}
+    assert len(examples) == 64 and 1500 <= len(context.split()) < 1510
+    for example in examples:
+        places = [context.index(answer) for answer in example.answers]
+        assert places == sorted(places)
+        if example.task == "ruler-paraphrase":
+            needle = re.search(f"The [^.]*{example.answers[0]}", context)[0]
+            assert not {*re.findall(r"\w+", needle.lower())} & {*re.findall(r"\w+", example.question.lower())}
+    with pytest.raises(ValueError, match="do not fill"):
+        list(ruler.generate(1, 9000, lambda text: len(text.split()), ruler.read_passages(path)))
+    path.write_text('{"text": "A mill."}')
+    with pytest.raises(ValueError, match=r"passages\.jsonl:1: a passage needs"):
+        ruler.read_passages(path)
 
 
 def test_longbench_rows_get_their_task_s_metric_and_bad_rows_their_line(tmp_path):

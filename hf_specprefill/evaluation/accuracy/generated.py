@@ -9,15 +9,15 @@ from .examples import Example, Style
 
 Count = Callable[[str], int]
 
-_ADJECTIVES = """amber brisk calm dusty eager faint gentle hollow idle jolly keen lofty mellow narrow olive pale quiet
+ADJECTIVES = """amber brisk calm dusty eager faint gentle hollow idle jolly keen lofty mellow narrow olive pale quiet
 rusty silent tidy upper vivid weary young""".split()  # noqa: SIM905
-_NOUNS = """anchor barrel candle drum engine falcon garden harbor island jacket kettle lantern meadow needle orchard
+NOUNS = """anchor barrel candle drum engine falcon garden harbor island jacket kettle lantern meadow needle orchard
 pepper quarry river saddle tunnel umbrella valley wagon yard basket castle desert forest glacier hammer ladder mirror
 ocean pillow rabbit shovel temple violin window bridge""".split()  # noqa: SIM905
 _VERBS = ("stood beside", "was painted like", "had been moved from", "could be seen from", "was older than", "hid")
 _TIMES = ("At dawn", "In the spring", "Long ago", "After the storm", "By evening", "Last winter", "On market day")
 
-_ASK = "{context}\n\nQuestion: {question}"
+ASK = "{context}\n\nQuestion: {question}"
 # Each function's name says what it does: (name, its body, the same with a bug).
 _FUNCTIONS = (
     ("total_{}", "return sum({}s)", "return -sum({}s)"),
@@ -29,12 +29,12 @@ _FUNCTIONS = (
 )
 
 
-def _filler(rng: random.Random) -> str:
-    first, second = (f"the {rng.choice(_ADJECTIVES)} {rng.choice(_NOUNS)}" for _ in range(2))
+def filler(rng: random.Random) -> str:
+    first, second = (f"the {rng.choice(ADJECTIVES)} {rng.choice(NOUNS)}" for _ in range(2))
     return f"{rng.choice(_TIMES)}, {first} {rng.choice(_VERBS)} {second}."
 
 
-def _fill(items: Iterator[str], tokens: int, count: Count) -> list[str]:
+def fill(items: Iterator[str], tokens: int, count: Count) -> list[str]:
     found = []
     for item in items:
         found.append(item)
@@ -46,7 +46,7 @@ def _fill(items: Iterator[str], tokens: int, count: Count) -> list[str]:
 
 def _haystack(rng: random.Random, tokens: int, count: Count, needles: list[str]) -> str:
     """Paragraphs of filler with the needles at random depths, in order."""
-    sentences = _fill(iter(lambda: _filler(rng), ""), tokens, count)
+    sentences = fill(iter(lambda: filler(rng), ""), tokens, count)
     places = sorted(rng.randrange(len(sentences) + 1) for _ in needles)
     for place, needle in reversed(list(zip(places, needles, strict=True))):
         sentences.insert(place, needle)
@@ -54,11 +54,11 @@ def _haystack(rng: random.Random, tokens: int, count: Count, needles: list[str])
 
 
 def _needles(task: str, keys: int, rng: random.Random, tokens: int, count: Count) -> Example:
-    names = [f"{rng.choice(_ADJECTIVES)} {noun}" for noun in rng.sample(_NOUNS, keys)]
+    names = [f"{rng.choice(ADJECTIVES)} {noun}" for noun in rng.sample(NOUNS, keys)]
     codes = {name: str(rng.randrange(10**5, 10**6)) for name in names}
     text = _haystack(rng, tokens, count, [f"The secret code of the {name} is {code}." for name, code in codes.items()])
     name = rng.choice(names)
-    return Example(task, text, f"What is the secret code of the {name}?", (codes[name],), Style(_ASK, "contains", 32))
+    return Example(task, text, f"What is the secret code of the {name}?", (codes[name],), Style(ASK, "contains", 32))
 
 
 def needle(rng: random.Random, tokens: int, count: Count) -> Example:
@@ -76,33 +76,33 @@ def tracking(rng: random.Random, tokens: int, count: Count) -> Example:
     value = str(rng.randrange(10**4, 10**5))
     steps = [f"VAR {name} = {source}." for name, source in zip(names, [value, *names], strict=False)]
     question = f"List all the variables that hold the value {value}, directly or through another variable."
-    return Example("tracking", _haystack(rng, tokens, count, steps), question, tuple(names), Style(_ASK, "recall", 64))
+    return Example("tracking", _haystack(rng, tokens, count, steps), question, tuple(names), Style(ASK, "recall", 64))
 
 
 def aggregation(rng: random.Random, tokens: int, count: Count) -> Example:
     """Three words are each ten times as common as any other."""
-    common = rng.sample(_NOUNS, 3)
-    weights = [10 if noun in common else 1 for noun in _NOUNS]
-    rows = _fill(iter(lambda: " ".join(rng.choices(_NOUNS, weights, k=10)) + ".", ""), tokens, count)
+    common = rng.sample(NOUNS, 3)
+    weights = [10 if noun in common else 1 for noun in NOUNS]
+    rows = fill(iter(lambda: " ".join(rng.choices(NOUNS, weights, k=10)) + ".", ""), tokens, count)
     question = "Which three words appear most often in the text above?"
-    return Example("aggregation", "\n".join(rows), question, tuple(common), Style(_ASK, "recall", 24))
+    return Example("aggregation", "\n".join(rows), question, tuple(common), Style(ASK, "recall", 24))
 
 
 def bug(rng: random.Random, tokens: int, count: Count) -> Example:
     """In a source file, one function does not do what its name says. The question does not hint at which."""
-    things = [f"{adjective}_{noun}" for adjective in _ADJECTIVES for noun in _NOUNS]
+    things = [f"{adjective}_{noun}" for adjective in ADJECTIVES for noun in NOUNS]
     plans = [(name.format(thing), thing, right, wrong) for thing in things for name, right, wrong in _FUNCTIONS]
     rng.shuffle(plans)
 
     def source(name: str, thing: str, body: str) -> str:
         return f"def {name}({thing}s):\n    if not {thing}s:\n        raise ValueError\n    {body.format(thing)}\n"
 
-    functions = _fill((source(name, thing, right) for name, thing, right, _ in plans), tokens, count)
+    functions = fill((source(name, thing, right) for name, thing, right, _ in plans), tokens, count)
     place = rng.randrange(len(functions))
     name, thing, _, wrong = plans[place]
     functions[place] = source(name, thing, wrong)
     question = "One function in this file does not do what its name says. Which one?"
-    return Example("bug", "\n\n".join(functions), question, (name,), Style(_ASK, "contains", 32))
+    return Example("bug", "\n\n".join(functions), question, (name,), Style(ASK, "contains", 32))
 
 
 TASKS = {task.__name__: task for task in (needle, needles, tracking, aggregation, bug)}
