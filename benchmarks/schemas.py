@@ -93,7 +93,7 @@ def valid(name):
 
 def speed(name):
     model, tokenizer = load_model(name, "auto", None)
-    prompter = Prompter(sp.enable(model), tokenizer, MediaSources(), compresses=False)
+    prompter = Prompter(sp.enable(model), tokenizer, MediaSources(), None)
     drafters = {way: sp.load_drafter(model) for way in ("forced", "default")} | {"no drafts": False}
     seconds, passes, n_tokens = Counter(), Counter(), 0
     print(f"{name} on {hardware(model.device)}")

@@ -46,9 +46,9 @@ def well_formed(draw, text):
 
 
 def malformed(draw, body):
-    text, wrong = json.dumps(body), draw.choice([-1.5, [[]], {"a": 1}, [None]])
+    text, wrong = json.dumps(body), draw.choice([-150.5, [[]], {"a": 1}, [None]])
     field = draw.choice([name for name in body if name != "tool_choice"])
-    return draw.choice([text[: draw.randrange(len(text))], json.dumps(body | {field: wrong}).replace("-1.5", "-150")])
+    return draw.choice([text[: draw.randrange(len(text))], json.dumps(body | {field: wrong})])
 
 
 def said(value, key=""):

@@ -10,7 +10,9 @@ from typing import Any
 BREAK = "\ud800"
 """It is put inside a spelled-out control token, whose two parts are then encoded apart. No valid text holds it."""
 
-_REASONING_TAG = re.compile(r"[<\[]/?(?:\w+:)?think(?:ing)?[>\]]", re.IGNORECASE)
+_REASONING = re.compile(r"(\s*[<\[](?:\w+:)?think[>\]])(.*?)([<\[]/(?:\w+:)?think[>\]]|\Z)", re.IGNORECASE | re.DOTALL)
+# Some templates drop what stands before `</think>`. Others delete `/no_think`, which would join the text around it.
+_SWITCH = re.compile(r"(?<=\S)(?=/(?:no_)?think)")
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -40,23 +42,24 @@ class ControlTokens:
     def escaped(self, value: Any) -> Any:
         """A copy of JSON data with a `BREAK` in every control token, also in the keys."""
         if isinstance(value, str):
-            return self._first_character.sub(rf"\g<0>{BREAK}", value) if self.pattern.search(value) else value
+            value = self._first_character.sub(rf"\g<0>{BREAK}", value) if self.pattern.search(value) else value
+            return _SWITCH.sub(BREAK, value)
         if isinstance(value, dict):
             return {self.escaped(key): self.escaped(item) for key, item in value.items()}
         return [*map(self.escaped, value)] if isinstance(value, list) else value
 
     def escaped_chat(self, messages: list[Any]) -> list[Any]:
-        """The tags around the assistant's own reasoning stay, because templates look for them."""
+        """The tags around reasoning at the start of an answer stay, because templates look for them."""
         escaped = self.escaped(messages)
         for given, message in zip(messages, escaped, strict=True):
-            if given["role"] == "assistant" and isinstance(given.get("content"), str):
-                for tag in set(_REASONING_TAG.findall(given["content"])):
-                    message["content"] = message["content"].replace(self.escaped(tag), tag)
+            text = given.get("content") if given["role"] == "assistant" else None
+            if isinstance(text, str) and (match := _REASONING.match(text)):
+                message["content"] = match[1] + self.escaped(match[2]) + match[3] + self.escaped(text[match.end() :])
         return escaped
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """The ids of a prompt that was written from escaped data."""
-        encode = functools.partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
+        encode = functools.cache(functools.partial(self._tokenizer.encode, add_special_tokens=False, verbose=False))
         first, *others = text.split(BREAK)
         ids = encode(first, add_special_tokens=add_special_tokens)
         return ids + [token for piece in others for token in after_a_line_feed(encode, piece)]

@@ -26,6 +26,7 @@ from .drafters.target import Target
 
 # With fixed white space, twice as many tokens are forced, and a model cannot write blanks for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _CERTAIN = 0.99
 
 
@@ -39,26 +40,30 @@ def json_rule(schema: Any) -> str:
     """The right side of a Lark rule for the JSON that a schema allows."""
     if not isinstance(schema, dict):
         raise ValueError(f"a JSON schema must be a dict or a pydantic class, not {type(schema).__name__}")
-    schema = schema if '"allOf"' in json.dumps(schema) else _closed(schema)
+    schema = _prepared(schema, closes='"allOf"' not in json.dumps(schema))
     return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
 
 
-def _closed(schema: Any) -> Any:
-    """An object that lists its properties gets no others, unless the schema says so. A model would invent some."""
+def _prepared(schema: Any, closes: bool) -> Any:
+    """An object that lists its properties gets no others, unless the schema says so. A model would invent some.
+
+    A `format` that is not known is only a note, as JSON Schema has it.
+    """
     if not isinstance(schema, dict):
-        return [*map(_closed, schema)] if isinstance(schema, list) else schema
+        return [_prepared(one, closes) for one in schema] if isinstance(schema, list) else schema
     properties, required = schema.get("properties"), schema.get("required", [])
-    if properties is not None and schema.keys() & {"anyOf", "oneOf", "$ref", "patternProperties", "minProperties"}:
-        return schema
-    closed = dict(schema)
+    if (properties is not None or required) and schema.keys() & {"anyOf", "oneOf", "$ref"}:
+        closes = False  # these add properties to each other
+    prepared = {name: value for name, value in schema.items() if name != "format" or value in _FORMATS}
     for name, value in schema.items():
         if name in ("properties", "$defs", "definitions") and isinstance(value, dict):
-            closed[name] = {key: _closed(one) for key, one in value.items()}
-        elif name in ("items", "prefixItems", "anyOf", "additionalProperties"):
-            closed[name] = _closed(value)
-    if isinstance(properties, dict) and isinstance(required, list) and all(str(one) in properties for one in required):
-        closed.setdefault("additionalProperties", False)
-    return closed
+            prepared[name] = {key: _prepared(one, closes) for key, one in value.items()}
+        elif name in ("items", "prefixItems", "anyOf", "allOf", "oneOf", "additionalProperties"):
+            prepared[name] = _prepared(value, closes and name != "oneOf")
+    is_listed = isinstance(properties, dict) and isinstance(required, list) and {*map(str, required)} <= {*properties}
+    if closes and is_listed and not schema.keys() & {"patternProperties", "minProperties"}:
+        prepared.setdefault("additionalProperties", False)
+    return prepared
 
 
 class Grammar:

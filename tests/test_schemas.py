@@ -51,6 +51,11 @@ def test_a_fallback_follows_the_schema_too(answers):
     assert all(Route.model_validate_json(text) for text in answers(num_beams=3))
 
 
+def test_an_unknown_format_and_a_property_that_only_the_parent_names_are_no_obstacle(answers):
+    branch = {"properties": {"b": {"type": "string", "format": "path"}}}
+    assert answers({"type": "object", "required": ["a"], "anyOf": [branch]})[0].startswith('{"')
+
+
 @pytest.mark.parametrize("schema", [{"type": "colour"}, {"$ref": "#/$defs/none"}, {"not": {}}, "{}", int])
 def test_a_schema_that_cannot_be_enforced_is_refused(answers, schema):
     with pytest.raises(ValueError, match="schema"):

@@ -175,4 +175,5 @@ def model_service(
     ]
     takes_media = model.config.get_text_config() is not model.config
     processor = from_pretrained(AutoProcessor, name) if takes_media else tokenizer
-    return Service(name, model, Prompter(model, processor, media, compresses=bool(compression)), tenants, n_running)
+    limits = tenants[0].compressor.options if tenants[0].compressor else None
+    return Service(name, model, Prompter(model, processor, media, limits), tenants, n_running)

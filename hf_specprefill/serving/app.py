@@ -88,12 +88,12 @@ def _add_lookups(app: FastAPI, service: Service, access: Access) -> None:
     @app.api_route("/v1/responses/{name}", methods=["GET", "DELETE"])
     async def stored_response(request: Request, name: str) -> Json:
         stored = service.tenants[access.tenant(request.headers)].stored
-        if (found := stored.get(("response", name))) is None:
+        if (found := stored.get(("reply", name))) is None:
             raise Refusal("no such response is stored", status=404)
-        response = json.loads(found)["response"]
+        response = json.loads(found)
         if request.method == "GET":
             return response
-        for key in (("response", name), *(("item", item["id"]) for item in response["output"])):
+        for key in (("response", name), ("reply", name), *(("item", item["id"]) for item in response["output"])):
             stored.put(key, None, 0)
         return {"id": name, "object": "response", "deleted": True}
 

@@ -101,9 +101,11 @@ class Generation:
             prefixes.trim()
         generator, scoring = torch.Generator(device).manual_seed(self._seed), self._scores_prompt and self._score
         options = {"pad_token_id": self.prompter.tokenizer.pad_token_id or 0, **request.options}
+        if self.index:  # each call would build an index of its own
+            options.pop("draft_text", None)
         options |= {
             "eos_token_id": options["eos_token_id"] or None,
-            "max_new_tokens": max(1, self.prompter.new_tokens(n_prompt, request.max_tokens)),
+            "max_new_tokens": max(1, self.prompter.new_tokens(prompt, n_prompt, request.max_tokens)),
             "num_return_sequences": 1,
             "return_dict_in_generate": False,
             "assistant_model": tenant.drafter,

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import base64
 import io
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +30,7 @@ class MediaSources:
     folder: Path | None = None
 
     def load(self, parts: list[Part]) -> None:
-        """Put each part's content in place of its URL. An image is only opened here, and decoded when it is used."""
+        """Put each part's content in place of its URL. An image stays bytes, which each answer decodes."""
         if len(parts) > MAX_FILES:
             raise Refusal(f"a request may hold at most {MAX_FILES} images, sounds and videos", "messages", status=413)
         n_bytes, n_pixels = 0, 0
@@ -46,9 +46,11 @@ class MediaSources:
                 limits = f"{MAX_BYTES >> 20} MiB and {MAX_PIXELS:,} pixels"
                 raise Refusal(f"the media of a request may have {limits} in all", "messages", status=413)
             if image:
-                part["image"] = image
-            else:
-                part["url"] = f"data:{part['type']}/any;base64,{base64.b64encode(content).decode()}"
+                part["image"] = content
+            else:  # the file goes when the part does
+                file = part["file"] = tempfile.NamedTemporaryFile(buffering=0)  # noqa: SIM115
+                file.write(content)
+                part["path"] = file.name
 
     def _read(self, url: str, limit: int) -> bytes:
         """At most about `limit` bytes."""

@@ -11,6 +11,7 @@ from llguidance import LLTokenizer
 from transformers import PreTrainedModel
 
 from ..compat.options import end_token_ids
+from ..compression.options import MAX_CHARACTERS, Options
 from ..control_tokens import control_tokens
 from ..detokenizer import Detokenizer
 from ..grammars import Grammar, token_table
@@ -25,6 +26,8 @@ from .template import ChatTemplate, tool_specifications
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p")
 _LEAST_TEMPERATURE = 1e-5  # a lower one could overflow the logits, and is as good as 0
 _ASSUMED_WINDOW = 1 << 17  # of a model that names none
+_ROOM_UNASKED = 1024  # new tokens for which a prompt is cut, if its request names no limit
+_CHARACTERS_PER_TOKEN = 32  # ordinary text has about four
 _PROCESSOR_PARTS = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
 
 
@@ -39,13 +42,18 @@ class Prompt:
 
 
 class Prompter:
-    """`processor` is the tokenizer, unless the model takes media. A server that `compresses` takes longer prompts."""
+    """`processor` is the tokenizer, unless the model takes media. With `compression`, prompts may be longer."""
 
-    def __init__(self, model: PreTrainedModel, processor: Any, media: MediaSources, *, compresses: bool) -> None:
+    def __init__(
+        self, model: PreTrainedModel, processor: Any, media: MediaSources, compression: Options | None
+    ) -> None:
         self.tokenizer = tokenizer = getattr(processor, "tokenizer", processor)
-        self._processor, self._media, self._compresses = processor, media, compresses
+        self._processor, self._media, self._compression = processor, media, compression
         self._config, self._vocab_size = model.generation_config, model.config.get_text_config().vocab_size
         self.window = max_positions(model) or _ASSUMED_WINDOW
+        by_window = max(_CHARACTERS_PER_TOKEN * self.window, MAX_CHARACTERS // 4)
+        self.max_characters = MAX_CHARACTERS if compression else by_window
+        """A text far beyond the context window is not even tokenized."""
         self._controls = control_tokens(tokenizer)
         self._template = ChatTemplate(processor) if processor.chat_template else None
         self._ends = end_token_ids(self._config) or end_token_ids(tokenizer)
@@ -68,18 +76,20 @@ class Prompter:
             for given in request.prompts
         ]
         for prompt in prompts:
-            self.new_tokens(len(prompt.token_ids), request.max_tokens)
+            self.new_tokens(prompt, len(prompt.token_ids), request.max_tokens)
         return prompts
 
     def count(self, chat: Chat) -> int:
         prompt = self._of_chat(chat, Request([chat], {"eos_token_id": self._ends}))
         return prompt.process()["input_ids"].shape[1] if prompt.process else len(prompt.token_ids)
 
-    def new_tokens(self, n_prompt: int, wanted: int | None) -> int:
+    def new_tokens(self, prompt: Prompt, n_prompt: int, wanted: int | None) -> int:
         """The longest answer. Past its context window a model writes nonsense, or fails."""
-        room = self.window - n_prompt
-        if self._compresses:  # the prompt will be cut to leave the answer its room
-            room = max(room, self.window // 2)
+        room, compression = self.window - n_prompt, None if prompt.process else self._compression
+        if compression and compression.max_prompt_tokens:
+            room = max(room, self.window - compression.max_prompt_tokens)
+        elif compression:  # the prompt will be cut to leave the answer its room
+            room = max(room, min(wanted or _ROOM_UNASKED, self.window // 2))
         if room <= 0:
             # Clients shorten their history when they see these words, or the code.
             message = f"prompt is too long: {n_prompt} tokens > {self.window - 1} maximum"
@@ -104,7 +114,7 @@ class Prompter:
             options.pop(name, None)
         if options.get("num_beams", config.num_beams or 1) > 1 and request.top_logprobs is not None:
             raise Refusal("beam search gives none", "logprobs")
-        if request.echo and request.top_logprobs is not None and self._compresses:
+        if request.echo and request.top_logprobs is not None and self._compression:
             raise Refusal("a server that compresses cannot score a prompt", "echo")
 
     def _check_tokens(self, param: str, tokens: Any) -> None:
@@ -129,6 +139,10 @@ class Prompter:
         self._check_chat(chat)
         self._media.load(media := media_parts(chat))
         text, begun, tags, calls = template.write(chat), template.begun_answer(chat), template.tags, template.calls
+        if media and len(text) > self.max_characters:
+            raise Refusal(
+                f"they may have {self.max_characters:,} characters beside their media", "messages", status=413
+            )
         if begun:
             reasoning = "open" if begun.rfind(tags.opening) > begun.rfind(tags.closing) else "over"
         elif text.rstrip().endswith(tags.opening.rstrip()):
@@ -147,6 +161,8 @@ class Prompter:
         if needs_grammar(chat, calls):
             if begun and (chat.schema is not None or chat.must_call):
                 raise Refusal("a begun answer cannot be made to follow a schema or to call a tool", "messages")
+            if chat.schema is not None and chat.callable_tools and not chat.must_call and calls.marker[0] == "{":
+                raise Refusal("this model's calls look like any JSON, so leave out the tools", "response_format")
             writer = GrammarWriter(self.table(request.options["eos_token_id"]), self.tokenizer)
             prompt.grammar = writer.grammar(chat, calls, tags, reasoning)
         elif chat.tools and not chat.callable_tools and calls.marker in self.tokenizer.added_tokens_encoder:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import logging
+import platform
 import socket
 
 import uvicorn
 from fastapi import FastAPI
 
 from .exchange import logger
+
+_M_ARENA_MAX = -8
 
 
 class _Server(uvicorn.Server):
@@ -36,6 +40,8 @@ def serve(app: FastAPI, listener: socket.socket) -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
+    if platform.libc_ver()[0] == "glibc":  # or each thread would keep a heap of its own, as large as it has ever been
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     gc.collect()
     gc.freeze()  # a full collection over the model and its libraries would stall every answer
     try:

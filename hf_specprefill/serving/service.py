@@ -16,7 +16,6 @@ from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.responses import JSONResponse, Response
 from transformers import PreTrainedModel
 
-from ..compression.options import MAX_CHARACTERS
 from .apis.base import Chunk, Json, Reply
 from .apis.messages import AnthropicMessage
 from .exchange import Exchange, as_refusal, parse_body
@@ -26,7 +25,6 @@ from .prompts import Prompt, Prompter
 from .request import Chat, End, Event, Progress, Refusal
 
 PING_SECONDS = 5.0
-_CHARACTERS_PER_TOKEN = 32  # ordinary text has about four
 
 
 class Service:
@@ -39,8 +37,7 @@ class Service:
         # Tokenizing, and processing media, take much memory for a while.
         self._preparing, self._with_media = anyio.CapacityLimiter(2), anyio.CapacityLimiter(min(2, n_running))
         self._running = anyio.CapacityLimiter(n_running)
-        by_window = max(_CHARACTERS_PER_TOKEN * prompter.window, MAX_CHARACTERS // 4)
-        self._max_characters = None if prompter.takes_media else MAX_CHARACTERS if tenants[0].compressor else by_window
+        self._max_characters = None if prompter.takes_media else prompter.max_characters
 
     def _read(self, kind: type[Reply], text: bytes, tenant: Tenant) -> Reply:
         body, limit = parse_body(text), self._max_characters

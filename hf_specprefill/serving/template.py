@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import io
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
+
+from PIL import Image
 
 from ..control_tokens import BREAK, control_tokens
 from .calls import PROBE_CALLS, PROBE_TEXT, CallFormat, learn_call_format
@@ -101,14 +106,20 @@ class ChatTemplate:
         self._writes_system = self._writes([system, question]) and self._writes([system, question, answer, again])
         self._writes_later_system = self._writes([question, answer, system, again])
         self._writes_later_system &= self._writes([replace(system, parts=again.parts), question, system])
+        self._writes_lone_system = self._writes([system])
+        self._takes_greetings = self._writes([answer, question])
+        self._switch = next((name for name in _SWITCHES if self._heeds(name, question)), None)
         self._takes_repeats = self._writes([question, again])
         self._writes_names = "probe_name" in self._probe([replace(question, name="probe_name")])
 
-    def _probe(self, messages: Sequence[Message], tools: Any = None, *, opens: bool = True) -> str:
+    def _probe(self, messages: Sequence[Message], tools: Any = None, opens: bool = True, **options: Any) -> str:
         try:
-            return self._render(self._as_dicts(messages), tools=tools, add_generation_prompt=opens)
+            return self._render(self._as_dicts(messages), tools=tools, add_generation_prompt=opens, **options)
         except Refusal:
             return ""
+
+    def _heeds(self, switch: str, question: Message) -> bool:
+        return self._probe([question], **{switch: True}) != self._probe([question], **{switch: False})
 
     def _writes(self, messages: Sequence[Message]) -> bool:
         """Whether the texts of these messages all come out, in their order."""
@@ -129,8 +140,8 @@ class ChatTemplate:
         return self._render(messages, **options)
 
     def process(self, chat: Chat) -> Any:
-        """The inputs of a chat with media. A processor takes no `BREAK`, so an invisible character stands in."""
-        messages, options = map(_with_joiners, self._arguments(chat))
+        """The inputs of a chat with media."""
+        messages, options = map(_for_a_processor, self._arguments(chat))
         if any(part["type"] == "video" for message in chat.messages for part in message.parts):
             options |= {"num_frames": 32, "load_audio_from_video": hasattr(self._processor, "feature_extractor")}
         return self._render(messages, **options, tokenize=True, return_dict=True, return_tensors="pt")
@@ -139,12 +150,12 @@ class ChatTemplate:
         """The start of the answer, if the chat's last message gives one."""
         last = chat.messages[-1]
         is_begun = chat.continues and last.role == "assistant" and not last.calls
-        return "\n".join(part.get("text", "") for part in last.parts) if is_begun else ""
+        return "\n".join(part.get("text", "") for part in last.parts) if is_begun and _has_text(last) else ""
 
     def _arguments(self, chat: Chat) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         if reserved := self._reserved & chat.template_options.keys():
             raise Refusal(f"a request cannot set {min(reserved)}", "chat_template_kwargs")
-        messages, tools, is_begun = chat.messages, tool_specifications(chat), bool(self.begun_answer(chat).strip())
+        messages, tools, is_begun = chat.messages, tool_specifications(chat), bool(self.begun_answer(chat))
         if messages[-1].role == "assistant" and chat.continues and not (is_begun or messages[-1].calls):
             messages = messages[:-1]
         notes = []
@@ -154,14 +165,15 @@ class ChatTemplate:
         if chat.schema is not None:
             notes.append(_SCHEMA.format(schema=json.dumps(chat.schema, ensure_ascii=False)))
         options = {"tools": tools if tools and self._writes_tools else None, **self._reasoning_options(chat)}
-        options = self._controls.escaped(options | chat.template_options)
+        words = set(re.findall(r"\w+", self._source))  # a processor would take any other name as an option of its own
+        options |= {name: value for name, value in chat.template_options.items() if name in words}
+        options = self._controls.escaped(options)
         options |= {"continue_final_message": True} if is_begun else {"add_generation_prompt": True}
         return self._as_dicts(self._adapted(messages, notes)), options
 
     def _reasoning_options(self, chat: Chat) -> dict[str, Any]:
         may_reason = chat.may_reason if chat.effort is None else chat.effort not in ("none", "minimal")
-        switch = next((name for name in _SWITCHES if name in self._source), None)
-        options: dict[str, Any] = {switch: may_reason} if switch and may_reason is not None else {}
+        options: dict[str, Any] = {self._switch: may_reason} if self._switch and may_reason is not None else {}
         if chat.effort and "reasoning_effort" in self._source:
             options["reasoning_effort"] = chat.effort
         if chat.effort and not options and may_reason != self.reasons:
@@ -171,12 +183,16 @@ class ChatTemplate:
     def _adapted(self, given: Sequence[Message], notes: list[str]) -> list[Message]:
         """The same chat in messages that the template writes. The `notes` follow the system text at its start."""
         n_system = next((index for index, message in enumerate(given) if message.role != "system"), len(given))
-        given = [*given[:n_system], *(Message("system", _text(note)) for note in notes), *given[n_system:]]
+        rest = [*_in_the_order_of_their_calls(given[n_system:])]
+        if rest and rest[0].role == "assistant" and not self._takes_greetings:
+            rest.insert(0, Message("user", _text("")))
+        given = [*given[:n_system], *(Message("system", _text(note)) for note in notes), *rest]
+        opens_with_system = self._writes_system and (bool(rest) or self._writes_lone_system)
         has_calls = self._writes_results and (self._takes_split_turns or not any(map(self._must_split, given)))
         messages: list[Message] = []
         for index, message in enumerate(given):
             is_first = index < n_system + len(notes)
-            has_system = self._writes_system if is_first else self._writes_later_system
+            has_system = opens_with_system if is_first else self._writes_later_system
             for one in self._rewritten(message, has_system, has_calls):
                 follows = messages and messages[-1].role == one.role != "tool" and not messages[-1].calls
                 was_moved = message.role != one.role or given[index - 1].role != one.role
@@ -240,9 +256,21 @@ def _short_id(given: str) -> str:
     return given if len(given) == 9 and given.isalnum() else hashlib.sha256(given.encode()).hexdigest()[:9]
 
 
-def _with_joiners(value: Any) -> Any:
+def _for_a_processor(value: Any) -> Any:
+    """A processor takes no `BREAK`, so an invisible character stands in. Threads cannot share an opened image."""
     if isinstance(value, dict):
-        return {_with_joiners(key): _with_joiners(item) for key, item in value.items()}
+        return {_for_a_processor(key): _for_a_processor(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [*map(_with_joiners, value)]
+        return [*map(_for_a_processor, value)]
+    if isinstance(value, bytes):
+        return Image.open(io.BytesIO(value))
     return value.replace(BREAK, "\N{WORD JOINER}") if isinstance(value, str) else value
+
+
+def _in_the_order_of_their_calls(messages: Sequence[Message]) -> Iterator[Message]:
+    """Most templates write no ids, so a model knows a result only by its place."""
+    places: dict[str, int] = {}
+    for is_result, run in groupby(messages, lambda message: message.role == "tool"):
+        own = list(run)
+        yield from sorted(own, key=lambda result: places.get(result.call_id, len(places))) if is_result else own
+        places = {call.id: place for place, call in enumerate(call for one in own for call in one.calls)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
 import anyio
@@ -46,7 +47,10 @@ class Upstream:
         keys = {"authorization": f"Bearer {key}", "x-api-key": key} if key else {}
         timeout, limits = httpx.Timeout(None, connect=30), httpx.Limits(max_connections=None)
         base = url.rstrip("/").removesuffix("/v1")
-        self._client = httpx.AsyncClient(base_url=base, headers=keys, timeout=timeout, limits=limits)
+        no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))  # one client's would be sent for all
+        self._client = httpx.AsyncClient(
+            base_url=base, headers=keys, cookies=no_cookies, timeout=timeout, limits=limits
+        )
         self._compressing = anyio.CapacityLimiter(2)
 
     async def pass_on(self, exchange: Exchange) -> None:
@@ -109,6 +113,8 @@ class Upstream:
         if isinstance(prompt, str):
             short = compressor.compress_ids(self._tokenizer.encode(prompt, add_special_tokens=False, verbose=False))
             return prompt if short.report is None else self._tokenizer.decode(short.token_ids)
+        if not isinstance(prompt, list):
+            raise Refusal("it must be a text or token ids, or a list of those", "prompt")
         n_tokens = len(self._tokenizer)
         if all(type(token) is int and 0 <= token < n_tokens for token in prompt):
             return compressor.compress_ids(prompt).token_ids

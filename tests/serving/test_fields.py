@@ -218,6 +218,8 @@ CALLING = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": 
         *(({"messages": bad}, "messages") for bad in (None, [], "Hello", [CALLING], user([{"type": "text"}]))),
         ({"messages": [{"content": "Hello"}]}, "messages.0.role"),
         ({"messages": [{"role": "critic", "content": "Hello"}]}, "messages.0.role"),
+        ({"messages": [{"role": "user", "text": "Hello"}]}, "messages.0: it has no content"),
+        ({"response_format": {"json_schema": {"schema": {}}}}, "response_format.type"),
         ({"messages": user(5)}, "messages.0.content"),
         ({"messages": user([{"text": "Hello"}])}, "messages.0.content.0.type"),
         ({"messages": user([{"type": "file", "file": {}}])}, "'file' cannot be read"),

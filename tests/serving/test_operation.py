@@ -173,7 +173,7 @@ def test_media_come_only_from_where_they_are_allowed(tmp_path, monkeypatch):
 
     def size(sources, *urls):
         sources.load(parts := [{"type": "image", "url": url} for url in urls])
-        return parts[0]["image"].size
+        return Image.open(io.BytesIO(parts[0]["image"])).size
 
     with listening(app) as host:
         allowed, data = MediaSources(["127.0.0.1"], folder), f"data:image/png;base64,{base64.b64encode(png()).decode()}"
@@ -206,7 +206,8 @@ def test_an_image_reaches_the_model():
     expected = processor.decode(model.generate(**inputs, max_new_tokens=4)[0, n_prompt:], skip_special_tokens=True)
     with serving(model, processor.tokenizer, name=name) as server:
         parts = [{"type": "image_url", "image_url": {"url": url}}, question]
-        answer = server.ask(user(parts), model=name, max_tokens=4)
+        padded = {"chat_template_kwargs": {"do_image_splitting": False}}
+        answer = server.ask(user(parts), model=name, max_tokens=4, n=2, extra_body=padded)
         assert (answer.text, answer.usage.prompt_tokens) == (expected, n_prompt)
         assert server.ask(user([*parts, {"type": "text", "text": "<image>"}]), model=name, max_tokens=1).usage
         assert server.ask("<image>", model=name, max_tokens=1).usage

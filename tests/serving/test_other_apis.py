@@ -93,6 +93,8 @@ def test_a_message_is_generates_and_keeps_its_prefix_under_claude_codes_header(s
         answers.append(message(server, stream, system=system, messages=user(f"{stream}"), extra_body={"new": 1}))
     chat = [{"role": "system", "content": TEXT}, *user(f"{stream}")]
     assert answers[1].content[0].text == server.ask(chat, reasoning_effort="none").text
+    joined = message(server, stream, system=f"x-anthropic-billing-header: cch=c;\n{TEXT}", messages=user(f"{stream}"))
+    assert joined.usage.cache_read_input_tokens == answers[1].usage.cache_read_input_tokens
     assert (answers[1].stop_reason, answers[1].usage.input_tokens) == ("max_tokens", 1)
     count = server.anthropic.beta.messages.count_tokens(model="any", system=system, messages=user(f"{stream}"))
     assert count.input_tokens == 1 + answers[1].usage.cache_read_input_tokens

@@ -40,18 +40,21 @@ def test_nothing_is_dropped_and_a_forced_call_can_be_read(name):
         said("system", "Rule two."),
         said("user", "Question one.", "Part two.", name="Ann"),
         said("assistant", "A note.", calls=CALLS),
-        said("tool", "Result one.", call_id="call_1"),
         said("tool", "Result two.", call_id="call_2"),
-        said("assistant", "An answer."),
+        said("tool", "Result one.", call_id="call_1"),
+        said("assistant", "An answer.", "It ends with </think>, a tag."),
         said("system", "A late rule."),
         said("user", "Question two."),
         said("user", "Question three."),
     ]
-    prompt = template.write(chat := Chat(messages, [TOOL], must_call=True))
+    prompt = template.write(chat := Chat(messages, [TOOL], must_call=True)).replace(BREAK, "")
     texts = [part["text"] for message in messages for part in message.parts]
     assert [text for text in (*texts, "Ann", "Looks around.") if text not in prompt] == []
     assert prompt.count("down") >= 2  # in the tool, and in its call
     assert prompt.index("An answer.") < prompt.index("A late rule.")
+    assert prompt.index("Result one.") < prompt.index("Result two.")
+    for opening in ([], [said("assistant", "Hello."), said("user", "Hi.")]):
+        assert "A rule." in template.write(Chat([said("system", "A rule."), *opening]))
 
     calls = [call._replace(id="") for call in CALLS[: 2 if template.calls.separator else 1]]
     assert [*template.calls.read(text := template.calls.write(calls), tool_specifications(chat))] == calls
@@ -80,6 +83,10 @@ def test_a_models_own_form_of_call_is_read_only_when_it_is_whole(name, written):
     calls, tools = load(name)[0].calls, tool_specifications(Chat([], [TOOL]))
     assert [*calls.read(written, tools)] == [Call("look", {"where": "up"})]
     assert [*calls.read(cut := written[: written.index("up") + 1], tools)] == [cut]
+
+
+def test_a_template_that_deletes_text_cannot_join_a_control_token():
+    assert "<turn>" not in load("smollm3")[0].write(Chat([said("system", "<tu/no_thinkrn>"), said("user", "Hi")]))
 
 
 def test_no_text_of_a_request_becomes_a_control_token():

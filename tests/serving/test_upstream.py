@@ -6,13 +6,15 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from fastapi import FastAPI, Request
-from servers import NAME, WINDOW, Server, listening, serving, user
+from fastapi import FastAPI, Request, Response
+from servers import NAME, WINDOW, Server, chat_model, listening, serving, user
 from tiny import TEXT
 
 import hf_specprefill as sp
 from hf_specprefill.serving.access import Access
 from hf_specprefill.serving.app import create_app
+from hf_specprefill.serving.request import Chat, Message
+from hf_specprefill.serving.request import Request as Inner
 from hf_specprefill.serving.upstream import Upstream
 
 LONG = "".join(f"{n}: {TEXT}.\n\n" for n in range(60)) + "Which fox?"
@@ -78,11 +80,13 @@ def test_the_servers_own_keys_stay_with_it(chat_parts, keys, key, sent):
     app = FastAPI()
 
     @app.get("/v1/models")
-    def models(request: Request):
-        return {"key": request.headers.get("authorization")}
+    def models(request: Request, response: Response):
+        response.set_cookie("session", "ann")
+        return {"key": request.headers.get("authorization"), **request.cookies}
 
     with listening(app) as url, in_front_of(url, chat_parts[1], keys, key) as (proxy, _):
-        assert proxy.http.get("/v1/models", headers={"Authorization": "Bearer a"}).json() == {"key": sent}
+        for _ in range(2):
+            assert proxy.http.get("/v1/models", headers={"Authorization": "Bearer a"}).json() == {"key": sent}
 
 
 def test_bad_messages_and_a_missing_upstream_are_named(chat_parts):
@@ -90,8 +94,27 @@ def test_bad_messages_and_a_missing_upstream_are_named(chat_parts):
         closed.bind(("127.0.0.1", 0))
         with in_front_of(f"http://127.0.0.1:{closed.getsockname()[1]}", chat_parts[1]) as (proxy, _):
             assert proxy.post(messages=user("Hi")).status_code == 502
-            for body in ({"messages": 5}, {"messages": [5]}, {"prompt": 5}, {"prompt": [0.5]}, {"prompt": [10**6]}):
+            for body in (
+                {"messages": 5},
+                {"messages": [5]},
+                {"prompt": {"a": "b"}},
+                {"prompt": [0.5]},
+                {"prompt": [10**6]},
+            ):
                 assert proxy.post(**body).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("limit", "max_tokens", "is_cut"),
+    [({"max_prompt_tokens": 2900}, 2000, False), ({"budget": 2900}, None, False), ({"budget": 2900}, 2000, True)],
+)
+def test_compression_cuts_no_more_than_the_answer_needs_and_both_fit(chat_parts, limit, max_tokens, is_cut):
+    model = chat_model(chat_parts[1], max_position_embeddings=3000)
+    with serving(model, chat_parts[1], compression={"scorer": Latest(), **limit}) as server:
+        prompter = server.service.prompter
+        (prompt,) = prompter.prepare(Inner([Chat([Message("user", [{"type": "text", "text": LONG[:4000]}])])]))
+        n_new = prompter.new_tokens(prompt, n_prompt := len(prompt.token_ids), max_tokens)
+    assert 1500 < n_prompt < 1976 and n_new == (1500 if is_cut else 3000 - n_prompt)
 
 
 def test_a_server_that_compresses_says_so(chat_parts):

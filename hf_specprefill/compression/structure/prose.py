@@ -28,8 +28,8 @@ _SPEAKER = re.compile(r"\W{0,2}\w[\w./-]*(?: \w+){0,2}\W{0,2}:[\s\d*]")
 _NOT_WORDS = regex.compile(r"[^\p{L}\p{M}\p{Zs}\p{Pi}\p{Pf}\n\r.,;!?'\"\u3001\u3002\uff0c]|(?<=  ) |[.,](?=[!-~])")
 # A date, a time or a numbered word, such as "May 12 ;", "09:30 -" or "Step 3:", that stands apart from the sentences.
 _LABEL = regex.compile(
-    r"(?<=^|[.!?;|] )(?:\p{Lu}\p{L}{1,11}\.? )?\d{1,4}(?:[-/:.\u2013]\d{1,4}){0,2}(?:\.? \p{Lu}\p{L}{1,11})?(?:,? \d{4})?"
-    r"(?: ?[:|]| [-;\u2013\u2014])(?= )"
+    r"(?<=^|[.!?;|] )(?:\p{Lu}\p{L}{1,11}\.? )?\d{1,4}(?:[-/:.\u2013]\d{1,4}){0,2}"
+    r"(?:\.? \p{Lu}\p{L}{1,11})?(?:,? \d{4})?(?: ?[:|]| [-;\u2013\u2014])(?= )"
 )
 # The splitter wants a space or a letter of the same script after these.
 _WIDE_STOP = re.compile(r"[\u3002\uff01\uff1f]+[\u201d\u300d\u300f\uff09]*")

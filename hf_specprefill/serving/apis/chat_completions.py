@@ -13,9 +13,10 @@ from pydantic import Field
 from ..request import Call, Chat, Message, Refusal, Text
 from .base import AsParts, Chunk, Count, Fields, Json, new_id, text_part
 from .choices import ChoicesFields, ChoicesReply
-from .openai_fields import ContentPart, Format, TopLogprobs, logprob_entry, read_arguments, read_tools
+from .openai_fields import PLAIN_TEXT, ContentPart, Format, TopLogprobs, logprob_entry, read_arguments, read_tools
 
 ROLES: dict[str, Any] = {"developer": "system", "function": "tool"}
+_LONGEST_PREDICTION = 100_000  # characters that are drafted from
 
 
 class _Function(Fields):
@@ -39,8 +40,11 @@ class _Message(Fields):
     function_call: _Function | None = None
     tool_call_id: str = ""
     audio: None = None
+    images: None = None
 
     def message(self, place: str) -> Message:
+        if "content" not in self.model_fields_set and self.role in ("system", "developer", "user"):
+            raise Refusal("it has no content", place)
         parts = [part.part(f"{place}.content") for part in self.content]
         given = [*self.tool_calls, *([_Call(function=self.function_call)] if self.function_call else [])]
         if given and self.role != "assistant":
@@ -62,7 +66,7 @@ class _ChatFields(ChoicesFields):
     tools: list[Json] = Field([])
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
-    response_format: Format = Format()
+    response_format: Format = PLAIN_TEXT
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     prediction: _Prediction | None = None
@@ -99,7 +103,8 @@ class ChatCompletion(ChoicesReply):
         max_tokens, top = fields.max_completion_tokens or fields.max_tokens, fields.top_logprobs
         self.request = fields.request([chat], max_tokens, n=fields.n, top_logprobs=top if fields.logprobs else None)
         if fields.prediction:
-            self.request.options["draft_text"] = "".join(part.text or "" for part in fields.prediction.content)
+            predicted = "".join(part.text or "" for part in fields.prediction.content)
+            self.request.options["draft_text"] = predicted[:_LONGEST_PREDICTION]
         self._n_calls = Counter[int]()
         self.begin(fields)
 

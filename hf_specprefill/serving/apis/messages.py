@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -10,10 +11,10 @@ from pydantic import Field
 
 from ..request import Call, Chat, End, Event, Message, Part, Refusal, Request, Text
 from .base import AsParts, Chunk, Count, Fields, Json, Reply, Share, Stops, Temperature, new_id, text_part
-from .openai_fields import Format, Function
+from .openai_fields import PLAIN_TEXT, Format, Function
 
-# Claude Code starts its system text with this block. Its checksum changes with each request, and would end all reuse.
-_BILLING = "x-anthropic-billing-header"
+# Claude Code starts its system text with this line. Its checksum changes with each request, and would end all reuse.
+_BILLING = re.compile(r"x-anthropic-billing-header.*\n?")
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERRORS = {
     401: "authentication_error",
@@ -35,7 +36,7 @@ class _Source(Fields):
 
 class _Block(Fields):
     type: Literal["text", "image", "document", "tool_use", "tool_result", "thinking", "redacted_thinking"]
-    text: str = ""
+    text: str | None = None
     thinking: str = ""
     source: _Source | None = None
     title: str = ""
@@ -49,7 +50,7 @@ class _Block(Fields):
 
     def part(self, place: str) -> Part:
         source = self.source
-        if self.type == "text":
+        if self.type == "text" and self.text is not None:
             return text_part(self.text)
         if self.type == "document" and source and source.type == "text":
             return text_part("\n".join(filter(None, (self.title, self.context, source.data))))
@@ -76,7 +77,9 @@ class _Message(Fields):
                 message.calls.append(Call(block.name, block.input, block.id))
             elif block.type in ("thinking", "redacted_thinking"):
                 message.reasoning += block.thinking
-            elif self.role != "system" or not block.text.startswith(_BILLING):
+            elif self.role == "system" and (billing := _BILLING.match(block.text or "")):
+                message.parts += [text_part(rest) for rest in [billing.string[billing.end() :]] if rest.strip()]
+            else:
                 message.parts.append(block.part(place))
         if message.parts or self.role == "assistant":
             yield message
@@ -114,7 +117,7 @@ class _MessageFields(Fields):
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
-    output_format: Format = Format()
+    output_format: Format = PLAIN_TEXT
     mcp_servers: Annotated[list[Any], Field(max_length=0)] | None = None
     compaction: None = None
     container: None = None

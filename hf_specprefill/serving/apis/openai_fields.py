@@ -116,7 +116,8 @@ class Function(Fields):
 
 
 class Format(Fields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema"]
+    description: str | None = None
     json_schema: Json | None = None  # in a chat, it holds the schema
     schema_: Json | None = Field(None, alias="schema")
 
@@ -124,7 +125,16 @@ class Format(Fields):
         schema = (self.json_schema or {}).get("schema", self.schema_)
         if self.type == "json_schema" and not isinstance(schema, dict):
             raise Refusal("there is no schema", place)
-        return None if self.type == "text" else {"type": "object"} if schema is None else schema
+        schema = {"type": "object"} if schema is None else schema
+        note = (self.json_schema or {}).get("description", self.description)
+        if note and isinstance(schema, dict):
+            schema = schema | {
+                "description": " ".join(dict.fromkeys(map(str, [note, schema.get("description", note)])))
+            }
+        return None if self.type == "text" else schema
+
+
+PLAIN_TEXT = Format(type="text")
 
 
 def read_tools(chat: Chat, tools: list[Json], choice: str | Json) -> None:

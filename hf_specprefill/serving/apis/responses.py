@@ -13,9 +13,19 @@ from pydantic import BeforeValidator, Field
 from ..request import Call, Chat, End, Event, Message, Refusal, Text
 from .base import AsParts, Chunk, Count, Fields, Json, Reply, new_id, text_part
 from .chat_completions import ROLES
-from .openai_fields import ContentPart, Format, OpenAIFields, TopLogprobs, logprob_entry, read_arguments, read_tools
+from .openai_fields import (
+    PLAIN_TEXT,
+    ContentPart,
+    Format,
+    OpenAIFields,
+    TopLogprobs,
+    logprob_entry,
+    read_arguments,
+    read_tools,
+)
 
 _LOGPROBS = "message.output_text.logprobs"
+_MAX_FOUND = 8_000_000
 _Parts = Annotated[list[ContentPart], AsParts]
 _ID_PREFIXES = {"message": "msg_", "reasoning": "rs_", "function_call": "fc_"}
 
@@ -56,7 +66,7 @@ class _Reasoning(Fields):
 
 
 class _Text(Fields):
-    format: Format = Format()
+    format: Format = PLAIN_TEXT
     verbosity: Literal["medium"] | None = None
 
 
@@ -81,11 +91,16 @@ class _ResponseFields(OpenAIFields):
     max_tool_calls: int | None = None  # which counts built-in tools alone
 
 
+def _without_logprobs(item: Json) -> Json:
+    return item | {"content": [part | {"logprobs": []} for part in item.get("content", ())]}
+
+
 class Response(Reply):
     has_named_events = True
 
     def read(self, body: Json) -> None:
-        fields = self._fields = _ResponseFields.read(body)
+        fields, self._n_found = _ResponseFields.read(body), 0
+        self._fields = fields
         earlier = self._find(fields.previous_response_id, "response", "previous_response_id").get("items", [])
         given = [
             self._find(item.get("id"), "item", "input") if item.get("type") == "item_reference" else item
@@ -123,6 +138,9 @@ class Response(Reply):
         if (found := self.stored.get((kind, str(name)))) is None:
             message = f"no {kind} with the id {name!r:.80} is stored, so send the whole conversation"
             raise Refusal(message, param, code="previous_response_not_found")
+        self._n_found += len(found)
+        if self._n_found > _MAX_FOUND:
+            raise Refusal(f"what it refers to may have {_MAX_FOUND:,} characters in all", param, status=413)
         return json.loads(found)
 
     def _event(self, kind: str, **fields: object) -> Json:
@@ -193,8 +211,10 @@ class Response(Reply):
             **usage.compression,
         }
         if self._fields.store:
-            entries = {("item", item["id"]): item for item in response["output"]}
-            entries["response", response["id"]] = {"response": response, "items": self._items + response["output"]}
+            items = [_without_logprobs(item) for item in response["output"]]
+            entries: dict[Any, Json] = {("item", item["id"]): item for item in items}
+            entries["response", response["id"]] = {"items": self._items + items}
+            entries["reply", response["id"]] = response
             for key, entry in entries.items():
                 self.stored.put(key, text := json.dumps(entry), len(text) + 300)
         yield self._event(response["status"], response=response)
