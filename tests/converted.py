@@ -13,6 +13,7 @@ import ctypes
 import json
 import logging
 import lzma
+import re
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,7 @@ from safetensors.torch import load_file, save_file
 from shrunk import shrunk_model
 from tiny import tiny_tokenizer
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 import hf_specprefill as sp
 from hf_specprefill.drafters.heads.mtp import own_heads
@@ -47,10 +49,18 @@ _GEMMA_4 = {**_WINDOWS, "num_kv_shared_layers": 0, "hidden_size_per_layer_input"
 _ONE_KEY = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _LOCAL = {"sliding_attention": {"rope_type": "default", "rope_theta": 300.0}}
 _LINEAR = {"rope_type": "linear", "rope_theta": 2e3, "factor": 8.0}
+_MAMBA = {"mamba_num_heads": 8, "n_groups": 2, "num_hidden_layers": 3}
+_ROUTING = {"routed_scaling_factor": 2.5, "num_nextn_predict_layers": 1}
 _CONVOLVED = {"layer_types": ["conv", "full_attention"]}
 
 MODELS = {
     "arcee": ("arcee", {"rope_parameters": _YARN}),
+    "cohere2": ("cohere2", {"num_hidden_layers": 4}),
+    "ernie4_5": ("ernie4_5", {}),
+    "exaone4": (
+        "exaone4",
+        {"rope_parameters": _LLAMA_3, "sliding_window": None, "layer_types": ["full_attention"] * 2},
+    ),
     "gemma": ("gemma", {}),
     "gemma2": ("gemma2", {**_WINDOWS, "final_logit_softcapping": 5.0}),
     "gemma3": (
@@ -66,6 +76,7 @@ MODELS = {
         "gemma4_text",
         {**_GEMMA_4, **_ONE_KEY, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2},
     ),
+    "glm4": ("glm4", {}),
     "gpt-oss": ("gpt_oss", _WINDOWS),
     "granite": ("granite", _GRANITE),
     "granite-4": (
@@ -84,9 +95,11 @@ MODELS = {
         {"rope_parameters": {**_YARN, "llama_4_scaling_beta": 0.5, "mscale": 1.0, "mscale_all_dim": 1.0}},
     ),
     "mixtral": ("mixtral", {}),
+    "nemotron_h": ("nemotron_h", {**_MAMBA, "layers_block_type": ["mamba", "attention", "mlp"]}),
+    "nemotron_h_moe": ("nemotron_h", {**_MAMBA, **_ROUTING, "layers_block_type": ["mamba", "attention", "moe"]}),
     "olmo2": ("olmo2", {}),
     "olmo3": ("olmo3", _WINDOWS),
-    "olmoe": ("olmoe", {}),
+    "olmoe": ("olmoe", {"num_key_value_heads": 4}),
     "phi3": ("phi3", {}),
     "qwen2": ("qwen2", {}),
     "qwen2moe": ("qwen2_moe", {}),
@@ -97,6 +110,7 @@ MODELS = {
     "qwen3moe": ("qwen3_moe", {"norm_topk_prob": True}),
     "seed_oss": ("seed_oss", {}),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layers": [1, 1, 1, 0], "layer_types": None}),
+    "starcoder2": ("starcoder2", {}),
 }
 _FLAGS = {"llama-fused": ["--fuse-qkv"], "qwen35moe-fused": ["--fuse-gate-up-exps"]}
 
@@ -132,7 +146,9 @@ def original(name, width):
     sizes |= {"num_hidden_layers": 2, "head_dim": head_dim, "query_pre_attn_scalar": head_dim}
     sizes |= {"linear_value_head_dim": max(32, width // 2), "linear_key_head_dim": max(16, width // 2)}
     settings = {key: size for key, size in sizes.items() if key in fields} | settings
-    if "layer_types" in fields:
+    if model_type == "nemotron_h":
+        settings |= {"mamba_head_dim": width // 4, "moe_shared_expert_intermediate_size": width}
+    elif "layer_types" in fields:
         settings.setdefault("layer_types", None if name != "gemma4" else _WINDOWS["layer_types"] * 2)
     if model_type.startswith("gemma4"):
         settings = {"num_experts": None, **settings, "global_head_dim": 2 * head_dim}
@@ -141,7 +157,8 @@ def original(name, width):
         settings["rope_parameters"] = {"rope_theta": 1e3, "mrope_section": sections, "partial_rotary_factor": 0.5}
     if name == "phi3":
         factors = [1 + index / 4 for index in range(width // 16)]
-        rotary = {"rope_type": "longrope", "short_factor": factors[::-1], "long_factor": factors, "rope_theta": 1e3}
+        short = factors[::-1] if width == 32 else factors  # llama.cpp chooses by its cache's size, not by the text's
+        rotary = {"rope_type": "longrope", "short_factor": short, "long_factor": factors, "rope_theta": 1e3}
         settings |= {"rope_parameters": rotary | {"partial_rotary_factor": 0.5}, "original_max_position_embeddings": 16}
     model = shrunk_model(model_type, **settings)
     for weight in model.parameters():
@@ -153,7 +170,7 @@ def original(name, width):
 
 
 def save(model, folder):
-    """Store a model as its publisher would."""
+    """Store a model as its publisher would. Returns it with its head, and its outputs."""
     model.save_pretrained(folder)
     config = json.loads((folder / "config.json").read_text())
     if config["model_type"] == "granitemoehybrid":
@@ -162,21 +179,36 @@ def save(model, folder):
         ]
     if config["model_type"] == "gemma4_unified_text":
         config["architectures"] = ["Gemma4ForCausalLM"]  # the converter's class for the 12B differs only in name
-    (folder / "config.json").write_text(json.dumps(config))
+    if config["model_type"] == "cohere2":
+        config["rotary_pct"] = 4 * model.config.head_dim / config["hidden_size"]
+    published = dict(config)
+    if config["model_type"] == "nemotron_h":  # under its real type, transformers would give a dense one experts
+        published |= {"model_type": "raw", "hybrid_override_pattern": model.config.hybrid_override_pattern}
+        if "moe" not in model.config.layer_types:
+            published = {key: value for key, value in published.items() if not re.search("expert|_group$", key)}
+        published["num_hidden_layers"] = model.config.num_hidden_layers
     vocab = {str(index): index for index in range(VOCAB)}  # Gemma's embedding is cut to the size of this
     (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocab}, "added_tokens": []}))
-    if "mtp_num_hidden_layers" not in config:
-        return model
-    tensors, size = load_file(folder / "model.safetensors"), config["hidden_size"]
-    head = {
-        f"mtp.layers.0.{name.split('.layers.1.')[1]}": x.flip(0) for name, x in tensors.items() if ".layers.1." in name
-    }
-    head |= {
-        f"mtp.{name}.weight": torch.randn(size) / 8 for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
-    }
-    head["mtp.fc.weight"] = torch.randint(-1, 2, (size, 2 * size)) / 4
-    save_file(tensors | head, folder / "model.safetensors", {"format": "pt"})
-    return AutoModelForCausalLM.from_pretrained(folder)
+    if config.get("mtp_num_hidden_layers") or config.get("num_nextn_predict_layers"):
+        tensors = load_file(folder / "model.safetensors")
+        save_file(tensors | head_from(tensors, config), folder / "model.safetensors", {"format": "pt"})
+        model = AutoModelForCausalLM.from_pretrained(folder)
+    expected = outputs(model)
+    (folder / "config.json").write_text(json.dumps(published))
+    return model, expected
+
+
+def head_from(tensors, config):
+    """A multi-token head that is made of the layers after the first, upside down."""
+    size, head = config["hidden_size"], {}
+    for name, tensor in tensors.items():
+        if found := re.search(r"\.layers\.([12])\.(.+)", name):
+            head[f"mtp.layers.{int(found[1]) - 1}.{found[2]}"] = tensor.flip(0)
+    *norms, joining = "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc"
+    if is_nemotron := config["model_type"] == "nemotron_h":
+        *norms, joining = "layers.1.final_layernorm", "layers.0.enorm", "layers.0.hnorm", "layers.0.eh_proj"
+    head |= {f"mtp.{name}.weight": is_nemotron + torch.randn(size) / 8 for name in norms}
+    return head | {f"mtp.{joining}.weight": torch.randint(-1, 2, (size, 2 * size)) / 4}
 
 
 @torch.no_grad()
@@ -225,6 +257,7 @@ def main():
     parser.add_argument("--write", action="store_true")
     parser.add_argument("--quantise")
     arguments, n_failed = parser.parse_intermixed_args(), 0
+    disable_progress_bar()
     warnings.filterwarnings("error", "hf_specprefill d")
     with tempfile.TemporaryDirectory() as scratch:
         models = {
@@ -239,8 +272,8 @@ def main():
         )
         if done.returncode:
             sys.exit(done.stderr[-3000:])
-        for name, model in models.items():
-            path, expected = Path(scratch, f"{name}.gguf"), outputs(model)
+        for name, (model, expected) in models.items():
+            path = Path(scratch, f"{name}.gguf")
             try:
                 line = f"F32 {(error := distance(outputs(load(path)), expected)):.1e}"
                 is_right = error < 1e-4

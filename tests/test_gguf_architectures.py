@@ -19,7 +19,7 @@ from hf_specprefill.quantisation.gguf_tensors import read_values
 from hf_specprefill.quantisation.layers import Packed
 
 EXPECTED = load_file(STORED / "outputs.safetensors")
-RECENT = ("gemma4", "granitehybrid", "lfm2", "mistral3", "qwen35")
+RECENT = ("gemma4", "granitehybrid", "lfm2", "mistral3", "nemotron_h", "qwen35")
 
 
 def loaded(path, tokenizer):
@@ -75,7 +75,7 @@ def test_every_architecture_has_a_file(tmp_path, tokenizer):
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma4-experts", "gpt-oss", "granitehybrid-experts", "mixtral", "qwen35", "qwen35moe"]
+    "name", ["gemma4-experts", "gpt-oss", "granitehybrid-experts", "mixtral", "nemotron_h_moe", "qwen35", "qwen35moe"]
 )
 @pytest.mark.filterwarnings("error:hf_specprefill")
 def test_a_quantised_file_stays_packed_is_accelerated_and_can_be_saved(tmp_path, tokenizer, name):

@@ -88,7 +88,9 @@ def foreign_config(file: GgufFile) -> Any:
     return AutoConfig.for_model(**arguments)
 
 
-def _decoder(model_type: str, s: Settings, *, partial_rotation: bool = False, **others: Any) -> Arguments:
+def _decoder(
+    model_type: str, s: Settings, *, partial_rotation: bool = False, epsilon: str = "rms_norm_eps", **others: Any
+) -> Arguments:
     """What all architectures have in common."""
     if "token_embd.weight" not in s.tensors:
         raise ValueError("it lacks the tensor token_embd.weight")
@@ -113,7 +115,7 @@ def _decoder(model_type: str, s: Settings, *, partial_rotation: bool = False, **
         "num_attention_heads": heads,
         "num_key_value_heads": max(s.by_layer("attention.head_count_kv", heads)),
         "head_dim": head_dim,
-        "rms_norm_eps": s("attention.layer_norm_rms_epsilon"),
+        epsilon: s("attention.layer_norm_rms_epsilon", None) or s("attention.layer_norm_epsilon"),
         "attention_bias": s.has_tensor("attn_q.bias") or s.has_tensor("attn_qkv.bias"),
         "rope_parameters": rotary,
         **s.optional(max_position_embeddings="context_length"),
@@ -293,9 +295,10 @@ def _granite(s: Settings) -> Arguments:
 
 
 def _lfm2(s: Settings) -> Arguments:
-    arguments = _decoder("lfm2", s, conv_L_cache=s("shortconv.l_cache"), conv_bias=s.has_tensor("in_proj.bias"))
+    arguments = _decoder(
+        "lfm2", s, epsilon="norm_eps", conv_L_cache=s("shortconv.l_cache"), conv_bias=s.has_tensor("in_proj.bias")
+    )
     arguments["layer_types"] = ["full_attention" if one else "conv" for one in s.by_layer("attention.head_count_kv")]
-    arguments["norm_eps"] = arguments.pop("rms_norm_eps")
     if not s("expert_count", 0):
         return arguments | {"block_auto_adjust_ff_dim": False}  # the file has the adjusted width
     arguments |= _experts(s, num_dense_layers="leading_dense_block_count") | {"model_type": "lfm2_moe"}
@@ -318,12 +321,55 @@ def _olmo2(s: Settings) -> Arguments:
     return arguments | {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
 
 
+def _cohere2(s: Settings) -> Arguments:
+    return _decoder("cohere2", s, epsilon="layer_norm_eps", logit_scale=s("logit_scale"), **_windows(s, 4))
+
+
+def _exaone4(s: Settings) -> Arguments:
+    return _decoder("exaone4", s, **{"sliding_window": None, **_windows(s, 4)})
+
+
+def _glm4(s: Settings) -> Arguments:
+    if s("rope.dimension_sections", None):
+        raise ValueError("it is a GLM for images, whose rotation is not supported")
+    return _decoder("glm4", s, partial_rotation=True)
+
+
+def _nemotron_h(s: Settings) -> Arguments:
+    arguments = _decoder("nemotron_h", s, partial_rotation=True, epsilon="layer_norm_epsilon")
+    del arguments["rope_parameters"]  # it rotates nothing
+    widths, feed_forward = s.by_layer("feed_forward_length"), "moe" if s("expert_count", 0) else "mlp"
+    layers = zip(s.by_layer("attention.head_count_kv"), widths, strict=True)
+    arguments["layers_block_type"] = [
+        "attention" if heads else feed_forward if width else "mamba" for heads, width in layers
+    ]
+    arguments |= s.required(
+        conv_kernel="ssm.conv_kernel",
+        ssm_state_size="ssm.state_size",
+        n_groups="ssm.group_count",
+        mamba_num_heads="ssm.time_step_rank",
+    )
+    arguments |= {"mamba_head_dim": s("ssm.inner_size") // s("ssm.time_step_rank"), "intermediate_size": max(widths)}
+    if feed_forward == "mlp":
+        return arguments
+    routing = {"norm_topk_prob": "expert_weights_norm", "routed_scaling_factor": "expert_weights_scale"}
+    arguments |= _experts(s, "n_routed_experts", **routing)
+    arguments |= s.optional(n_group="expert_group_count", topk_group="expert_group_used_count")
+    arguments |= s.optional(n_shared_experts="expert_shared_count", moe_latent_size="moe_latent_size")
+    arguments["moe_shared_expert_intermediate_size"] = _expert_width(s, "shexp")
+    return arguments | {"moe_intermediate_size": _expert_width(s), "num_nextn_predict_layers": s.n_head_modules}
+
+
 ARCHITECTURES: dict[str, Callable[[Settings], Arguments]] = {
     "arcee": partial(_decoder, "arcee"),
+    "cohere2": _cohere2,
+    "ernie4_5": partial(_decoder, "ernie4_5"),
+    "exaone4": _exaone4,
     "gemma": partial(_decoder, "gemma"),
     "gemma2": partial(_gemma, "gemma2", period=2, layers_of_27b=46),
     "gemma3": _gemma3,
     "gemma4": _gemma4,
+    "glm4": _glm4,
     "gpt-oss": _gpt_oss,
     "granite": _granite,
     "granitehybrid": _granite,
@@ -332,6 +378,8 @@ ARCHITECTURES: dict[str, Callable[[Settings], Arguments]] = {
     "lfm2moe": _lfm2,
     "llama": _llama,
     "mistral3": _mistral3,
+    "nemotron_h": _nemotron_h,
+    "nemotron_h_moe": _nemotron_h,
     "olmo2": _olmo2,
     "olmoe": lambda s: _decoder("olmoe", s, **_experts(s)),
     "phi3": _phi3,
@@ -346,4 +394,5 @@ ARCHITECTURES: dict[str, Callable[[Settings], Arguments]] = {
     "qwen3vlmoe": partial(_qwen_moe, "qwen3_moe"),
     "seed_oss": partial(_decoder, "seed_oss"),
     "smollm3": _smollm3,
+    "starcoder2": partial(_decoder, "starcoder2", epsilon="norm_epsilon"),
 }

@@ -18,7 +18,8 @@ from ..compat.gguf_files import GgufFile, StoredTensor, errors_of, open_gguf
 from ..compat.gguf_hub import find_gguf
 from ..compat.gguf_tokenizers import Vocabulary
 from ..compat.loading import gguf_tokenizer, keep_tokenizer, load_tokenizer
-from ..drafters.heads.mtp import MtpHead, empty_head, keep_head
+from ..drafters.heads.cached import CachedHead
+from ..drafters.heads.mtp import count_of_modules, empty_head, keep_head
 from ..kernels.blocks import BLOCK_FORMATS
 from ..kernels.matrix import has_block_layers
 from ..models.layers import text_config
@@ -112,17 +113,17 @@ def _empty_model(file: GgufFile, dtype: torch.dtype | None) -> Any:
     return model
 
 
-def _plan(file: GgufFile, model: Any) -> tuple[WeightReader, MtpHead | None]:
+def _plan(file: GgufFile, model: Any) -> tuple[WeightReader, CachedHead | None]:
     """What will read the weights, and the file's multi-token head. Every tensor of the file must have a place."""
     config, head = text_config(model.config), None
     weights = WeightReader(Sources(file, config), model.dtype, has_buffers=HEADER_KEY not in file.metadata)
     weights.plan(model)
-    n_layers, n_modules = config.num_hidden_layers, getattr(config, "mtp_num_hidden_layers", 0) or 0
+    n_layers, n_modules = config.num_hidden_layers, count_of_modules(config)
     if n_modules and HEADER_KEY not in file.metadata:
         try:
             with init_empty_weights(include_buffers=False):
                 head = empty_head(model)
-            weights.plan(head.layer, lambda name: f"model.layers.{n_layers}.{name.removeprefix('mtp_block.')}")
+            weights.plan(head, lambda name: f"model.layers.{n_layers}.{_name_in_layer(name)}")
         except ValueError as error:  # the model can do without
             head = None
             warnings.warn(f"hf_specprefill drafts without the head of {file.path.name}: {error}", stacklevel=3)
@@ -134,6 +135,11 @@ def _plan(file: GgufFile, model: Any) -> tuple[WeightReader, MtpHead | None]:
         if not re.fullmatch("|".join(spare), name):
             raise ValueError(f"its tensor {name} has no place in a {model.config.model_type} model")
     return weights, head
+
+
+def _name_in_layer(name: str) -> str:
+    """A file has a multi-token head as one more layer, even Nemotron's, which consists of two."""
+    return re.sub(r"^(layer\.(mtp_block\.)?|layers\.\d\.)", "", name.replace("layers.1.norm.", "mixture_norm."))
 
 
 def is_quantised(tensors: Iterable[StoredTensor]) -> bool:

@@ -22,18 +22,20 @@ PLAIN_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float1
 _LAYER_NAMES = {
     r".*experts\.gate_up_proj(\.weight)?": "ffn_gate_up_exps.weight ffn_gate_exps.weight+ffn_up_exps.weight",
     r".*experts\.gate_up_proj_bias": "ffn_gate_exps.bias+ffn_up_exps.bias",
-    r".*experts\.down_proj(\.weight)?": "ffn_down_exps.weight",
+    r"mixer\.experts\.up_proj(\.weight)?": "ffn_up_exps.weight",
+    r"(\w+\.)?experts\.down_proj(\.weight)?": "ffn_down_exps.weight",
     r".*experts\.down_proj_bias": "ffn_down_exps.bias",
     r"(\w+\.(gate|router)|router\.proj)\.weight": "ffn_gate_inp.weight",
     r"router\.scale": "ffn_gate_inp.scale",
     r"router\.per_expert_scale": "ffn_down_exps.scale",
-    r".*\.expert_bias": "exp_probs_b.bias",
+    r".*\.(expert|e_score_correction)_bias": "exp_probs_b.bias",
     r"shared_mlp\.input_linear\.weight": "ffn_gate_shexp.weight+ffn_up_shexp.weight ffn_gate.weight+ffn_up.weight",
     r"shared_mlp\.output_linear\.weight": "ffn_down_shexp.weight ffn_down.weight",
     r".*\.dt_bias": "ssm_dt.bias",
     r".*\.sinks": "attn_sinks.weight",
     r"layer_scalar": "layer_output_scale.weight",
-    r"post_norm\.weight": "nextn.shared_head_norm.weight",
+    r"mixture_norm\.weight": "post_attention_norm.weight",
+    r"(post_|final_layer)norm\.weight": "nextn.shared_head_norm.weight",
     r"enorm\.weight": "nextn.enorm.weight",
     r"hnorm\.weight": "nextn.hnorm.weight",
     r"eh_proj\.weight": "nextn.eh_proj.weight",
@@ -141,6 +143,8 @@ class Sources:
             for pattern, alternatives in _LAYER_NAMES.items():
                 if re.fullmatch(pattern, found[2]):
                     return [[f"blk.{found[1]}.{part}" for part in one.split("+")] for one in alternatives.split()]
+        if self._architecture.startswith("nemotron_h"):  # the table has the names of its checkpoints
+            name = name.replace("model.", "backbone.", 1)
         return [[self._table.get_name(name, (".weight", ".bias")) or name]]
 
     def _value_heads(self, size: int) -> np.ndarray:

@@ -40,7 +40,7 @@ from .trimmed import DRAFT_VOCAB_SIZE
 
 logger = logging.getLogger(__name__)
 
-_KEPT_HEADS: WeakKeyDictionary[Any, MtpHead] = WeakKeyDictionary()  # by model
+_KEPT_HEADS: WeakKeyDictionary[Any, CachedHead] = WeakKeyDictionary()  # by model
 _PLAIN_TYPES = {"BF16", "F16", "F32", "F64"}
 
 
@@ -97,7 +97,7 @@ class MtpDrafter(CachedDrafter):
         if shape != expected:
             refuse(name, target, f"their families, hidden sizes and numbers of layers are {expected} and {shape}")
         self.target_layers = [text.num_hidden_layers - 1]
-        self._is_off = self.is_automatic and self.head is None and not _count_of_modules(text)
+        self._is_off = self.is_automatic and self.head is None and not count_of_modules(text)
         super().bind(target)
 
     @property
@@ -158,7 +158,7 @@ def _report(error: Exception) -> None:
         warnings.warn(f"hf_specprefill drafts without the model's own head: {error}", stacklevel=2)
 
 
-def _count_of_modules(text: Any) -> int:
+def count_of_modules(text: Any) -> int:
     names = "num_mtp_layers", "mtp_num_hidden_layers", "num_nextn_predict_layers"
     return next((count for name in names if (count := getattr(text, name, None))), 0)
 
@@ -166,7 +166,7 @@ def _count_of_modules(text: Any) -> int:
 def _stored_head(config: Any) -> dict[str, tuple[Path, str]]:
     """The file and the dtype of each tensor of a head in a model's checkpoint. Its config need not name the head."""
     text, folder, found = text_config(config), checkpoint_folder(config), dict[str, tuple[Path, str]]()
-    pattern = r"(^|\.)mtp[._]" + (rf"|model\.layers\.{text.num_hidden_layers}\." if _count_of_modules(text) else "")
+    pattern = r"(^|\.)mtp[._]" + (rf"|model\.layers\.{text.num_hidden_layers}\." if count_of_modules(text) else "")
     for path in folder.glob("m*.safetensors") if folder else ():
         with safe_open(path, "pt", backend="pread") as file:
             names = filter(re.compile(pattern).search, file.offset_keys())
@@ -174,13 +174,15 @@ def _stored_head(config: Any) -> dict[str, tuple[Path, str]]:
     return found
 
 
-def keep_head(model: Any, head: MtpHead) -> None:
+def keep_head(model: Any, head: CachedHead) -> None:
     """Have a model draft with this head, which came with it from a file that is no checkpoint."""
     _KEPT_HEADS[model] = head
 
 
-def empty_head(model: Any) -> MtpHead:
+def empty_head(model: Any) -> CachedHead:
     """The head that a model's config describes, with weights that have not been read."""
+    if model.config.model_type == "nemotron_h":
+        return NemotronHead(model).to(model.dtype)
     with torch.random.fork_rng(devices=[]):
         head = MtpHead(modeling_layers.MtpModel(_stand_in(model), 1))
     head.layer.to(model.dtype)
@@ -213,7 +215,7 @@ def _read_head(model: Any) -> CachedHead:
         return _KEPT_HEADS[model]
     name, folder = model.config.name_or_path or f"this {model.config.model_type} model", checkpoint_folder(model.config)
     if not (stored := _stored_head(model.config)):
-        if not _count_of_modules(text_config(model.config)):
+        if not count_of_modules(text_config(model.config)):
             raise NoHead(f"the config of {name} names no multi-token head")
         if folder is None:
             raise NoHead(f"the safetensors files of {name} are neither in a folder of that name nor in the Hub's cache")
@@ -222,7 +224,7 @@ def _read_head(model: Any) -> CachedHead:
         if {dtype for _, dtype in stored.values()} - _PLAIN_TYPES:
             raise ValueError("it is stored quantised")
         if model.config.model_type == "nemotron_h":
-            return NemotronHead(model, {name: _read_tensor(path, name) for name, (path, _) in stored.items()})
+            return NemotronHead(model).assign({name: _read_tensor(path, name) for name, (path, _) in stored.items()})
         with torch.random.fork_rng(devices=[]):
             stand_in = _stand_in(model)
             stand_in.config.name_or_path = str(folder)

@@ -16,9 +16,12 @@ _LAYER_TYPES = ["full_attention", "moe"]
 
 
 class NemotronHead(CachedHead):
-    """Its modules are of the model's own classes, and have the names that the checkpoint gives them after `mtp.`."""
+    """Its modules are of the model's own classes, and have the names that the checkpoint gives them after `mtp.`.
 
-    def __init__(self, model: Any, tensors: dict[str, Tensor]) -> None:
+    It is built without weights.
+    """
+
+    def __init__(self, model: Any) -> None:
         super().__init__()
         config, decoder, size = copy.deepcopy(model.config), model.get_decoder(), model.config.hidden_size
         if config.mtp_layers_block_type != _LAYER_TYPES:
@@ -31,12 +34,17 @@ class NemotronHead(CachedHead):
             )
             first.eh_proj = nn.Linear(2 * size, size, bias=False)
         self.layers: Any = nn.ModuleList([first, last])
+        self._n_experts = config.n_routed_experts
+
+    def assign(self, tensors: dict[str, Tensor]) -> NemotronHead:
+        """Take the tensors of a checkpoint, which has the experts one by one."""
         tensors = {name.removeprefix("mtp."): tensor for name, tensor in tensors.items()}
         experts = "layers.1.mixer.experts"
         for part in ("up_proj", "down_proj"):
-            names = [f"{experts}.{index}.{part}.weight" for index in range(config.n_routed_experts)]
+            names = [f"{experts}.{index}.{part}.weight" for index in range(self._n_experts)]
             tensors[f"{experts}.{part}"] = torch.stack([*map(tensors.pop, names)])
         assign_tensors(self, tensors)
+        return self
 
     def forward(self, states: Tensor, embeddings: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         first, last = self.layers
