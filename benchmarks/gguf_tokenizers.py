@@ -7,6 +7,7 @@ llama-cpp-python installed, random texts and the end tokens are compared too.
 """
 
 import importlib.util
+import logging
 import random
 import sys
 from pathlib import Path
@@ -33,6 +34,7 @@ def stored_cases(path, tokenizer):
 def random_cases(path, tokenizer, vocabulary):
     import llama_cpp
 
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
     placement = llama_cpp.llama_model_default_params()
     placement.vocab_only = True
     model = llama_cpp._internals.LlamaModel(path_model=str(path), params=placement, verbose=False)

@@ -163,6 +163,11 @@ def test_end_tokens_are_also_found_by_their_text(write, ends, others):
     assert load_tokenizer(file.path).decode(ids[1:], skip_special_tokens=True) == ""
 
 
+def test_an_ordinary_token_that_looks_like_an_end_stays_text_in_a_prompt(write):
+    file = open_gguf(write(BYTES | {"</s>": NORMAL}))
+    assert (Vocabulary(file).end_tokens(), len(load_tokenizer(file.path).encode("</s>"))) == ([256], 4)
+
+
 def test_sampling_settings_become_the_generation_config(write):
     def settings(suppress_tokens=None, **values):
         metadata = {f"general.sampling.{key}": value for key, value in values.items()}

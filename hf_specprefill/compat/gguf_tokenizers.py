@@ -80,8 +80,8 @@ class Vocabulary:
         found = {text: self._ids[text] for text in _END_TEXTS if text in self._ids}
         if found.keys() & {"<|return|>", "<|flush|>"} and found.keys() & {"<|call|>", "<|calls|>"}:
             found.pop("<|end|>", None)  # in gpt-oss's format it ends the reasoning, and the answer follows
-        if "</s>" in found and ("<eos>" in found or self._kinds[found["</s>"]] == TokenType.NORMAL):
-            del found["</s>"]  # for Gemma and Qwen it is HTML
+        if "<eos>" in found:
+            found.pop("</s>", None)  # for Gemma it is HTML
         return list(found.values())
 
     def check_tokenizer(self, tokenizer: Any) -> None:
@@ -97,7 +97,8 @@ class Vocabulary:
         if len(self._ids) < len(self.texts):
             raise _refusal("two of its tokens have the same text")
         added = {index: kind for index, kind in enumerate(self._kinds) if kind in _ADDED}
-        added |= dict.fromkeys(self._ends_by_text(), TokenType.CONTROL)
+        # Qwen has </s> as an ordinary token, and its own tokenizer cuts that tag of HTML into three.
+        added |= {end: TokenType.CONTROL for end in self._ends_by_text() if end in added or self.texts[end] != "</s>"}
         # Added tokens that end the vocabulary are not in the original's base either, by which a drafter knows it.
         n_used = max(index for index, kind in enumerate(self._kinds) if kind != TokenType.UNUSED or index in added) + 1
         n_base = next(index for index in range(n_used, -1, -1) if index - 1 not in added)
