@@ -132,6 +132,13 @@ def end_tokens(criteria: Any) -> set[int]:
     return {token for tokens in ends for token in tokens.flatten().tolist()}
 
 
+def only_count(criteria: Any) -> bool:
+    """Whether they look only for end tokens and a length, and have no reason to warn of that length."""
+    limits = [one for one in criteria if type(one) is not transformers.EosTokenCriteria]
+    is_limit = [type(one) for one in limits] == [transformers.MaxLengthCriteria]
+    return is_limit and limits[0].max_length <= (limits[0].max_position_embeddings or math.inf)
+
+
 def are_stock(criteria: Any) -> bool:
     """Whether the criteria take tokens on the CPU, wherever the model is, and draw no random numbers."""
     return all(type(criterion) in _STOCK_CRITERIA for criterion in criteria)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import MaxLengthCriteria, MaxTimeCriteria, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
@@ -17,7 +18,7 @@ from ..compat.options import has_media
 from ..compat.versions import CACHE
 from ..decoding.draft_config import DraftConfig
 from ..decoding.noise import LONGEST_LEAD, Noise
-from ..decoding.processors import are_stateless, are_stock, can_take_any_node, end_tokens
+from ..decoding.processors import are_stateless, are_stock, can_take_any_node, end_tokens, only_count
 from ..decoding.request import CallSettings, Request
 from ..decoding.sampler import Sampler
 from ..decoding.scheduler import Group, Scheduler
@@ -70,7 +71,8 @@ class StockBatch:
         sampler.chooses_nodes = may_run_ahead and is_on_device and can_take_any_node(sampler.processors)
         self._comes_chosen = sampler.chooses_nodes or (sampler.is_plain and hides_scores)
         # If nothing needs the text on the device, each look at it would only wait for that.
-        self._texts = input_ids.cpu() if self._comes_chosen and are_stock(criteria) else input_ids
+        self._text_ids = input_ids.cpu() if self._comes_chosen and are_stock(criteria) else input_ids
+        self._columns, self._only_counts = list[list[int]](), only_count(criteria)  # the texts lack those columns
         self._shows_finished_rows = self._cache is not None or not hides_scores
         has_limit = any(type(criterion) is MaxLengthCriteria for criterion in criteria)
         self._runs_ahead = may_run_ahead and has_limit and len(input_ids) > 1 and self._cache is None
@@ -166,7 +168,7 @@ class StockBatch:
             self._export_cache()
         if self._streamer is not None:
             self._streamer.end()
-        sequences = self._texts.to(self._arguments.input_ids.device)
+        sequences = self._texts().to(self._arguments.input_ids.device)
         if not self._arguments.config.return_dict_in_generate:
             return sequences
         return GenerateDecoderOnlyOutput(
@@ -209,12 +211,12 @@ class StockBatch:
         """The next token of every row, with plain decoding's use of the generator."""
         if self._comes_chosen:
             return [0 if self._is_padded(request) else request.choose() for request in self._requests]
-        logits = torch.stack([request.logits for request in self._requests]).to(self._texts.device, torch.float32)
+        logits = torch.stack([request.logits for request in self._requests]).to(self._text_ids.device, torch.float32)
         if self._logits is not None:
             self._logits += (logits,)
         if self._scores is None:
-            return self._sampler.choose_quickly(self._texts, logits, self._n_steps).tolist()
-        tokens, scores = self._sampler.choose(self._texts, logits, self._n_steps)
+            return self._sampler.choose_quickly(self._texts(), logits, self._n_steps).tolist()
+        tokens, scores = self._sampler.choose(self._texts(), logits, self._n_steps)
         self._scores += (scores,)
         return tokens.tolist()
 
@@ -222,16 +224,24 @@ class StockBatch:
         """Add a column, and return it with padding in the rows that had finished."""
         if self._pad is not None:
             tokens = [self._pad if length else token for token, length in zip(tokens, self._lengths, strict=True)]
-        column = torch.tensor(tokens, device="cpu")
-        self._texts = torch.cat([self._texts, column.to(self._texts.device)[:, None]], -1)
+        self._columns.append(tokens)
         self._n_steps += 1
         if self._sampler.noise:
             self._sampler.noise.advance()
-        stops = zip(self._lengths, self._arguments.criteria(self._texts, self._scores).tolist(), strict=True)
-        self._lengths = [length or (self._n_steps if is_stopped else None) for length, is_stopped in stops]
+        if self._only_counts:  # each operation of torch's would hand the GIL to another caller, and wait to get it back
+            stops = [token in self._requests[0].ends or self._n_steps >= self._max_new_tokens for token in tokens]
+        else:
+            stops = self._arguments.criteria(self._texts(), self._scores).tolist()
+        self._lengths = [n or (self._n_steps if stop else None) for n, stop in zip(self._lengths, stops, strict=True)]
         if self._streamer is not None:
-            self._streamer.put(column)
+            self._streamer.put(torch.from_numpy(np.array(tokens, np.int64)))
         return tokens
+
+    def _texts(self) -> torch.Tensor:
+        if self._columns:
+            new, self._columns = torch.tensor(self._columns, device=self._text_ids.device).T, []
+            self._text_ids = torch.cat([self._text_ids, new], -1)
+        return self._text_ids
 
     def _backend_name(self) -> str:
         return self._engine.backend.name_for([layer.buffers for layer in self._requests[0].state.layers.values()])

@@ -119,7 +119,7 @@ class Generation:
         # Beam search knows its answer only at the end.
         output = self.model.generate(**inputs, **options, stopping_criteria=[self._is_cancelled])
         self._has_seen_prompt = True
-        for token in output[0, n_prompt:]:
+        for token in output[0, n_prompt:, None]:
             self.put(token)
 
     def _is_cancelled(self, input_ids: Tensor, scores: Any) -> Tensor:
@@ -158,7 +158,7 @@ class Generation:
             self.emit(Text(text, logprobs=tuple(self._echoed)))
         if request.max_tokens == 0:
             raise _Stopped
-        self._last = token = int(tokens)
+        self._last = token = tokens.tolist()[0]
         has_logprob = token not in request.options["eos_token_id"] or request.echo
         for event in reader.read(token, self._logprobs.of_chosen(token) if self._logprobs and has_logprob else None):
             self.emit(event)
