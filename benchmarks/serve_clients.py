@@ -4,18 +4,20 @@
 
 MODEL is what we serve, and GGUF_FILE holds the same weights for llama.cpp, which runs in this process and so pays
 nothing for HTTP. Each round takes new prompts, and the two take turns to go first. With `--alone`, each request is
-also sent alone afterwards, and every second one is sampled with a seed.
+also sent alone afterwards, and every second one is sampled with a seed. Other options go to `serve`.
 """
 
 import argparse
 import asyncio
+import json
+import ssl
 import statistics
 import time
 from pathlib import Path
 
+import httpx
 import llama_cpp
 import numpy as np
-import openai
 import torch
 from served import served
 
@@ -25,20 +27,24 @@ from hf_specprefill.evaluation.machine import hardware
 from hf_specprefill.evaluation.workloads import read_prompts, spread
 
 NEW_TOKENS, LONGEST_PROMPT = 128, 256
+CONTEXT = ssl.create_default_context()  # which each client would otherwise take the time to make
 
 
-async def ask_together(url, model, chats, options=None):
+async def ask_together(url, chats, options=None):
     """For each chat, its text, its number of tokens, and the seconds until the first."""
 
     async def ask(chat, own):
         text, first = "", None
-        own = {"max_tokens": NEW_TOKENS, "temperature": 0, **own}
-        async for chunk in await client.chat.completions.create(model=model, messages=chat, stream=True, **own):
-            text += chunk.choices[0].delta.content or ""
-            first = first or (text and time.perf_counter() - start)
-        return text, chunk.usage.completion_tokens, first or 0.0
+        body = {"messages": chat, "stream": True, "max_tokens": NEW_TOKENS, "temperature": 0, **own}
+        async with client.stream("POST", "chat/completions", json=body) as reply:
+            async for line in reply.raise_for_status().aiter_lines():
+                if line.startswith("data: {"):
+                    chunk = json.loads(line.removeprefix("data: "))
+                    text += chunk["choices"][0]["delta"].get("content", "")
+                    first = first or (text and time.perf_counter() - start)
+        return text, chunk["usage"]["completion_tokens"], first or 0.0
 
-    async with openai.AsyncOpenAI(base_url=url, api_key="unused", max_retries=0) as client:
+    async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False, verify=CONTEXT) as client:
         start = time.perf_counter()
         return await asyncio.gather(*map(ask, chats, options or [{}] * len(chats)))
 
@@ -91,16 +97,16 @@ def main():
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--flash", action="store_true", help="give llama.cpp its flash attention")
     parser.add_argument("--alone", action="store_true")
-    options = parser.parse_args()
+    options, serve_options = parser.parse_known_args()
     model, counts = options.model, [*map(int, options.clients.split(","))]
     tokenizer, prompts = load_tokenizer(model), read_prompts(Path(options.prompts))
     short = [one for one in prompts if len(token_ids(one.messages, tokenizer)) <= LONGEST_PROMPT]
     unused = iter(prompt.messages for prompt in spread(short, 40))
     peer = Peer(options.gguf, max(counts), tokenizer.eos_token_id, options.flash)
     print(f"{model} on {hardware(torch.device('cpu'))}")
-    with served(model) as (url, _):
+    with served(model, *serve_options) as (url, _):
         sides = {
-            "ours": lambda chats: asyncio.run(ask_together(url, model, chats)),
+            "ours": lambda chats: asyncio.run(ask_together(url, chats)),
             "llama.cpp": lambda chats: peer.answer([token_ids(chat, tokenizer) for chat in chats]),
         }
         for side in sides.values():
@@ -121,8 +127,8 @@ def main():
         if options.alone:
             chats = [next(unused) for _ in range(8)]
             own = [{"temperature": 0.8, "seed": index} if index % 2 else {} for index in range(8)]
-            together = asyncio.run(ask_together(url, model, chats, own))
-            alone = [asyncio.run(ask_together(url, model, [chat], [x]))[0] for chat, x in zip(chats, own, strict=True)]
+            together = asyncio.run(ask_together(url, chats, own))
+            alone = [asyncio.run(ask_together(url, [chat], [x]))[0] for chat, x in zip(chats, own, strict=True)]
             n_same = sum(one[0] == other[0] for one, other in zip(together, alone, strict=True))
             print(f"{n_same} of 8 answers are the ones that their requests get alone.")
 

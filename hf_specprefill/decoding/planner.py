@@ -20,7 +20,7 @@ from .self_drafts import SelfDrafts
 from .tree_builder import TreeBuilder
 from .tree_search import node_share, plan, plan_fixed, urgencies
 
-_BESIDE_TREES, _SHORT = 0.06, 256  # seconds that each prompt adds to a pass for answers; a short one adds thrice that
+_BESIDE_TREES, _SHORT = 0.04, 256  # seconds that each prompt adds to a pass for answers; a short one adds four times
 
 
 class Planner:
@@ -35,7 +35,7 @@ class Planner:
 
         Short prompts come first, but a prompt counts as half as long for every step that has passed it over.
         """
-        shares = sum(3 if len(one.prefill.tokens) - one.prefill.n_reused <= _SHORT else 1 for one in reading)
+        shares = sum(4 if len(one.prefill.tokens) - one.prefill.n_reused <= _SHORT else 1 for one in reading)
         seconds = min(PASS_SECONDS, _BESIDE_TREES * shares) if has_trees else PASS_SECONDS
         started, chunks = [one.prefill for one in others if one.prefill.is_started], {}
         for request in sorted(reading, key=lambda one: one.prefill.n_unread >> one.n_skipped):

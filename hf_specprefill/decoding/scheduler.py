@@ -55,7 +55,7 @@ class Group:
 
     @property
     def n_new(self) -> int:
-        return max(len(request.new) for request in self.requests)
+        return max((len(request.new) for request in self.requests), default=0)
 
 
 class Scheduler:

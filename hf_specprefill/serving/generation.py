@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import groupby
 from time import perf_counter
 from typing import Any
 
@@ -22,10 +23,11 @@ from ..engine.cache.prefixes import PrefixCache
 from ..integration.api import last_stats
 from ..integration.arguments import Controls
 from .prompts import Prompt, Prompter
-from .request import End, Event, Logprob, Progress, Refusal, Request, Text
+from .request import Call, End, Event, Logprob, Progress, Refusal, Request, Text
 from .scores import Biases, Logprobs, Penalties
 
 _STOCK_LOCK = threading.Lock()
+_SENDING_SECONDS = 0.08  # the least time between two pieces of an answer
 
 
 @dataclass
@@ -59,6 +61,8 @@ class Generation:
     def run(self) -> None:
         request, self._start = self.request, perf_counter()
         self._reader, self._last, self._has_seen_prompt = self.prompt.new_reader(), -1, False
+        self._unsent: list[Text | Call] = []
+        self._next_sending = 0.0
         self._logprobs = None if request.top_logprobs is None else Logprobs(request.top_logprobs, self._spell)
         self._echoed = [Logprob(self._spell(self.prompt.token_ids[0]), None, [])] if self._scores_prompt else []
         self._seed = secrets.randbits(63) if request.seed is None else (request.seed + self.index % request.n) % 2**64
@@ -70,8 +74,8 @@ class Generation:
                 self.tenant.compressor.reset()
         reader, stats = self._reader, last_stats(self.model)
         assert stats is not None
-        for event in reader.finish():
-            self.emit(event)
+        self._unsent += reader.finish()
+        self._send()
         has_ended = reader.stop is not None or self._last in request.options["eos_token_id"]
         reason: Any = "length" if not has_ended else "tool_calls" if reader.n_calls else "stop"
         stats.prompt_tokens = self._n_prompt
@@ -160,10 +164,22 @@ class Generation:
             raise _Stopped
         self._last = token = tokens.tolist()[0]
         has_logprob = token not in request.options["eos_token_id"] or request.echo
-        for event in reader.read(token, self._logprobs.of_chosen(token) if self._logprobs and has_logprob else None):
-            self.emit(event)
+        self._unsent += reader.read(token, self._logprobs.of_chosen(token) if self._logprobs and has_logprob else None)
+        if self._unsent and perf_counter() >= self._next_sending:
+            self._send()
         if reader.stop is not None:
             raise _Stopped
+
+    def _send(self) -> None:
+        """Texts are joined, because each event takes time from the cores that run the passes."""
+        for is_reasoning, run in groupby(self._unsent, lambda one: one.is_reasoning if isinstance(one, Text) else None):
+            events: list[Any] = list(run)
+            if is_reasoning is not None:
+                logprobs = tuple(logprob for one in events for logprob in one.logprobs)
+                events = [Text("".join(one.text for one in events), is_reasoning, logprobs)]
+            for event in events:
+                self.emit(event)
+        self._unsent, self._next_sending = [], perf_counter() + _SENDING_SECONDS
 
     def end(self) -> None:
         pass
