@@ -303,6 +303,10 @@ def test_sweep(run, model_folder):
     assert long - short == pytest.approx(80 * 2 * 2 * 2 * 12 * 4)  # tokens, layers, keys and values, heads, size, bytes
     weights = 2 * (2 * 48 * 48 + 2 * 24 * 48 + 3 * 72 * 48) + 300 * 48
     assert report["passes"][1]["flops"]["ours"] * report["passes"][1]["seconds"]["ours"] == pytest.approx(10 * weights)
+    prefill, first_layer = report["prefills"][0], (weights - 300 * 48) / 2
+    assert prefill["flops"]["ours"] == pytest.approx(2 * first_layer * prefill["tokens_per_second"]["ours"])
+    assert prefill["flops"]["peak"] > 0
+    assert "peak, GFLOPS" in sweep.render(report)
     assert not missing_keys(report, released_report("sweep"))
     assert "5 after 100" in sweep.render(report)
 

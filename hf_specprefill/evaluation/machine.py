@@ -1,4 +1,4 @@
-"""What a benchmark runs on: its name, its memory bandwidth, and timing that shares its noise."""
+"""What a benchmark runs on: its name, its limits in reading and in multiplying, and timing that shares its noise."""
 
 from __future__ import annotations
 
@@ -14,11 +14,15 @@ from typing import Any
 import torch
 
 from ..engine.cache.state import SequenceState
+from ..kernels.blocks import BLOCK_FORMATS
+from ..kernels.cpu.backend import NativeBackend
 from ..kernels.dispatch import native_backend, runnable_variants
-from ..kernels.operands import operand
+from ..kernels.matrix import has_block_layers
+from ..kernels.operands import FORMATS, operand
 
 _READ_BYTES = 1 << 30  # far larger than any processor's cache
 _MATRIX_SIZE = 2048
+_ROUNDS = 1 << 23  # of a dozen instructions, which take about 15 ms
 _STREAMS = (1, 2, 4, 8)
 _CPU_INFO = Path("/proc/cpuinfo")
 
@@ -44,8 +48,17 @@ def weight_bytes(model: Any) -> int:
 
 def token_operations(model: Any) -> int:
     """The floating-point operations of a model's linear layers for one token."""
-    layers = [*model.get_decoder().modules(), model.get_output_embeddings()]
-    return 2 * sum(getattr(layer, "in_features", 0) * getattr(layer, "out_features", 0) for layer in layers)
+    return _operations([*model.get_decoder().modules(), model.get_output_embeddings()])
+
+
+def prefill_operations(model: Any) -> int:
+    """The same for a token of a prefill. That skips the output layer and most of the last layer, so neither counts."""
+    layers = getattr(model.get_decoder(), "layers", ())
+    return _operations([module for layer in layers[:-1] for module in layer.modules()])
+
+
+def _operations(modules: list[Any]) -> int:
+    return 2 * sum(getattr(module, "in_features", 0) * getattr(module, "out_features", 0) for module in modules)
 
 
 def state_bytes(state: SequenceState) -> int:
@@ -84,6 +97,23 @@ class Arithmetic:
     def rate(self, seconds: float) -> float:
         """Floating-point operations a second, if `multiply` takes this long."""
         return 2 * len(self._matrix) ** 3 / seconds
+
+
+class Peak:
+    """Runs nothing but the instructions with which the native kernels multiply a model's weights."""
+
+    def __init__(self, model: Any, backend: NativeBackend) -> None:
+        self._format = BLOCK_FORMATS["q8_0"].code if has_block_layers(model) else FORMATS[model.dtype]
+        self._module, self._operations = backend.module, 0
+
+    def multiply(self) -> None:
+        self._operations = self._module.multiply_only(
+            format=self._format, rounds=_ROUNDS, n_threads=torch.get_num_threads()
+        )
+
+    def rate(self, seconds: float) -> float:
+        """Operations a second, if `multiply` takes this long. For block formats they are operations on bytes."""
+        return self._operations / seconds
 
 
 class Bandwidth:

@@ -1,4 +1,4 @@
-"""The cost of a prefill and of one pass, by context length, for each engine and against the memory's limit."""
+"""The cost of a prefill and of one pass, by context length, for each engine and against the machine's limits."""
 
 from __future__ import annotations
 
@@ -16,8 +16,19 @@ from ..engine.cache.state import SequenceState
 from ..engine.engine import Engine
 from ..engine.passes import Pass
 from ..errors import Unsupported
+from ..kernels.cpu.backend import NativeBackend
 from ..models.families import max_positions
-from .machine import Arithmetic, Bandwidth, interleaved, state_bytes, timed, token_operations, weight_bytes
+from .machine import (
+    Arithmetic,
+    Bandwidth,
+    Peak,
+    interleaved,
+    prefill_operations,
+    state_bytes,
+    timed,
+    token_operations,
+    weight_bytes,
+)
 from .peer import LlamaCpp
 from .speed_report import header, markdown, title
 
@@ -25,6 +36,7 @@ FORMAT, VERSION = "hf_specprefill.sweep", 1
 ENGINES = ("stock", "stock-fp32", "llama.cpp", "llama.cpp-flash", "ours")
 
 _PASSES = 11  # timings of each pass
+_PEAKS = 3  # timings of the multiply instructions after each prefill
 
 
 class Contender(Protocol):
@@ -112,14 +124,19 @@ def sweep(
     for contender in contenders.values():
         contender.prefill(tokens[:8])
     bandwidth, arithmetic = Bandwidth(device), Arithmetic(device)
+    backend = ours.engine.backend
+    peak = Peak(model, backend) if isinstance(backend, NativeBackend) else None
     report = {**header(FORMAT, VERSION, model), "repeats": repeats, "prefills": [], "passes": []}
     for context in contexts:
         prefills: dict[str, list[float]] = {name: [] for name in contenders}
+        peaks = []
         for _ in range(repeats):
             for name, contender in contenders.items():
                 prefills[name].append(timed(functools.partial(contender.prefill, tokens[:context]), device))
+            peaks += [peak.rate(timed(peak.multiply, device)) for _ in range(_PEAKS)] if peak else []
         rates = {name: context / statistics.median(runs) for name, runs in prefills.items()}
-        report["prefills"].append({"context": context, "tokens_per_second": rates})
+        flops = {"ours": rates["ours"] * prefill_operations(model), "peak": statistics.median(peaks) if peaks else None}
+        report["prefills"].append({"context": context, "tokens_per_second": rates, "flops": flops})
         for size in sizes:
             steps = {name: functools.partial(contender.step, tokens[-size:]) for name, contender in contenders.items()}
             seconds = interleaved({**steps, "read": bandwidth.read, "multiply": arithmetic.multiply}, device, _PASSES)
@@ -134,9 +151,13 @@ def sweep(
 
 def render(report: dict[str, Any]) -> str:
     names = list(report["prefills"][0]["tokens_per_second"])
-    prefills = [["Prefill, tokens/s", *names]]
+    has_peak = all(row.get("flops", {}).get("peak") for row in report["prefills"])
+    prefills = [["Prefill, tokens/s", *names, *(["peak, GFLOPS", "ours, share of that"] if has_peak else [])]]
     for row in report["prefills"]:
-        prefills.append([f"{row['context']:,} tokens", *(f"{x:.1f}" for x in row["tokens_per_second"].values())])
+        cells = [f"{x:.1f}" for x in row["tokens_per_second"].values()]
+        if has_peak:
+            cells += [f"{row['flops']['peak'] / 1e9:.0f}", f"{row['flops']['ours'] / row['flops']['peak']:.0%}"]
+        prefills.append([f"{row['context']:,} tokens", *cells])
     passes = [["Pass, ms", *names, "memory, GB/s", "ours, share of that", "torch, GFLOPS", "ours, GFLOPS"]]
     for row in report["passes"]:
         seconds = row["seconds"]
