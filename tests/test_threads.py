@@ -7,6 +7,8 @@ import torch
 from tiny import tiny_inputs, tiny_model
 
 import hf_specprefill as sp
+from hf_specprefill.compat import control_groups
+from hf_specprefill.engine import memory
 from hf_specprefill.kernels.cpu import threads
 from hf_specprefill.kernels.cpu.threads import Usage, free_cores, n_threads, quota
 from hf_specprefill.kernels.dispatch import cpu_backend
@@ -46,7 +48,7 @@ def test_a_load_counts_only_if_we_were_working(monkeypatch, own, expected):
     usages = iter([Usage(0, 0, [0, 0]), Usage(60, own, [60, 60])])
     monkeypatch.setattr(threads, "_INTERVAL", 0)
     monkeypatch.setattr(threads, "quota", lambda: 2)
-    monkeypatch.setattr(threads, "_usable_cores", lambda *_: {0, 1})
+    monkeypatch.setattr(threads, "_affinity", lambda *_: {0, 1})
     monkeypatch.setattr(Usage, "now", lambda: next(usages))
     load = threads._Load()
     assert [load.limit(2), load.limit(2)] == [2, expected]
@@ -60,7 +62,17 @@ def test_a_load_on_cores_that_we_cannot_use_does_not_count():
 
 def test_a_calling_thread_that_is_bound_to_one_core_does_not_limit_the_others(machine, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0}, raising=False)
+    monkeypatch.setenv("OMP_PROC_BIND", "true")
     assert [machine(0, 4), machine(0, 4)] == [4, 4]
+
+
+def test_a_mask_with_fewer_cores_than_torch_has_threads_holds_from_the_first_pass(machine, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {1, 3}, raising=False)
+    monkeypatch.setattr("os.environ", {"OMP_PROC_BIND": "false"})
+    assert [machine(0, 2), machine(0, 2)] == [2, 2]
+    monkeypatch.setattr(torch, "set_num_threads", (counts := []).append)
+    threads.limit_torch_threads()
+    assert counts == [2]
 
 
 def test_the_quota_holds_from_the_first_pass_and_where_the_load_is_hidden(machine, monkeypatch):
@@ -89,6 +101,32 @@ def test_a_containers_quota(tmp_path, files, expected):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert quota(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("memberships", "files"),
+    [
+        (
+            "0::/jobs/7/step\n",
+            {"jobs/cpu.max": "800 100", "jobs/7/cpu.max": "300 100", "jobs/7/step/cpu.max": "max 100"}
+            | {"jobs/8/cpu.max": "100 100", "jobs/7/memory.max": "900", "jobs/7/memory.current": "500"}
+            | {"jobs/7/memory.stat": "inactive_file 100"},
+        ),
+        (
+            "5:memory:/a/b\n4:cpu,cpuacct:/c\n3:cpuset:/d\n0::/\n",
+            {"cpu/c/cpu.cfs_quota_us": "300", "cpu/c/cpu.cfs_period_us": "100", "memory/a/memory.limit_in_bytes": "900"}
+            | {"memory/a/memory.usage_in_bytes": "500", "memory/a/memory.stat": "total_inactive_file 100"},
+        ),
+    ],
+    ids=["version 2", "version 1"],
+)
+def test_the_limits_of_a_job_and_of_the_groups_above_it(tmp_path, monkeypatch, memberships, files):
+    for name, text in {**files, "memberships": memberships}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(control_groups, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    assert (quota(tmp_path), memory.free_bytes(torch.device("cpu"))) == (3, 500)
 
 
 def test_the_real_load_can_be_read():

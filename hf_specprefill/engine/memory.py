@@ -8,7 +8,9 @@ from pathlib import Path
 import psutil
 import torch
 
-_CGROUP = Path("/sys/fs/cgroup")
+from ..compat import control_groups
+
+_CGROUP = control_groups.ROOT
 # A container's limit and its use, in version 2 and in version 1 of Linux's control groups.
 _CONTAINER_FILES = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"))
 
@@ -19,9 +21,10 @@ def free_bytes(device: torch.device) -> int:
         module = torch.get_device_module(device)
         return module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
     free = psutil.virtual_memory().available
-    for limit, used in _CONTAINER_FILES:
-        with suppress(OSError, ValueError):  # there is no such file, or the limit reads "max"
-            free = min(free, int((_CGROUP / limit).read_text()) - _container_use(_CGROUP / used))
+    for limit, used in (map(Path, names) for names in _CONTAINER_FILES):
+        for folder in control_groups.folders(_CGROUP, limit.parent.name):
+            with suppress(OSError, ValueError):  # there is no such file, or the limit reads "max"
+                free = min(free, int((folder / limit.name).read_text()) - _container_use(folder / used.name))
     return max(0, free)
 
 

@@ -19,12 +19,14 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from ...compat import control_groups
+
 _INTERVAL = 0.2  # seconds between two looks at the load, which the system counts in hundredths of a second
 _TOLERATED_LOAD = 0.35  # of one core; below this, a thread still gains more than its stalls cost
 _PAUSE = 1.0  # seconds
-_CGROUP = Path("/sys/fs/cgroup")
-# A container's time in each period and the length of a period, in version 2 and in version 1 of Linux's control groups.
-_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+# A group's time in each period and the length of a period, in version 2 and in version 1 of Linux's control groups.
+_QUOTA_FILES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
+_BINDINGS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
 class Usage(NamedTuple):
@@ -50,14 +52,38 @@ def free_cores(before: Usage, after: Usage, cores: Collection[int]) -> int:
 
 
 @functools.cache
-def quota(cgroup: Path = _CGROUP) -> float:
-    """The number of cores that this process's container may keep busy."""
-    for names in _QUOTA_FILES:
-        with suppress(OSError, ValueError):  # there is no such file, or the quota reads "max"
-            allowed, period = (int(word) for name in names for word in (cgroup / name).read_text().split())
-            if allowed > 0:
-                return math.ceil(allowed / period)
-    return math.inf
+def quota(cgroup: Path = control_groups.ROOT) -> float:
+    """The number of cores that this process's container, service or job may keep busy."""
+    least = math.inf
+    for controller, names in _QUOTA_FILES.items():
+        for folder in control_groups.folders(cgroup, controller):
+            with suppress(OSError, ValueError):  # there is no such file, or the quota reads "max"
+                allowed, period = (int(word) for name in names for word in (folder / name).read_text().split())
+                if allowed > 0:
+                    least = min(least, math.ceil(allowed / period))
+    return least
+
+
+def _affinity(wanted: int) -> Collection[int] | None:
+    """The cores that the threads may run on, if that is known."""
+    if not hasattr(os, "sched_getaffinity"):
+        return None
+    cores = os.sched_getaffinity(0)
+    # Where OpenMP is told to, it binds the calling thread to one place, which says nothing about the other threads.
+    is_bound = any(os.environ.get(name, "").lower() not in ("", "false", "none", "disabled") for name in _BINDINGS)
+    return None if is_bound and len(cores) < wanted else cores
+
+
+def _allowed(wanted: int) -> float:
+    """How many threads the quota and the affinity mask let run at once."""
+    cores = _affinity(wanted)
+    return min(quota(), len(cores) if cores else math.inf)
+
+
+def limit_torch_threads() -> None:
+    """Keep torch's own operations within the quota and the affinity mask too. This is for a process that we own."""
+    if (allowed := _allowed(wanted := torch.get_num_threads())) < wanted:
+        torch.set_num_threads(int(allowed))
 
 
 class _Load:
@@ -69,11 +95,12 @@ class _Load:
 
     def limit(self, wanted: int) -> float:
         if (now := time.monotonic()) >= self._due:
-            before, self._due, self._limit = self._usage, now + _INTERVAL, quota()
+            before, self._due, self._limit = self._usage, now + _INTERVAL, _allowed(wanted)
             with suppress(OSError):  # some sandboxes hide the load
                 after = self._usage = Usage.now()
                 if before is not None and after.clock > before.clock and after.busy and not _paused(before, after):
-                    self._limit = min(self._limit, free_cores(before, after, _usable_cores(wanted, len(after.busy))))
+                    cores = _affinity(wanted) or range(len(after.busy))
+                    self._limit = min(self._limit, free_cores(before, after, cores))
         return self._limit
 
 
@@ -83,16 +110,10 @@ def _paused(before: Usage, after: Usage) -> bool:
     return elapsed > _PAUSE and after.own - before.own < elapsed / 2
 
 
-def _usable_cores(wanted: int, n_cores: int) -> Collection[int]:
-    """OpenMP can bind the calling thread to one core, which says nothing about the other threads."""
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    return cores if len(cores) >= wanted else range(n_cores)
-
-
 _LOAD = _Load()
 
 
 def n_threads() -> int:
-    """torch's number of threads, or fewer if the container's quota or other processes leave fewer cores."""
+    """torch's number of threads, or fewer if a quota, the affinity mask or other processes leave fewer cores."""
     wanted = torch.get_num_threads()
     return wanted if wanted == 1 else int(min(wanted, _LOAD.limit(wanted)))
