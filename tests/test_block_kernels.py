@@ -81,6 +81,15 @@ def test_the_largest_codes_and_activations_overflow_no_integer(backend, name, fi
     torch.testing.assert_close(backend.multiply(x, packed(block_format, stored, 256)), x @ weight.T)
 
 
+@pytest.mark.parametrize("name", BLOCK_FORMATS)
+def test_rows_are_dequantised_exactly(backend, name):
+    stored, weight = random_blocks(BLOCK_FORMATS[name], 37, 512)
+    matrix, rows = packed(BLOCK_FORMATS[name], stored, 512), [36, 0, 15, 16, 9, 9, 27]
+    assert torch.equal(backend.dequantise(matrix, rows), weight[rows])
+    with pytest.raises(ValueError, match="out of range"):
+        backend.dequantise(matrix, [37])
+
+
 @pytest.mark.parametrize("name", ["q4_0", "q6_k"])
 def test_no_bit_depends_on_how_a_product_is_shared_out(backend, name):
     stored, _ = random_blocks(BLOCK_FORMATS[name], 203, 1280)

@@ -135,7 +135,7 @@ def sweep(
                 prefills[name].append(timed(functools.partial(contender.prefill, tokens[:context]), device))
             peaks += [peak.rate(timed(peak.multiply, device)) for _ in range(_PEAKS)] if peak else []
         rates = {name: context / statistics.median(runs) for name, runs in prefills.items()}
-        flops = {"ours": rates["ours"] * prefill_operations(model), "peak": statistics.median(peaks) if peaks else None}
+        flops = {"ours": rates["ours"] * prefill_operations(model), "peak": max(peaks, default=None)}
         report["prefills"].append({"context": context, "tokens_per_second": rates, "flops": flops})
         for size in sizes:
             steps = {name: functools.partial(contender.step, tokens[-size:]) for name, contender in contenders.items()}

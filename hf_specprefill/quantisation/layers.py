@@ -41,11 +41,15 @@ class Packed(BlockLayer):
         return self.block_format.unpack(self.weight.detach().cpu().numpy(), indices)
 
     def rows(self, indices: Tensor) -> Tensor:
-        if indices.numel() and not 0 <= indices.min() <= indices.max() < self.matrix_shape[0]:
+        wanted = indices.flatten().tolist()
+        if wanted and not 0 <= min(wanted) <= max(wanted) < self.matrix_shape[0]:
             raise IndexError(f"an index is outside this table of {self.matrix_shape[0]:,} rows")
-        values = torch.empty(indices.numel(), self.matrix_shape[1], dtype=torch.float32, device="cpu")
-        if indices.numel():
-            stored = self.file_rows(indices.flatten().cpu().numpy())
+        if not wanted:
+            values = torch.empty(0, dtype=torch.float32, device="cpu")
+        elif self.weight.is_cpu and isinstance(backend := cpu_backend(), NativeBackend):
+            values = backend.dequantise(self.matrix(), wanted)
+        else:
+            stored = self.file_rows(np.array(wanted))
             values = torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[self.format_name.upper()]))
         return values.view(*indices.shape, self.matrix_shape[1]).to(self.weight.device)
 

@@ -85,6 +85,12 @@ class NativeBackend(TorchBackend):
         self.module.linear(x=operand(flat), matrix=matrix.operand(), out=operand(out), n_threads=n_threads())
         return out.view(*x.shape[:-1], matrix.rows)
 
+    def dequantise(self, matrix: Matrix, rows: Sequence[int]) -> Tensor:
+        """At least one row [rows, columns] of a matrix in a block format, in fp32."""
+        out = torch.empty(len(rows), matrix.columns, dtype=torch.float32, device="cpu")
+        self.module.dequantise(matrix=replace(matrix, bias=None).operand(), rows=rows, out=operand(out))
+        return out
+
     def grouped_multiply(self, matrix: Matrix, rows: int, x: Tensor, groups: Groups) -> Tensor:
         """Each group of `x` [tokens, columns] times its expert's `rows` rows of a matrix that holds all the experts."""
         out = x.new_empty(len(x), rows)

@@ -159,6 +159,22 @@ PyObject* py_quantise(Value arguments) {
     return none();
 }
 
+// out [len(rows), columns] = these `rows` of a matrix in a block format.
+PyObject* py_dequantise(Value arguments) {
+    const Matrix matrix = read_matrix(arguments["matrix"], Format::F32, ANY, ANY);
+    require(matrix.has_blocks(), "matrix", "is not in a block format");
+    const Value given = arguments["rows"];
+    std::vector<Index> rows(given.size());
+    for (size_t i = 0; i < rows.size(); i++) rows[i] = given.at(i).integer(0, matrix.rows - 1);
+    float* out = Tensor(arguments["out"]).as<float>({Index(rows.size()), matrix.columns});
+    with_block_format(matrix.format, [&](auto format) {
+        WithoutGil unlocked;
+        for (size_t i = 0; i < rows.size(); i++)
+            dequantise_row<decltype(format)>(matrix, rows[i], out + i * matrix.columns);
+    });
+    return none();
+}
+
 // Append `key` and `value` to the caches, and attend. All four tensors are [tokens, heads, head_dim].
 PyObject* py_attend(Value arguments) {
     const Layout layout(arguments["segments"]);

@@ -150,12 +150,15 @@ INLINE void multiply_group(Codes&& codes, Scales&& scales, const InputBlock* x, 
     }
 }
 
+// The scales of a panel's block. The products take the centre out of the codes, so the shifts must put it back.
 template <class Blocks>
-constexpr int GROUPS_OF = Blocks::COLUMNS / (4 * Blocks::VECTORS);
-
-template <class Blocks>
-INLINE void decode_scales(const char* block, GroupScales* scales) {
-    UNROLL for (int r = 0; r < ROW_VECTORS; r++) Blocks::decode_scales({block, r * LANES}, r, scales);
+INLINE void decode_scales(const char* block, GroupScales* groups) {
+    UNROLL for (int r = 0; r < ROW_VECTORS; r++) {
+        Blocks::decode_scales({block, r * LANES}, r, groups);
+        if constexpr (Blocks::HAS_SHIFT)
+            UNROLL for (int g = 0; g < GROUPS_OF<Blocks>; g++) groups[g].shift[r] =
+                fused(groups[g].scale[r], splat(Blocks::CENTRE), groups[g].shift[r]);
+    }
 }
 
 // Call `body` with each group of a block. A constant group makes constant shifts, which matters where decoding is most

@@ -34,7 +34,8 @@ struct BlockRows {
 
 constexpr int ROW_VECTORS = PANEL_ROWS / LANES;
 
-// A group is 16 or 32 consecutive weights of a row that share these: weight = scale * (code - CENTRE) + shift.
+// A group is 16 or 32 consecutive weights of a row that share these. A weight is scale * code + shift in a
+// format that has shifts, and otherwise scale * (code - CENTRE).
 struct GroupScales {
     Vec scale[ROW_VECTORS], shift[ROW_VECTORS];
 };
@@ -85,7 +86,7 @@ struct SmallBlockWithMinimum : GroupKind<8, CENTRE, true> {
 
     static INLINE void decode_scales(BlockRows rows, int r, GroupScales* groups) {
         groups->scale[r] = rows.half(0);
-        groups->shift[r] = fused(rows.half(0), splat(CENTRE), rows.half(2));
+        groups->shift[r] = rows.half(2);
     }
 };
 
@@ -146,8 +147,8 @@ struct BlockWithMinimums : GroupKind<8, CENTRE, true> {
         const Bits minimums[2] = {rows.word(8), (rows.word(12) >> 4 & NIBBLES) | (rows.word(8) >> 2 & HIGH_PAIRS)};
         UNROLL for (int group = 0; group < 8; group++) {
             auto field = [&](const Bits* words) { return to_float((Ints)(words[group / 4] >> (group % 4 * 8) & 63)); };
-            const Vec scale = groups[group].scale[r] = unit * field(scales);
-            groups[group].shift[r] = fused(scale, splat(CENTRE), minimum_unit * field(minimums));
+            groups[group].scale[r] = unit * field(scales);
+            groups[group].shift[r] = minimum_unit * field(minimums);
         }
     }
 };
@@ -206,6 +207,9 @@ struct Q3_K : GroupKind<4, 4, false> {
         }
     }
 };
+
+template <class Blocks>
+constexpr int GROUPS_OF = Blocks::COLUMNS / (4 * Blocks::VECTORS);
 
 // Call `body` with a value of the struct that describes a block format.
 template <class Body>

@@ -56,6 +56,7 @@ PyMethodDef methods[] = {
     method<py_linear>("linear"),
     method<py_grouped_linear>("grouped_linear"),
     method<py_quantise>("quantise"),
+    method<py_dequantise>("dequantise"),
     method<py_attend>("attend"),
     method<py_convolve>("convolve"),
     method<py_shift>("shift"),

@@ -1,4 +1,5 @@
-// Rounding a matrix to Q4_0 or Q8_0, straight into the panels of blocks.h. Each lane works on a row of its own.
+// Rounding a matrix to Q4_0 or Q8_0, straight into the panels of blocks.h, where each lane works on a row of its own.
+// And reading a row of any format back.
 #pragma once
 
 #include "blocks.h"
@@ -70,6 +71,29 @@ void quantise_panel(const T* weight, Index rows, Index columns, Index panel, cha
             quantise_block<Blocks>(weight + std::min(row, rows - 1) * columns + column, columns, rows - row, block,
                                    first_row);
         }
+}
+
+template <class Blocks>
+__attribute__((noinline)) void dequantise_row(const Matrix& matrix, Index row, float* out) {
+    const char* block = (const char*)matrix.data + row / PANEL_ROWS * PANEL_ROWS * matrix.row_bytes;
+    const int lane = row % LANES;
+    for (const float* end = out + matrix.columns; out < end; block += PANEL_ROWS * Blocks::BYTES) {
+        const BlockRows rows{block, int(row % PANEL_ROWS) - lane};
+        GroupScales groups[GROUPS_OF<Blocks>];
+        Blocks::decode_scales(rows, 0, groups);
+        _Pragma("GCC unroll 1") for (int group = 0; group < GROUPS_OF<Blocks>; group++) {
+            int8_t codes[4 * Blocks::VECTORS];
+            _Pragma("GCC unroll 1") for (int v = 0; v < Blocks::VECTORS; v++)
+                write<uint32_t>(codes + 4 * v, Blocks::codes(rows, group, v)[lane]);
+            const float scale = groups[group].scale[0][lane];
+            for (int i = 0; i < 4 * Blocks::VECTORS; i += LANES, out += LANES) {
+                if constexpr (Blocks::HAS_SHIFT)
+                    store(out, scale * to_float(load_bytes(codes + i)) + groups[group].shift[0][lane]);
+                else
+                    store(out, scale * to_float(load_bytes(codes + i) - Blocks::CENTRE));
+            }
+        }
+    }
 }
 
 }  // namespace

@@ -46,11 +46,14 @@ def _block_format_agrees(backend: NativeBackend, block_format: BlockFormat) -> b
         blocks[:, 0] = 120 + blocks[:, 0] % 4
     panels = np.empty(block_format.panel_shape(rows, columns), np.uint8)
     block_format.pack(stored, panels)
-    x = generator.integers(-127, 128, size=(3, columns)).astype(np.float32)
+    x = generator.integers(-127, 128, size=(11, columns)).astype(np.float32)  # too many for the streamed kernels
     x[:, ::32] = 127
-    expected = x @ gguf.dequantize(stored, gguf.GGMLQuantizationType[block_format.name.upper()]).T
-    ours = backend.multiply(torch.from_numpy(x), Matrix(torch.from_numpy(panels), block_format.code, rows, columns))
-    return bool(np.abs(ours.numpy() - expected).max() <= 1e-4 * np.abs(expected).max())
+    weight = gguf.dequantize(stored, gguf.GGMLQuantizationType[block_format.name.upper()])
+    matrix = Matrix(torch.from_numpy(panels), block_format.code, rows, columns)
+    expected = x @ weight.T
+    errors = [backend.multiply(torch.from_numpy(x[:count]), matrix).numpy() - expected[:count] for count in (3, len(x))]
+    is_close = all(np.abs(error).max() <= 1e-4 * np.abs(expected).max() for error in errors)
+    return is_close and np.array_equal(backend.dequantise(matrix, [*range(rows)]).numpy(), weight)
 
 
 def _results(backend: TorchBackend, rounding: torch.dtype, dtype: torch.dtype) -> Iterator[Tensor]:
