@@ -16,7 +16,6 @@ from hf_specprefill.compat.gguf_hub import find_gguf
 from hf_specprefill.compat.versions import CACHE
 from hf_specprefill.engine.engine import Engine
 from hf_specprefill.kernels.blocks import BLOCK_FORMATS
-from hf_specprefill.quantisation.gguf_loader import load_gguf_configs
 from hf_specprefill.quantisation.layers import Packed
 
 
@@ -223,4 +222,4 @@ def test_a_repository_and_a_type_name_a_model(tmp_path, tokenizer, hub_server, r
 def test_settings_that_are_not_understood_are_named(tmp_path, tokenizer):
     path = write_foreign(tmp_path / "model.gguf", tokenizer, "llama", ["q4_0"], metadata={"attention.novel": 2.0})
     with pytest.warns(UserWarning, match="does not know the settings attention.novel of model.gguf"):
-        load_gguf_configs(path)
+        sp.load_gguf(path)

@@ -81,13 +81,6 @@ def load_gguf(
     return model.eval(), tokenizer
 
 
-def load_gguf_configs(source: hub.StrPath) -> tuple[Any, Any]:
-    """The config and the generation config of the model in a file, without reading its weights."""
-    with errors_of(path := find_gguf(source)):
-        model = _empty_model(open_gguf(path), None)
-    return model.config, model.generation_config
-
-
 def _empty_model(file: GgufFile, dtype: torch.dtype | None) -> Any:
     """The model without its parameters."""
     if header := json.loads(file.get(HEADER_KEY, "null")):
