@@ -16,6 +16,7 @@ import hf_specprefill as sp
 from hf_specprefill.compat.versions import CAN_PATCH_RECURRENCES
 from hf_specprefill.drafters import Needs
 from hf_specprefill.drafters.heads.candidates import Candidates
+from hf_specprefill.drafters.heads.mtp import own_heads
 from hf_specprefill.drafters.heads.trimmed import TrimmedOutput
 from hf_specprefill.drafters.weights import Weights
 from hf_specprefill.integration.install import attachment_of
@@ -222,6 +223,9 @@ def test_a_checkpoint_without_its_head_drafts_without_one(qwen, tmp_path, recwar
         sp.MtpDrafter(model)
     with pytest.raises(ValueError, match="names no multi-token head"):
         sp.MtpDrafter(tiny_model())
+    model.config.name_or_path = "team/cached-elsewhere"
+    with pytest.warns(UserWarning, match="without the model's own head.*nor in the Hub's cache"):
+        assert not own_heads(model)
 
 
 @pytest.mark.parametrize("matrix", [torch.zeros(3, 3), torch.zeros(64, 128, dtype=torch.float8_e4m3fn), None])

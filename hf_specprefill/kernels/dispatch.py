@@ -117,15 +117,8 @@ def native_backend(variant: str) -> NativeBackend:
 
 
 def _gpus(model: PreTrainedModel) -> set[torch.device]:
-    places = getattr(model, "hf_device_map", {}).values()
-    return {
-        model.device,
-        *(
-            torch.device("cuda", one) if isinstance(one, int) else torch.device(one)
-            for one in places
-            if one not in ("cpu", "disk")
-        ),
-    }
+    places = set(getattr(model, "hf_device_map", {}).values()) - {"cpu", "disk"}
+    return {model.device, *(torch.device(f"cuda:{one}" if isinstance(one, int) else one) for one in places)}
 
 
 @functools.cache

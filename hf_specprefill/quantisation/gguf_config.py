@@ -326,7 +326,7 @@ def _cohere2(s: Settings) -> Arguments:
 
 
 def _exaone4(s: Settings) -> Arguments:
-    return _decoder("exaone4", s, **{"sliding_window": None, **_windows(s, 4)})
+    return _decoder("exaone4", s, sliding_window=None) | _windows(s, 4)
 
 
 def _glm4(s: Settings) -> Arguments:

@@ -140,7 +140,7 @@ def own_heads(model: Any) -> list[MtpDrafter]:
     if any(weight.is_meta for weight in model.parameters()):
         return []
     try:
-        if model not in _KEPT_HEADS and not _stored_head(model.config):
+        if not count_of_modules(text_config(model.config)) and not _stored_head(model.config):
             return []
         check_parts(model)
         drafter = MtpDrafter(model)
@@ -200,9 +200,7 @@ def _stand_in(model: Any) -> Any:
         text.mtp_layer_types = ["full_attention"]
     # The conversions of a loaded model include its quantisation, which the head's weights have not been through.
     stand_in = shallow_copy(model, config=config, _weight_conversions=None)
-    if (
-        config.model_type == "qwen3_5_moe"
-    ):  # only its text model's conversions stack experts, and the head is outside it
+    if config.model_type == "qwen3_5_moe":  # transformers stacks experts only inside its text model
         stand_in._weight_conversions = conversion_mapping.get_checkpoint_conversion_mapping("qwen2_moe")
     # The two tables are borrowed for each call, and with an adapter they would have other names.
     embedding = nn.Embedding(1, 1)
@@ -217,8 +215,10 @@ def _read_head(model: Any) -> CachedHead:
     if not (stored := _stored_head(model.config)):
         if not count_of_modules(text_config(model.config)):
             raise NoHead(f"the config of {name} names no multi-token head")
-        if folder is None:
-            raise NoHead(f"the safetensors files of {name} are neither in a folder of that name nor in the Hub's cache")
+        if folder is None and not Path(model.config.name_or_path).exists():  # as after loading with `cache_dir`
+            raise ValueError(
+                f"the safetensors files of {name} are neither in a folder of that name nor in the Hub's cache"
+            )
         raise NoHead(f"the checkpoint of {name} does not hold the weights of its multi-token head")
     try:
         if {dtype for _, dtype in stored.values()} - _PLAIN_TYPES:
