@@ -16,11 +16,12 @@ from setuptools.command.build_ext import build_ext
 
 KERNELS = Path("hf_specprefill/kernels/cpu/module.cpp")
 DRAFTING = Path("hf_specprefill/drafters/native.cpp")
-COMPILE = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra"]
+# Python's own flags include -fwrapv, which keeps the compiler from simplifying addresses in the inner loops.
+COMPILE = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv", "-Wall", "-Wextra"]
 LINK = []
 IS_SANITIZED = bool(os.environ.get("HF_SPECPREFILL_SANITIZE"))  # for .ci/sanitize
 if IS_SANITIZED:
-    LINK += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-wrapv"]
+    LINK += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     COMPILE += [*LINK, "-O1", "-g1", "-Werror"]
 if sys.platform == "win32":
     # GCC does not align the stack for wide vectors on Windows. And Python does not look for MinGW's DLLs on the PATH.

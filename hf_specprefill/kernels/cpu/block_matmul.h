@@ -286,7 +286,7 @@ public:
         });
     }
 
-    Grain grain() const { return {TILE_PANELS, TILE_PANELS > 1 ? MOST_TOKENS : 72}; }
+    Grain grain() const { return {stream ? together : TILE_PANELS, TILE_PANELS > 1 ? MOST_TOKENS : 72}; }
 
     template <class T>
     void prepare(const T* x, Range tokens, float*) const {
