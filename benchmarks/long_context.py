@@ -1,6 +1,6 @@
 """Times a long prefill, and the passes after it, on two random layers in the shapes of published models.
 
-python benchmarks/long_context.py [--length 32768] [NAME ...]
+python benchmarks/long_context.py [--length 32768] [--kv-format q8_0] [NAME ...]
 
 The last layer of a prefill only stores its keys and values, so the prefill's time is that of one layer.
 """
@@ -15,6 +15,7 @@ from hf_specprefill.engine.cache.state import SequenceState
 from hf_specprefill.engine.engine import Engine
 from hf_specprefill.engine.passes import Pass
 from hf_specprefill.evaluation.machine import hardware, timed
+from hf_specprefill.kernels.buffers import KvFormat
 from hf_specprefill.tree import DraftTree
 
 CPU, ROUNDS, SHORT_PROMPT = torch.device("cpu"), 31, 128
@@ -32,11 +33,11 @@ def pass_seconds(engine: Engine, state: SequenceState, nodes: int) -> float:
 
 
 @torch.no_grad()
-def measure(name: str, length: int) -> None:
+def measure(name: str, length: int, kv_format: KvFormat | None) -> None:
     torch.manual_seed(0)
     config = AutoConfig.for_model(**SHAPES[name], **COMMON, max_position_embeddings=length + 8)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    engine, tokens = Engine(model), torch.randint(config.vocab_size, (length,)).tolist()
+    engine, tokens = Engine(model, kv_format=kv_format), torch.randint(config.vocab_size, (length,)).tolist()
     assert "one native call" in engine.description
     prompts = [SequenceState() for _ in range(ROUNDS)]
     short = statistics.median(timed(lambda one=one: engine.extend(one, tokens[:SHORT_PROMPT]), CPU) for one in prompts)
@@ -54,9 +55,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(SHAPES), metavar="NAME")
     parser.add_argument("--length", type=int, default=32_768)
+    parser.add_argument("--kv-format", choices=["q8_0"])
     arguments = parser.parse_args()
     print(hardware(CPU), end="\n\n")
     after_short = f"1 node after {SHORT_PROMPT} tokens | 8 nodes | Prefill of {SHORT_PROMPT}"
     print(f"| Shape | Prefill | GFLOPS | 1 node | 8 nodes | {after_short} |\n{'|---' * 8}|")
     for shape_name in arguments.names:
-        measure(shape_name, arguments.length)
+        measure(shape_name, arguments.length, arguments.kv_format)

@@ -7,8 +7,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from hf_specprefill.kernels.buffers import Buffers
 from hf_specprefill.kernels.layout import Layout, Segment
-from hf_specprefill.kernels.operands import Buffers
 from hf_specprefill.kernels.reference import AttentionRule, Scoring
 from hf_specprefill.kernels.triton.attention import tree_attention
 from hf_specprefill.kernels.triton.common import SCORING_HEAD_DIMS

@@ -9,8 +9,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from hf_specprefill.kernels.buffers import Buffers
 from hf_specprefill.kernels.layout import Layout, Segment
-from hf_specprefill.kernels.operands import Buffers
 from hf_specprefill.kernels.reference import AttentionRule, Scoring
 from hf_specprefill.kernels.triton.attention import tree_attention
 from hf_specprefill.kernels.triton.compaction import move_tokens

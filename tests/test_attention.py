@@ -2,7 +2,9 @@
 
 import math
 from contextlib import contextmanager
+from dataclasses import replace
 
+import gguf
 import pytest
 import torch
 from hypothesis import given
@@ -18,9 +20,9 @@ from test_kernels import (  # noqa: F401
     trees,
 )
 
+from hf_specprefill.kernels.buffers import Buffers, QuantisedBuffers, quantised_size
 from hf_specprefill.kernels.cpu import backend as native
 from hf_specprefill.kernels.layout import Layout, Segment
-from hf_specprefill.kernels.operands import Buffers
 from hf_specprefill.kernels.reference import AttentionRule, TorchBackend
 
 # ruff: noqa: F811
@@ -53,6 +55,20 @@ def exactly(inputs, cache, segments, rule):
     return attend(TorchBackend(), [x.double() for x in inputs], [x.double() for x in cache], segments, rule)
 
 
+def rounds_weights(backend, dtype):
+    return dtype == torch.bfloat16 and (multiplies_bf16_pairs(backend) or backend.name == "cpu-wide")
+
+
+def assert_attends(out, inputs, cache, segments, rule, rounds_weights):
+    expected = exactly(inputs, cache, segments, rule)
+    if not rounds_weights:
+        return assert_close(out, expected)
+    # Rounding moves each weight by at most 2^-8 of itself, and the output by that share of the values' mean size.
+    # Another test holds these kernels to the bound of the others, with weights that need no rounding.
+    sizes = exactly([*inputs[:2], inputs[2].abs()], [cache[0], cache[1].abs()], segments, rule)
+    assert ((out - expected).abs() <= 2**-8 * (sizes + 2 * expected.abs())).all()
+
+
 @contextmanager
 def threads(count):
     with pytest.MonkeyPatch.context() as patch:
@@ -79,15 +95,10 @@ def test_attention(backend, dtype, head_counts, size, rows, window, softcap, sin
     inputs, cache = random_inputs(segments, head_counts, size, dtype)
     ours, theirs = [x.clone() for x in cache], [x.double() for x in cache]
 
-    out, expected = attend(backend, inputs, ours, segments, rule), exactly(inputs, theirs, segments, rule)
+    out = attend(backend, inputs, ours, segments, rule)
+    exactly(inputs, theirs, segments, rule)
     assert all(torch.equal(a.double(), b) for a, b in zip(ours, theirs, strict=True))
-    if dtype == torch.bfloat16 and (multiplies_bf16_pairs(backend) or backend.name == "cpu-wide"):
-        # Rounding moves each weight by at most 2^-8 of itself, and the output by that share of the values' mean size.
-        # The next test holds these kernels to the bound of the others, with weights that need no rounding.
-        sizes = exactly([*inputs[:2], inputs[2].abs()], [cache[0], cache[1].abs()], segments, rule)
-        assert ((out - expected).abs() <= 2**-8 * (sizes + 2 * expected.abs())).all()
-    else:
-        assert_close(out, expected)
+    assert_attends(out, inputs, cache, segments, rule, rounds_weights(backend, dtype))
 
     first = segments[0]
     path = path_to(first.parents or range(-1, first.count), first.count - 1)
@@ -159,3 +170,48 @@ def test_a_prefill_has_the_same_bits_in_any_chunks(backend, dtype, window):
         past += count
         for buffer in cache if window else ():  # as in a cache that came from transformers
             buffer[:, :, : max(0, past + 1 - window)] = torch.nan
+
+
+def in_8_bits(keys, values):
+    """Buffers that torch has filled with these keys and values [kv_heads, tokens, head_dim]."""
+    size = keys.shape[-1]
+    empty = (torch.empty(*keys.shape[:2], quantised_size(size), dtype=torch.uint8) for _ in range(2))
+    buffers = QuantisedBuffers(*empty, size, size, keys.dtype)
+    buffers.write(0, keys, values)
+    return buffers
+
+
+def test_the_8_bit_format_is_q8_0_of_gguf():
+    keys = randn(2, 5, 64, dtype=torch.float32)
+    keys[0, 0] = 0
+    buffers = in_8_bits(keys, keys)
+    expected = gguf.quantize(keys.numpy(), gguf.GGMLQuantizationType.Q8_0)
+    assert (buffers.keys.numpy() == expected).all()
+    assert (buffers.read(0, 5)[0].numpy() == gguf.dequantize(expected, gguf.GGMLQuantizationType.Q8_0)).all()
+
+
+@given(DTYPES, HEAD_COUNTS, HEAD_DIMS, st.integers(0, 210) | NEAR_A_CUT, trees(), st.none() | st.integers(1, 120))
+def test_attention_over_8_bits(backend, dtype, head_counts, size, past, parents, window):
+    """The first segment is quantised, and the second is not."""
+    segments, rule = segments_of([(past, parents), (3, 2)]), AttentionRule(size**-0.5, window)
+    inputs, (keys, values) = random_inputs(segments, head_counts, size, dtype)
+    ours, theirs, lone = ([in_8_bits(keys[0], values[0]), Buffers(keys[1], values[1])] for _ in range(3))
+
+    out = backend.attend(*inputs, ours, Layout(segments), rule)
+    TorchBackend().attend(*inputs, theirs, Layout(segments), rule)
+    assert ours[0].keys.equal(theirs[0].keys)
+    assert ours[0].values.equal(theirs[0].values)
+    assert out[-2:].equal(attend(backend, [x[-2:] for x in inputs], [keys[1:], values[1:]], segments[1:], rule))
+
+    # The kernels that multiply pairs round what they read to bf16, and the others keep it in fp32.
+    rounds = rounds_weights(backend, dtype)
+    held = replace(theirs[0], dtype=dtype if rounds else torch.float32).read(0, past + len(parents))
+    own = [inputs[0][:-2], *(x[:, past:].transpose(0, 1) for x in held)]
+    assert_attends(out[:-2], own, [x[None] for x in held], segments[:1], rule, rounds)
+
+    path = path_to(parents, len(parents) - 1)
+    with threads(1):
+        alone = backend.attend(*(x[path] for x in inputs), lone[:1], Layout([Segment(past, len(path))]), rule)
+    assert alone.equal(out[path])
+    backend.move(ours[:1], [(past + node, past + depth) for depth, node in enumerate(path) if node != depth])
+    assert ours[0].keys[:, : past + len(path)].equal(lone[0].keys[:, : past + len(path)])

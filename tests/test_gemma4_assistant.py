@@ -89,14 +89,15 @@ def test_drafts_equal_those_of_transformers(family, settings, options, kernels, 
     assert depths == {0, 1, 2}
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_targets_cache_is_left_as_it_was(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "kv_format"), [(torch.float32, None), (torch.bfloat16, None), (torch.bfloat16, "q8_0")]
+)
+def test_the_targets_cache_is_left_as_it_was(dtype, kv_format):
     model = shrunk_model("gemma4_text", dtype=dtype)
     options = {**tiny_inputs(9, 4), "max_new_tokens": 20, "return_dict_in_generate": True, "output_logits": True}
-    plain = ours(sp.enable(model, None), **options)
-    drafted = ours(
-        sp.enable(model, sp.load_drafter(model, sp.Gemma4Drafter(assistant_for(model)))), **options, tree_size=9
-    )
+    plain = ours(sp.enable(model, None, kv_format=kv_format), **options)
+    drafter = sp.load_drafter(model, sp.Gemma4Drafter(assistant_for(model)))
+    drafted = ours(sp.enable(model, drafter, kv_format=kv_format), **options, tree_size=9)
     assert sp.last_stats(model).by_drafter["gemma4"].drafted > 0
     assert torch.stack(drafted.logits).equal(torch.stack(plain.logits))
 

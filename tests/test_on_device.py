@@ -22,9 +22,9 @@ from hf_specprefill.compat.versions import CACHE, SWITCHES_EXPERTS
 from hf_specprefill.compression import HeadSet
 from hf_specprefill.decoding import noise
 from hf_specprefill.kernels import device_check, reference
+from hf_specprefill.kernels.buffers import Buffers
 from hf_specprefill.kernels.cudnn import WITHOUT_CUDNN
 from hf_specprefill.kernels.layout import Layout, Segment
-from hf_specprefill.kernels.operands import Buffers
 from hf_specprefill.kernels.reference import AttentionRule, TorchBackend, is_close
 
 pytestmark = pytest.mark.filterwarnings("error:hf_specprefill")

@@ -17,8 +17,8 @@ from tiny import tiny_inputs, tiny_model
 import hf_specprefill as sp
 from hf_specprefill.engine.runners import graphs
 from hf_specprefill.kernels import dispatch
+from hf_specprefill.kernels.buffers import Buffers
 from hf_specprefill.kernels.layout import Layout, Segment
-from hf_specprefill.kernels.operands import Buffers
 from hf_specprefill.kernels.reference import AttentionRule, Scoring, TorchBackend
 
 pytest.importorskip("triton")

@@ -15,7 +15,7 @@ from ..checks import check_unicode
 from .generate import speed_line
 from .inputs import Scorer, list_files, read_documents
 from .models import Device, Dtype, MaxNewTokens, Model, Quantize, Seed, Temperature, load_model
-from .speedups import Budget, DrafterSource, Keep, PrefixCache, SelfDraft, Speedups, cache_size
+from .speedups import Budget, DrafterSource, Keep, KvFormat, PrefixCache, SelfDraft, Speedups, cache_size
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -46,6 +46,7 @@ def command(
     drafter: DrafterSource = None,
     self_draft: SelfDraft = None,
     prefix_cache: PrefixCache = "auto",
+    kv_format: KvFormat = None,
     quantize: Quantize = None,
     keep: Keep = None,
     budget: Budget = None,
@@ -69,7 +70,7 @@ def command(
     from .conversation import Answerer, read_history
 
     Options(keep=keep, budget=budget)
-    speedups = Speedups(drafter, self_draft, cache_size(prefix_cache))
+    speedups = Speedups(drafter, self_draft, cache_size(prefix_cache), kv_format=kv_format)
     context.with_resource(exclusively(history))
     chat = _Chat(history, read_history(history) if history else [])
     chat.attach(files or [])

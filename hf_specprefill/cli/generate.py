@@ -10,7 +10,7 @@ import typer
 from .colours import coloured
 from .inputs import Scorer, list_files, read_documents
 from .models import Device, Dtype, MaxNewTokens, Model, Quantize, Seed, Temperature, load_model
-from .speedups import DrafterSource, SelfDraft, Speedups, room_for_prompt
+from .speedups import DrafterSource, KvFormat, SelfDraft, Speedups, room_for_prompt
 
 _SELF_DRAFT_TOKENS = 1000  # a shorter answer hardly makes up for the time in which the copy is made
 
@@ -43,6 +43,7 @@ def command(
     device: Device = None,
     quantize: Quantize = None,
     self_draft: SelfDraft = None,
+    kv_format: KvFormat = None,
 ) -> None:
     """Answer one prompt.
 
@@ -73,7 +74,8 @@ def command(
         raise ValueError(f"{json_schema} holds no JSON schema, which is an object")
     documents = read_documents(list_files(files or []), allow_empty=False)
     loaded, tokenizer = load_model(model, dtype, device, quantize=quantize)
-    Speedups(drafter, self_draft, is_brief=max_new_tokens < _SELF_DRAFT_TOKENS).enable(loaded, tokenizer)
+    speedups = Speedups(drafter, self_draft, is_brief=max_new_tokens < _SELF_DRAFT_TOKENS, kv_format=kv_format)
+    speedups.enable(loaded, tokenizer)
     chat = _chat(documents, prompt)
     prompt_ids = token_ids(chat, tokenizer) if documents and keep != 1 else []
     if prompt_ids and (limit := _limit(len(prompt_ids), max_positions(loaded), max_new_tokens, keep, budget)):
@@ -144,4 +146,5 @@ def _limit(
 def speed_line(stats: Any) -> str:
     detail = f"stock generate: {stats.fallback}" if stats.fallback else f"{stats.tokens_per_pass:.2f} tokens per pass"
     reused = f", {stats.reused_tokens:,} prompt tokens reused" if stats.reused_tokens else ""
-    return f"{stats.new_tokens} tokens, {stats.tokens_per_second:.1f} tokens/s, {detail} ({stats.backend}){reused}"
+    line = f"{stats.new_tokens} tokens, {stats.tokens_per_second:.1f} tokens/s, {detail} ({stats.backend}){reused}"
+    return f"{line}, keys and values in {stats.kv_format}" if stats.kv_format else line

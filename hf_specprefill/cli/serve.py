@@ -11,7 +11,7 @@ import typer
 from ..checks import require
 from .inputs import Scorer
 from .models import Device, Dtype, Quantize, load_model
-from .speedups import Budget, DrafterSource, Keep, PrefixCache, SelfDraft, Speedups, cache_size
+from .speedups import Budget, DrafterSource, Keep, KvFormat, PrefixCache, SelfDraft, Speedups, cache_size
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -34,6 +34,7 @@ def command(
         typer.Option("--private", help="Keep nothing of a request after it, for users who must not share memory."),
     ] = False,
     prefix_cache: PrefixCache = "auto",
+    kv_format: KvFormat = None,
     drafter: DrafterSource = None,
     self_draft: SelfDraft = None,
     quantize: Quantize = None,
@@ -98,8 +99,8 @@ def command(
         raise ValueError("--private keeps no prefixes, so it takes no --prefix-cache")
     if not all(key.strip() for key in keys):
         raise ValueError("an API key cannot be empty")
-    if upstream and (drafter or self_draft or quantize or size != "auto" or media_hosts or media_path):
-        raise ValueError("--upstream runs no model, so it takes no options for drafts, prefixes, media or --quantize")
+    if upstream and (drafter or self_draft or quantize or kv_format or size != "auto" or media_hosts or media_path):
+        raise ValueError("--upstream runs no model, so it takes no options for drafts, prefixes, media or quantisation")
     if not (upstream.startswith(("http://", "https://")) if upstream else model):
         raise ValueError("name a model, or with --upstream a URL that starts with http:// or https://")
     for module in ("fastapi", "httpx", "openai", "PIL", "prometheus_client", "sse_starlette", "uvicorn"):
@@ -127,7 +128,7 @@ def command(
             service = Upstream(upstream, compressors, tokenizer, key=upstream_key, **flags)
         else:
             loaded = load_model(str(model), dtype, device, quantize=quantize, with_media=True)
-            speedups = Speedups(drafter, self_draft, 0 if private else size, is_private=private)
+            speedups = Speedups(drafter, self_draft, 0 if private else size, is_private=private, kv_format=kv_format)
             media = MediaSources(media_hosts or (), media_path)
             options = compression if compresses else None
             service = model_service(str(model), *loaded, speedups, options, media, n_tenants, max_running)

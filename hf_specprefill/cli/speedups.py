@@ -23,6 +23,10 @@ PrefixCache = Annotated[
         help="The memory for kept prefixes, such as 2GB. 0 keeps none, and auto takes a quarter of what is free.",
     ),
 ]
+KvFormat = Annotated[
+    Literal["q8_0"] | None,
+    typer.Option(help="Keep keys and values in 8 bits, in about half the memory. This is lossy."),
+]
 Keep = Annotated[
     float | None,
     typer.Option(help="Compress documents and old turns to this share of their tokens, such as 0.25. This is lossy."),
@@ -43,6 +47,7 @@ class Speedups:
     """Whether so little will be generated that a 4-bit copy is made only on request."""
     is_private: bool = False
     """Whether the drafter is to keep nothing of a call."""
+    kv_format: Literal["q8_0"] | None = None
 
     def enable(self, model: PreTrainedModel, tokenizer: Any, compressor: Any = None) -> Any:
         """Returns the drafter. A command never edits its model, so the weights' checksum is taken only once."""
@@ -50,7 +55,8 @@ class Speedups:
         from ..integration.api import enable
         from ..integration.install import install
 
-        enable(model, drafter := self.load_drafter(model, tokenizer), compressor, prefix_cache=self.prefix_cache)
+        drafter = self.load_drafter(model, tokenizer)
+        enable(model, drafter, compressor, prefix_cache=self.prefix_cache, kv_format=self.kv_format)
         with suppress(Unsupported):
             install(model).engine.get(model).weights.is_frozen = True
         return drafter

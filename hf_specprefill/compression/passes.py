@@ -15,8 +15,8 @@ from ..engine.passes import PassOptions
 from ..engine.prefill import Prefill
 from ..engine.runners.view import View, in_eval_mode
 from ..errors import Unsupported
+from ..kernels.buffers import Buffers
 from ..kernels.layout import Layout, Segment
-from ..kernels.operands import Buffers
 from ..kernels.reference import AttentionRule, Scoring, TorchBackend
 from ..models.families import check_positions
 

@@ -46,6 +46,8 @@ class Stats:
     """The passes that were replayed from a CUDA graph."""
     shared_passes: int = 0
     """The decoding passes that also held tokens of another call."""
+    kv_format: str | None = None
+    """The lossy format of the keys and values, if they had one."""
 
     @property
     def tokens_per_pass(self) -> float:
@@ -68,6 +70,8 @@ class Stats:
             lines["Fallback"] = f"stock generate ran, because {self.fallback}"
         else:
             lines["Passes"] = f"{self.target_passes:,} on {self.backend}, with {self.tokens_per_pass:.2f} tokens each"
+        if self.kv_format:
+            lines["Lossy"] = f"keys and values in {self.kv_format}"
         if self.drafted:
             ranked = sorted(self.by_drafter.items(), key=lambda item: -item[1].accepted)
             shares = ", ".join(f"{name} {counts.accepted:,}" for name, counts in ranked)

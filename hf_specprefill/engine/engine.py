@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from ..compat.quantisers import finish_loading
 from ..errors import Unsupported
+from ..kernels.buffers import KvFormat
 from ..kernels.cpu.backend import NativeBackend
 from ..kernels.dispatch import LONG_PREFILL, choose_backend, prefills_on_torch
 from ..kernels.reference import TorchBackend
@@ -45,10 +46,19 @@ class Engine:
     It raises `Unsupported` for a model that it cannot run exactly, at the latest during the first pass.
     """
 
-    def __init__(self, model: PreTrainedModel, backend: TorchBackend | None = None, *, in_step: bool = False) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        backend: TorchBackend | None = None,
+        *,
+        in_step: bool = False,
+        kv_format: KvFormat | None = None,
+    ) -> None:
         check_parts(model, in_step=in_step)
         finish_loading(model)
         self.backend = backend = backend or choose_backend(model)
+        self.kv_format = kv_format if isinstance(backend, NativeBackend) else None
+        """The lossy format of the keys and values of every sequence that this engine runs."""
         if not is_listed(model):
             probe(model, backend)
         self.config, self.layers = model.config, describe_layers(model)
@@ -143,6 +153,8 @@ class Engine:
         return result
 
     def _run(self, batch: Pass) -> PassResult:
+        for state in batch.states if self.kv_format else ():
+            state.quantise()
         is_long_prefill = batch.is_prefill and len(batch.tokens) >= LONG_PREFILL
         runner = (is_long_prefill and self._prefill_runner) or self._runner
         if not self.structure.has_new_hooks():
@@ -173,20 +185,20 @@ def _captured_passes(
 class EngineHolder:
     """Keeps a model's engine from one call to the next, and builds a new one when the model has changed."""
 
-    def __init__(self, in_step: bool = False) -> None:
-        self._lock, self._in_step = threading.RLock(), in_step
+    def __init__(self, in_step: bool = False, kv_format: KvFormat | None = None) -> None:
+        self._lock, self._in_step, self.kv_format = threading.RLock(), in_step, kv_format
         self._engine: Engine | None = None
         self._setting: tuple[Any, ...] = ()
         self._refusal: tuple[Structure, str] | None = None  # so that a model which fails its probe is probed once
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts empty."""
-        return EngineHolder, (self._in_step,)
+        return EngineHolder, (self._in_step, self.kv_format)
 
     def get(self, model: PreTrainedModel, kernels: bool = True) -> Engine:
         backend, device = choose_backend(model, kernels), model.device.type
         is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        setting = backend, is_autocast and torch.get_autocast_dtype(device)
+        setting = backend, is_autocast and torch.get_autocast_dtype(device), self.kv_format
         with self._lock:
             engine = self._engine
             if self._refusal and setting == self._setting and self._refusal[0].describes(model):
@@ -202,7 +214,7 @@ class EngineHolder:
                 check_parts(model, in_step=self._in_step)
                 self._setting = setting
                 try:
-                    engine = self._engine = Engine(model, backend, in_step=self._in_step)
+                    engine = self._engine = Engine(model, backend, in_step=self._in_step, kv_format=self.kv_format)
                 except Unsupported as reason:
                     self._refusal = Structure(model), str(reason)
                     raise

@@ -108,7 +108,7 @@ class Prefill:
 
     def _acquire(self, prefixes: PrefixCache, n_tokens: int) -> None:
         version = (self._version and self._version()) or self._engine.weights.version()
-        variant, capacity = (self.options.depth, self.regime), len(self.tokens) + self._room
+        variant, capacity = (self.options.depth, self.regime, self._engine.kv_format), len(self.tokens) + self._room
         self._version = weakref.ref(version)
         state = self.state = prefixes.acquire(self.token_keys[:n_tokens], version, variant, capacity)
         # The last token that was found is read again. What is read again must leave the same keys and values.
@@ -172,6 +172,8 @@ class Prefill:
             return all(map(torch.equal, trace, before))
         # Rounding differs from one pass to another, and adds up over the layers. A GPU may multiply fp32 in 19 bits.
         tolerance = max(8 * torch.finfo(trace[0].dtype).eps, 1e-4 if trace[0].is_cpu else 1e-2)
+        if self._engine.kv_format:  # where the smallest difference can become a whole step
+            tolerance += 0.02
         return all(is_close(now, then, tolerance) for now, then in zip(trace, before, strict=True))
 
     def run(self) -> None:

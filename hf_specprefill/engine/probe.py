@@ -48,9 +48,9 @@ def _dtype(model: PreTrainedModel) -> torch.dtype:
     return next(weight.dtype for weight in model.get_decoder().parameters() if weight.is_floating_point())
 
 
-def tolerance_against_stock(model: PreTrainedModel) -> float:
+def tolerance_against_stock(model: PreTrainedModel, *, is_coarse: bool = False) -> float:
     """By what share of their length our logits may differ from stock's through rounding alone."""
-    is_coarse = _dtype(model) != torch.float32 or has_block_layers(model)
+    is_coarse = is_coarse or _dtype(model) != torch.float32 or has_block_layers(model)
     return 0.08 if is_coarse else 2e-4 if model.device.type == "cpu" else 1e-2  # a GPU may multiply fp32 in 19 bits
 
 

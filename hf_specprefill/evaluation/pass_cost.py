@@ -18,8 +18,8 @@ from ..compat.versions import CACHE
 from ..engine.cache.state import KeyValueForm, KeyValues, SequenceState
 from ..engine.engine import Engine
 from ..engine.passes import Pass
+from ..kernels.buffers import Buffers
 from ..kernels.layout import Layout
-from ..kernels.operands import Buffers
 from ..kernels.reference import AttentionRule, Scoring
 from ..tree import DraftTree
 from .machine import Bandwidth, hardware, interleaved, state_bytes, weight_bytes

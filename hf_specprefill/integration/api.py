@@ -17,6 +17,9 @@ from ..drafters.heads.mtp import own_heads
 from ..drafters.stored import StoredDrafter
 from ..errors import Unsupported
 from ..hub import StrPath
+from ..kernels.buffers import KvFormat
+from ..kernels.cpu.backend import NativeBackend
+from ..kernels.dispatch import choose_backend
 from .attachment import Defaults
 from .call import check_compressor
 from .install import attachment_of, install, uninstall
@@ -34,6 +37,7 @@ def enable(
     prefix_cache: int | Literal["auto"] = "auto",
     self_draft: SelfDraft = False,
     progress: bool = False,
+    kv_format: KvFormat | None = None,
 ) -> Any:
     """Speed up every `generate` call of this one model, and return the model. A pipeline may stand for its model.
 
@@ -45,11 +49,16 @@ def enable(
     `self_draft=True` lets a 4-bit copy of the model draft too, which takes 28% of a 16-bit model's memory again.
     "auto" does so if the model is large enough to gain from it, and the memory is free.
     `progress=True` shows a bar on standard error while a long prompt is read.
+    `kv_format="q8_0"` keeps keys and values in 8 bits. That is lossy, and needs the native CPU kernels.
     """
     inner = unwrap(model)
     check_self_draft(self_draft)
     check_flag("kernels", kernels)
     check_flag("progress", progress)
+    if kv_format not in (None, "q8_0"):
+        raise ValueError(f'kv_format must be "q8_0" or None, not {kv_format!r}')
+    if kv_format and not isinstance(choose_backend(inner, kernels), NativeBackend):
+        raise ValueError("kv_format needs the native CPU kernels, which this model is not using")
     if prefix_cache != "auto" and not (is_number(prefix_cache, Integral) and prefix_cache >= 0):
         raise ValueError(f'prefix_cache must be "auto" or a number of bytes, not {prefix_cache!r}')
     if compressor is not None:
@@ -64,6 +73,7 @@ def enable(
         )
     attachment = install(inner)
     attachment.clear()
+    attachment.engine.kv_format = kv_format
     drafter = with_self_drafter(inner, drafter, self_draft, kernels)
     attachment.defaults = Defaults(drafter, compressor, kernels, prefix_cache, progress)
     try:

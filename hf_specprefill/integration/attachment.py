@@ -39,7 +39,7 @@ class Attachment:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the same defaults, and nothing of earlier calls."""
-        return Attachment, ({},), {"replaced": self.replaced, "defaults": self.defaults}
+        return Attachment, ({},), {"replaced": self.replaced, "defaults": self.defaults, "engine": self.engine}
 
     def clear(self) -> None:
         self.prefixes.clear()

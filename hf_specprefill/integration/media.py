@@ -77,4 +77,5 @@ def _next_step_agrees(
             **model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **inputs), return_dict=True
         )
     assert ours is not None
-    return is_close(centred(ours), centred(stock.logits[:, -1]), tolerance_against_stock(model))
+    tolerance = tolerance_against_stock(model, is_coarse=engine.kv_format is not None)
+    return is_close(centred(ours), centred(stock.logits[:, -1]), tolerance)

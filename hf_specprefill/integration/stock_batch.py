@@ -128,6 +128,7 @@ class StockBatch:
                 self._report_progress()
         self._scheduler.withdraw(self._group)  # others may be waiting for the start that has now been committed
         stats.backend, stats.prompt_tokens = self._backend_name(), sum(len(request.prompt) for request in requests)
+        stats.kv_format = engine.kv_format
         stats.reused_tokens = sum(prefill.n_reused for prefill in prefills)
         stats.prefilled_tokens, stats.target_passes = n_tokens - stats.reused_tokens, 1
 

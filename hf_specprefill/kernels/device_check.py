@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
+from .buffers import Buffers
 from .layout import Layout, Segment
-from .operands import Buffers
 from .reference import AttentionRule, TorchBackend
 
 

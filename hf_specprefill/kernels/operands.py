@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
-
 import torch
 from torch import Tensor, nn
 
@@ -67,21 +64,3 @@ def _unreadable(tensor: Tensor) -> ValueError:
 
 def optional_operand(tensor: Tensor | None) -> Operand | None:
     return None if tensor is None else operand(tensor)
-
-
-@dataclass(frozen=True, eq=False)
-class Buffers:
-    """One sequence's keys and values in one layer, each [kv_heads, capacity, head_dim], filled from the left."""
-
-    keys: Tensor
-    values: Tensor
-
-    @cached_property
-    def operands(self) -> tuple[Operand, Operand]:
-        """These can be kept, because the buffers belong to a sequence's state alone and never move."""
-        return operand(self.keys), operand(self.values)
-
-    @cached_property
-    def addresses(self) -> tuple[int, int, int]:
-        """For the GPU kernels: the addresses of the keys and of the values, and their capacity."""
-        return self.keys.data_ptr(), self.values.data_ptr(), self.keys.shape[1]

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.functional import avg_pool1d, pad, scaled_dot_product_attention
 
 from . import checksum, recurrence
+from .buffers import Buffers
 from .cudnn import WITHOUT_CUDNN
 from .layout import Layout, Segment, upload
-from .operands import Buffers
 from .recurrence import RecurrentBuffers, Steps
 
 Top = tuple[Sequence[Sequence[int]], Sequence[Sequence[float]]]
@@ -78,14 +78,13 @@ class TorchBackend:
         self, query: Tensor, key: Tensor, value: Tensor, caches: Sequence[Buffers], layout: Layout, rule: AttentionRule
     ) -> Tensor:
         """Write `key` and `value` to each segment's cache, then attend. The tensors are [tokens, heads, head_dim]."""
-        out = value.new_empty(*query.shape[:2], value.shape[-1])
+        out = caches[0].new_values(*query.shape[:2])
         first = 0
         with WITHOUT_CUDNN if query.is_cuda else nullcontext():
             for segment, buffers in zip(layout.segments, caches, strict=True):
                 new, end = slice(first, first + segment.count), segment.past + segment.count
-                keys, values = buffers.keys[:, :end], buffers.values[:, :end]
-                keys[:, segment.past :] = key[new].transpose(0, 1)
-                values[:, segment.past :] = value[new].transpose(0, 1)
+                buffers.write(segment.past, key[new].transpose(0, 1), value[new].transpose(0, 1))
+                keys, values = buffers.read(0, end)
                 own_query, own_out = query[new].transpose(0, 1), out[new].transpose(0, 1)
                 _attend_segment(own_query, keys, values, segment, layout, rule, own_out, self.may_fuse)
                 first += segment.count

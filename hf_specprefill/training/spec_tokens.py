@@ -19,8 +19,8 @@ from ..engine.cache.state import SequenceState
 from ..engine.engine import Engine
 from ..engine.passes import Pass, PassOptions
 from ..engine.runners.forward import ModelForward
+from ..kernels.buffers import Buffers
 from ..kernels.layout import Layout
-from ..kernels.operands import Buffers
 from ..kernels.reference import AttentionRule, TorchBackend, explicit_attention
 
 

@@ -75,6 +75,12 @@ def test_a_private_server_forgets_each_request(chat_parts, tmp_path):
         assert server.http.get(f"/v1/responses/{reply['id']}").status_code == 404
 
 
+def test_a_reply_names_a_lossy_format_of_keys_and_values(chat_parts):
+    with serving(*copy.deepcopy(chat_parts), speedups=Speedups(self_draft=False, kv_format="q8_0")) as server:
+        usage = server.post("responses", input=TEXT, max_output_tokens=16).json()["usage"]
+    assert usage["kv_format"] == "q8_0"
+
+
 def test_the_weights_are_read_once(server, monkeypatch):
     server.ask()
     readings = []

@@ -159,7 +159,8 @@ def _attend(
     values = torch.stack([cache.values[:, one.past] for cache, one in zip(caches, segments, strict=True)])
     # The assistant's mask reaches a whole window back from the last key.
     rule = AttentionRule(scaling, others["sliding_window"] and others["sliding_window"] + 1)
-    out = backend.attend(query[0].transpose(0, 1).to(keys), keys, values, caches, Layout(segments), rule)
+    queries = query[0].transpose(0, 1).to(keys.device, sequences[0].layers[index].form.dtype)
+    out = backend.attend(queries, keys, values, caches, Layout(segments), rule)
     return out[None].to(query), None
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...errors import Unsupported
-from ...kernels.operands import Buffers
+from ...kernels.buffers import Buffers, QuantisedBuffers, quantised_size
 from ...kernels.reference import TorchBackend
 from .recurrent import RecurrentState
 
@@ -57,14 +57,14 @@ class KeyValues:
     Counts of tokens are relative to the first one that the layer holds.
     """
 
-    def __init__(self, form: KeyValueForm, capacity: int) -> None:
-        self.form = form
+    def __init__(self, form: KeyValueForm, capacity: int, is_quantised: bool = False) -> None:
+        self.form, self.is_quantised, dims = form, is_quantised, (form.key_dim, form.value_dim)
+        dtype, sizes = (torch.uint8, [*map(quantised_size, dims)]) if is_quantised else (form.dtype, [*dims])
         with torch.inference_mode(False):  # a later call may write here from outside inference mode
             keys, values = (
-                torch.empty(form.n_kv_heads, capacity, head_dim, dtype=form.dtype, device=form.device)
-                for head_dim in (form.key_dim, form.value_dim)
+                torch.empty(form.n_kv_heads, capacity, size, dtype=dtype, device=form.device) for size in sizes
             )
-        self.buffers = Buffers(keys, values)
+        self.buffers = QuantisedBuffers(keys, values, *dims, form.dtype) if is_quantised else Buffers(keys, values)
 
     @property
     def tensors(self) -> Sequence[Tensor]:
@@ -72,7 +72,7 @@ class KeyValues:
 
     def copy(self, start: int, stop: int, capacity: int) -> KeyValues:
         """A copy of the tokens from `start` to `stop`, with room for `capacity`."""
-        copied = KeyValues(self.form, capacity)
+        copied = KeyValues(self.form, capacity, self.is_quantised)
         copied.append(0, self, start, stop)
         return copied
 
@@ -83,7 +83,7 @@ class KeyValues:
 
     def trace(self, index: int) -> Tensor:
         """A copy of what one token left in the layer."""
-        return torch.cat([buffer.select(1, index) for buffer in self.tensors], 1)
+        return torch.cat(self.buffers.read(index, index + 1), 2)[:, 0]
 
 
 class SequenceState:
@@ -97,7 +97,7 @@ class SequenceState:
         self.n_padding = 0
         """The columns of padding before the text, where the model counts them."""
         self._token_keys = np.empty(0, np.int64) if token_keys is None else token_keys
-        self._start, self._capacity = start, capacity
+        self._start, self._capacity, self._quantises = start, capacity, False
         self._pending: tuple[np.ndarray, int, TorchBackend] | None = None
 
     @property
@@ -157,10 +157,18 @@ class SequenceState:
                 self.layers[index] = layer.copy(0, self.length, capacity)
             self._capacity = capacity
 
+    def quantise(self) -> None:
+        """Hold the keys and values in 8 bits, both those that the layers have and those of layers yet to be reached."""
+        self._quantises = True
+        for index, layer in self.layers.items():
+            if not layer.is_quantised:
+                self.layers[index] = KeyValues(layer.form, self._capacity, is_quantised=True)
+                self.layers[index].buffers.write(0, *layer.buffers.read(0, self.length))
+
     def buffers(self, index: int, form: KeyValueForm) -> Buffers:
         """The keys and values of an attention layer, which are allocated when a sequence first reaches it."""
         if index not in self.layers and not self.length:
-            self.layers[index] = KeyValues(form, self._capacity)
+            self.layers[index] = KeyValues(form, self._capacity, self._quantises)
         layer = self.layers.get(index)
         if layer is None or layer.form != form:
             raise Unsupported("the cache does not have the model's shape, dtype and device")

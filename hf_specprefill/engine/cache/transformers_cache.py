@@ -113,12 +113,16 @@ def export_cache(
     for index in sorted(states[0].layers):
         held = [state.layers.pop(index) if consume else state.layers[index] for state in states]
         padded = []
-        for buffers in zip(*(layer.tensors for layer in held), strict=True):
+        new = [
+            layer.buffers.read(state.length - int(real[past:].sum()), state.length)
+            for layer, state, real in zip(held, states, mask, strict=True)
+        ]
+        for buffers in zip(*new, strict=True):
             heads, _, head_dim = buffers[0].shape
             padded.append(buffers[0].new_zeros(len(states), heads, mask.shape[1] - past, head_dim))
-            for row, (state, buffer) in enumerate(zip(states, buffers, strict=True)):
+            for row, buffer in enumerate(buffers):
                 columns = mask[row, past:].nonzero()[:, 0].to(buffer.device)
-                padded[-1][row].index_copy_(1, columns, buffer[:, state.length - len(columns) : state.length])
+                padded[-1][row].index_copy_(1, columns, buffer)
         if latent_dim := layers[index].latent_dim:
             padded = list(padded[0].tensor_split([latent_dim], -1))
         target.update(*(x if narrow_dtype is None else x.float() for x in padded), index)

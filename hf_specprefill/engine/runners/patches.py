@@ -19,11 +19,12 @@ from transformers.activations import ACT2FN
 
 from ...compat.versions import SWITCHES_EXPERTS
 from ...errors import Unsupported
+from ...kernels.buffers import Buffers
 from ...kernels.cpu.backend import NativeBackend
 from ...kernels.experts import run_experts
 from ...kernels.layout import Layout, upload
 from ...kernels.matrix import Matrix
-from ...kernels.operands import FORMATS, Buffers, is_readable
+from ...kernels.operands import FORMATS, is_readable
 from ...kernels.recurrence import RecurrentBuffers, Steps
 from ...kernels.reference import AttentionRule, TorchBackend
 from ...models.families import has_plain_experts, is_listed, narrow_cache_dtype
@@ -267,8 +268,7 @@ def _store(keys: Tensor, values: Tensor, caches: list[Buffers], layout: Layout) 
     """Write the new keys and values [tokens, kv_heads, head_dim] to the caches, as attention would have."""
     counts = [segment.count for segment in layout.segments]
     for segment, cache, *parts in zip(layout.segments, caches, keys.split(counts), values.split(counts), strict=True):
-        for buffer, part in zip((cache.keys, cache.values), parts, strict=True):
-            buffer[:, segment.past : segment.past + segment.count] = part.transpose(0, 1)
+        cache.write(segment.past, *(part.transpose(0, 1) for part in parts))
 
 
 def _keep_latent(latent: Tensor, rotary_key: Tensor) -> tuple[Tensor, Tensor]:

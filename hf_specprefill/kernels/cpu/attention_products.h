@@ -50,8 +50,23 @@ struct Lookahead {
             __builtin_prefetch(first);
             __builtin_prefetch(second);
         }
+        asm("" : "+r"(first));  // or the compiler moves both pointers into one vector
     }
 };
+
+// STEP values rounded to bf16, in memory order. Only for CPUs that have pairs.
+INLINE Bits round_to_pairs(Vec first, Vec second) {
+#if defined(SP_AVX512)
+    Bits pairs;
+    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(first), "v"(second));
+    return pairs;
+#else
+    BF16 narrow[STEP];
+    store(narrow, first);
+    store(narrow + LANES, second);
+    return read<Bits>(narrow);
+#endif
+}
 
 // Alternate the words of `a` and `b`, from the low or the high half of every four.
 template <int HALF, size_t... LANE>

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from ...compat.quantisers import dequantised, has_been_rewritten, may_repack
+from ..buffers import Buffers
 from ..experts import Groups
 from ..layout import Layout
 from ..matrix import Matrix
-from ..operands import Buffers, bytes_operand, is_readable, operand, optional_operand
+from ..operands import bytes_operand, is_readable, operand, optional_operand
 from ..recurrence import RecurrentBuffers, Steps
 from ..reference import AttentionRule, Top, TorchBackend
 from .threads import n_threads

@@ -44,15 +44,17 @@ struct Layout {
         return token < segment.first + segment.n_certain;
     }
 
-    // One layer's caches, from a (keys, values) for each segment.
+    // One layer's caches, from a (keys, values) for each segment. Bytes are a quantised cache.
     std::vector<Cache> read_caches(Value buffers, Format format, const AttentionRule& rule) const {
         std::vector<Cache> caches;
         for (size_t segment = 0; segment < lengths.size(); segment++) {
             const Tensor keys(buffers.at(segment).at(0)), values(buffers.at(segment).at(1));
-            keys.expect(format, {rule.n_kv_heads, ANY, rule.head_dim});
-            values.expect(format, {rule.n_kv_heads, keys.shape[1], rule.head_dim});
+            const bool is_quantised = keys.format == Format::BYTES;
+            const Index size = is_quantised ? CacheBlock::count(rule.head_dim) * sizeof(CacheBlock) : rule.head_dim;
+            keys.expect(is_quantised ? Format::BYTES : format, {rule.n_kv_heads, ANY, size});
+            values.expect(keys.format, {rule.n_kv_heads, keys.shape[1], size});
             require(lengths[segment] <= keys.shape[1], buffers.name, "has no room for the new tokens");
-            caches.push_back({keys.data, values.data, keys.shape[1]});
+            caches.push_back({keys.data, values.data, keys.shape[1], is_quantised});
         }
         return caches;
     }
@@ -351,17 +353,17 @@ PyObject* py_move(Value arguments) {
     const Value buffers = arguments["buffers"], pairs = arguments["pairs"];
     for (Index i = 0; i < buffers.size(); i++) {
         const Tensor buffer(buffers.at(i));
-        with_element_type(buffer.format, [&](auto element) {
-            auto* data = buffer.as<decltype(element)>({ANY, ANY, ANY});
-            const Index capacity = buffer.shape[1], head_dim = buffer.shape[2];
-            for (Index j = 0; j < pairs.size(); j++) {
-                const Index source = pairs.at(j).at(0).integer(1, capacity - 1),
-                            target = pairs.at(j).at(1).integer(0, source - 1);
-                for (Index head = 0; head < buffer.shape[0]; head++)
-                    std::copy_n(data + (head * capacity + source) * head_dim, head_dim,
-                                data + (head * capacity + target) * head_dim);
-            }
-        });
+        require(buffer.format <= Format::BYTES, buffer.name, "has the wrong dtype");
+        char* data = buffer.expect(buffer.format, {ANY, ANY, ANY});
+        const Index item_bytes = buffer.format == Format::BYTES ? 1 : buffer.format == Format::F32 ? 4 : 2;
+        const Index capacity = buffer.shape[1], bytes = buffer.shape[2] * item_bytes;
+        for (Index j = 0; j < pairs.size(); j++) {
+            const Index source = pairs.at(j).at(0).integer(1, capacity - 1),
+                        target = pairs.at(j).at(1).integer(0, source - 1);
+            for (Index head = 0; head < buffer.shape[0]; head++)
+                std::copy_n(data + (head * capacity + source) * bytes, bytes,
+                            data + (head * capacity + target) * bytes);
+        }
     }
     return none();
 }

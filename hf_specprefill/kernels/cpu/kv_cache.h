@@ -1,7 +1,7 @@
 // How attention reads and writes the cached keys and values.
 #pragma once
 
-#include "simd.h"
+#include "attention_products.h"
 
 namespace {
 
@@ -15,33 +15,114 @@ INLINE void copy_padded(const T* from, Index count, T* to) {
     std::memcpy(to + i, from + i, (count - i) * sizeof(T));
 }
 
+// 32 values of a quantised cache, as GGUF's Q8_0 stores them. The last block of a row is padded with zeros.
+struct CacheBlock {
+    static constexpr Index SIZE = 32;
+    F16 scale;
+    int8_t codes[SIZE];
+
+    static Index count(Index head_dim) { return (head_dim + SIZE - 1) / SIZE; }
+
+    template <class From>
+    void quantise(const From* from, Index count) {
+        float values[SIZE] = {}, peak = 0, poison = 0;
+        convert(from, count, values);
+        for (float value : values) peak = std::max(peak, std::abs(value)), poison += value - value;
+        // A value that is not finite spoils its whole block, so that it does not go unnoticed.
+        store(&scale, splat(peak / 127 + poison), 1);
+        const float inverse = peak > 1e-30f ? 127 / peak : 0;
+        for (Index i = 0; i < SIZE; i++) {
+            // The sum has the nearest integer in its lowest bits.
+            const float rounded = values[i] * inverse + 0x1.8p23f;
+            codes[i] = int8_t(read<int32_t>(&rounded));
+        }
+    }
+
+    INLINE Vec scales() const {
+        F16 copies[LANES];
+        write(copies, Halves{} + scale.bits);
+        return load(copies);
+    }
+
+    INLINE Vec widened(Index first) const {
+#if defined(SP_AVX512)
+        return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(codes + first)));
+#elif defined(SP_AVX2)
+        return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)(codes + first))));
+#else
+        Ints lanes = {};
+        for (int i = 0; i < LANES; i++) lanes[i] = codes[first + i];
+        return __builtin_convertvector(lanes, Vec);
+#endif
+    }
+};
+
 // The keys or the values of one head, a row for each token. Attention takes them as `T`, padded to whole steps.
 template <class T>
 struct CachedRows {
     char* data;
     Index head_dim;
+    bool is_quantised;
 
     Index width() const { return round_up(head_dim, STEP); }
-    Index row_bytes() const { return head_dim * sizeof(T); }
+    Index row_bytes() const {
+        return is_quantised ? CacheBlock::count(head_dim) * sizeof(CacheBlock) : head_dim * sizeof(T);
+    }
     char* address(Index row) const { return data + row * row_bytes(); }
 
     template <class From>
-    void write(Index row, const From* from) const {
-        convert(from, head_dim, (T*)address(row));
+    void put(Index row, const From* from) const {
+        if (!is_quantised) return convert(from, head_dim, (T*)address(row));
+        CacheBlock* block = (CacheBlock*)address(row);
+        for (Index d = 0; d < head_dim; d += CacheBlock::SIZE)
+            block++->quantise(from + d, std::min(CacheBlock::SIZE, head_dim - d));
     }
 
-    void copy(Index row, T* to) const { copy_padded((const T*)address(row), head_dim, to); }
-    void clear(T* to) const { std::memset(to, 0, width() * sizeof(T)); }
+    // The steps that the lookahead takes in reading so many rows.
+    Index read_steps(Index count) const { return is_quantised ? count * CacheBlock::count(head_dim) / 2 : 0; }
 
     // `count` rows from `first` on, with zeros for all but [begin, end) of them. They are read where they lie if that
     // is possible, and else copied to `staged`.
-    const T* read(Index first, Index count, Index begin, Index end, T* staged) const {
-        if (begin <= 0 && count <= end && head_dim == width()) return (const T*)address(first);
+    template <bool PAIRS>
+    const T* get(Index first, Index count, Index begin, Index end, T* staged, Lookahead& ahead) const {
+        if (begin <= 0 && count <= end && head_dim == width() && !is_quantised) return (const T*)address(first);
         begin = std::clamp<Index>(begin, 0, count), end = std::clamp(end, begin, count);
-        std::memset(staged, 0, begin * width() * sizeof(T));
-        for (Index row = begin; row < end; row++) copy(first + row, staged + row * width());
-        std::memset(staged + end * width(), 0, (count - end) * width() * sizeof(T));
+        if (begin) std::memset(staged, 0, begin * width() * sizeof(T));
+        copy<PAIRS>(first + begin, end - begin, staged + begin * width(), ahead);
+        if (end < count) std::memset(staged + end * width(), 0, (count - end) * width() * sizeof(T));
         return staged;
+    }
+
+    // A quantised cache is only ever taken as pairs or as fp32. Its last row may overwrite up to a block past its end.
+    template <bool PAIRS>
+    void copy(Index first, Index count, T* to, Lookahead& ahead) const {
+        const Index size = width();
+        if constexpr (PAIRS || std::is_same_v<T, float>) {
+            if (is_quantised && size % CacheBlock::SIZE == 0) return dequantise(first, count * size, to, ahead);
+            for (Index row = 0; is_quantised && row < count; row++)
+                dequantise(first + row, size, to + row * size, ahead);
+        }
+        for (Index row = 0; !is_quantised && row < count; row++)
+            copy_padded((const T*)address(first + row), head_dim, to + row * size);
+    }
+
+private:
+    // `count` values from the start of a row on, and the rest of their last block.
+    __attribute__((noinline)) void dequantise(Index row, Index count, T* to, Lookahead& lookahead) const {
+        Lookahead ahead = lookahead;
+        const CacheBlock* block = (const CacheBlock*)address(row);
+        for (Index i = 0; i < count; i += CacheBlock::SIZE, block++) {
+            if (i & CacheBlock::SIZE) ahead.step();
+            const Vec scales = block->scales();
+            UNROLL for (Index d = 0; d < CacheBlock::SIZE; d += STEP) {
+                const Vec low = block->widened(d) * scales, high = block->widened(d + LANES) * scales;
+                if constexpr (std::is_same_v<T, float>)
+                    store_halves(to + i + d, low, high);
+                else
+                    write(to + i + d, round_to_pairs(low, high));
+            }
+        }
+        lookahead = ahead;
     }
 };
 
@@ -49,14 +130,19 @@ struct CachedRows {
 struct Cache {
     char *keys, *values;
     Index capacity;
+    bool is_quantised = false;
 
     template <class T>
+    CachedRows<T> rows(char* buffer, Index head, Index head_dim) const {
+        return {CachedRows<T>{buffer, head_dim, is_quantised}.address(head * capacity), head_dim, is_quantised};
+    }
+    template <class T>
     CachedRows<T> keys_of(Index head, Index head_dim) const {
-        return {CachedRows<T>{keys, head_dim}.address(head * capacity), head_dim};
+        return rows<T>(keys, head, head_dim);
     }
     template <class T>
     CachedRows<T> values_of(Index head, Index head_dim) const {
-        return {CachedRows<T>{values, head_dim}.address(head * capacity), head_dim};
+        return rows<T>(values, head, head_dim);
     }
 };
 

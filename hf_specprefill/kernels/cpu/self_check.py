@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from ..blocks import BLOCK_FORMATS, BlockFormat
+from ..buffers import Buffers
 from ..layout import Layout, Segment
 from ..matrix import Matrix
-from ..operands import FORMATS, Buffers
+from ..operands import FORMATS
 from ..recurrence import RecurrentBuffers, Steps, record_size
 from ..reference import AttentionRule, TorchBackend
 from .backend import NativeBackend

@@ -1,12 +1,12 @@
 // A softmax that is taken piece by piece, together with the mix of values that it weighs.
 #pragma once
 
-#include "pairs.h"
+#include "attention_products.h"
 
 namespace {
 
-// 2^(x * rate) for x <= 0. It is exactly 1 at 0, and 0 below 2^-100, so that no subnormal slows a later product. The
-// relative error is 2e-7, or 1e-4 where the result is to be rounded to bf16 and may be ROUGH.
+// 2^(x * rate) for x <= 0. It is exactly 1 at 0, and 0 below 2^-100, so that no subnormal slows a later
+// product. The relative error is 2e-7, or 1e-4 where the result is to be rounded to bf16 and may be ROUGH.
 template <bool ROUGH = false>
 INLINE Vec power_of_two(Vec x, float rate) {
     x *= rate;
@@ -38,23 +38,9 @@ INLINE Vec peak_of(Vec v) {
 #endif
 }
 
-// STEP values rounded to bf16, in memory order. Only for CPUs that have pairs.
-INLINE Bits round_to_pairs(Vec first, Vec second) {
-#if defined(SP_AVX512)
-    Bits pairs;
-    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(first), "v"(second));
-    return pairs;
-#else
-    BF16 narrow[STEP];
-    store(narrow, first);
-    store(narrow + LANES, second);
-    return read<Bits>(narrow);
-#endif
-}
-
 // Give the scores [begin, end) no weight. Whole vectors are written, so that the next read need not wait for pieces.
 INLINE void hide(float* scores, Index begin, Index end) {
-    Ints lanes;
+    Ints lanes = {};
     for (int i = 0; i < LANES; i++) lanes[i] = i;
     for (Index j = begin / LANES * LANES; j < end; j += LANES) {
         const Ints at = lanes + int32_t(j);
@@ -63,7 +49,7 @@ INLINE void hide(float* scores, Index begin, Index end) {
 }
 
 // What one query row has gathered from some keys is a *partial*: `width` floats of weighted values, a vector whose
-// lanes add up to the sum of the weights, and a vector with the highest score, against which the weights were taken.
+// lanes add up to the sum of the weights, and a vector with the *peak*, the score whose weight is 1.
 struct Softmax {
     static constexpr float NO_PEAK = -1e38f;  // finite, since it is subtracted from itself
     Index width;
@@ -129,15 +115,14 @@ struct Softmax {
         store(peak(partial), highest);
     }
 
-    // The first `count` values of the result, which a partial holds in the order of `load_half`.
-    template <class T>
+    // The first `count` values of the result, which a partial holds in the order in which `load_half` reads `Operand`.
+    template <class Operand, class T>
     void finish(float* partial, T* out, Index count) const {
         const float total = sum(load(sums(partial)));
         for (Index d = 0; d < count; d += STEP) {
-            T narrow[STEP];
-            store_halves(count - d < STEP ? narrow : out + d, load(partial + d) / total,
-                         load(partial + d + LANES) / total);
-            if (count - d < STEP) std::copy_n(narrow, count - d, out + d);
+            Operand step[STEP];
+            store_halves(step, load(partial + d) / total, load(partial + d + LANES) / total);
+            count - d < STEP ? convert(step, count - d, out + d) : convert(step, STEP, out + d);
         }
     }
 };

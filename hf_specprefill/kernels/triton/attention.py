@@ -17,8 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..buffers import Buffers
 from ..layout import Layout, upload
-from ..operands import Buffers
 from ..reference import AttentionRule
 from .common import INTERPRETED, NO_WINDOW, key_block, product, scaled_scores, softmax_step
 

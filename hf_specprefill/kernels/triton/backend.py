@@ -12,9 +12,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ..buffers import Buffers
 from ..device_check import attention_agrees, attention_form, random_like, rule_for_check
 from ..layout import Layout
-from ..operands import Buffers
 from ..reference import AttentionRule, Scoring, TorchBackend
 from .attention import row_block, tree_attention
 from .common import HEAD_DIMS, INTERPRETED, SCORING_HEAD_DIMS

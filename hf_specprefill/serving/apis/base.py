@@ -66,10 +66,13 @@ class Usage:
     reasoning_tokens: int = 0
     cut_tokens: int = 0
     """The prompt tokens that compression has dropped."""
+    kv_format: str | None = None
 
     @property
-    def compression(self) -> Json:
-        return {"compressed_prompt_tokens": self.prompt_tokens - self.cut_tokens} if self.cut_tokens else {}
+    def losses(self) -> Json:
+        """Our own fields, which appear only where something lossy was done."""
+        left = {"compressed_prompt_tokens": self.prompt_tokens - self.cut_tokens} if self.cut_tokens else {}
+        return left | ({"kv_format": self.kv_format} if self.kv_format else {})
 
 
 class Reply:
@@ -101,6 +104,7 @@ class Reply:
         usage.reasoning_tokens += end.n_reasoning
         if index % self.request.n == 0:
             usage.cached_tokens += stats.reused_tokens
+            usage.kv_format = stats.kv_format
             if stats.compression is not None:
                 usage.cut_tokens += stats.prompt_tokens - stats.reused_tokens - stats.prefilled_tokens
 

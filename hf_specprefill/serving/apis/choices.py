@@ -78,5 +78,5 @@ class ChoicesReply(Reply):
             "total_tokens": usage.prompt_tokens + usage.new_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-            **usage.compression,
+            **usage.losses,
         }

@@ -189,7 +189,7 @@ class AnthropicMessage(Reply):
         usage = self.usage
         counts = {"input_tokens": usage.prompt_tokens - usage.cached_tokens, "output_tokens": usage.new_tokens}
         cached = {"cache_read_input_tokens": usage.cached_tokens, "cache_creation_input_tokens": 0}
-        return {**self._message, "usage": counts | cached | usage.compression}
+        return {**self._message, "usage": counts | cached | usage.losses}
 
     @staticmethod
     def error(refusal: Refusal) -> Json:

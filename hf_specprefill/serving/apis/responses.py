@@ -208,7 +208,7 @@ class Response(Reply):
             "total_tokens": usage.prompt_tokens + usage.new_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-            **usage.compression,
+            **usage.losses,
         }
         if self._fields.store:
             items = [_without_logprobs(item) for item in response["output"]]
