@@ -43,15 +43,22 @@ def write_tensors(path: StrPath, header: Mapping[str, Any], tensors: dict[str, T
         save_file(tensors, temporary, metadata={"hf_specprefill": json.dumps(header)})
 
 
-def read_tensors(path: StrPath, *, skip: Collection[str] = ()) -> tuple[Any, dict[str, Tensor]]:
+def read_header(path: StrPath) -> Any:
+    return read_tensors(path, skip=None)[0]
+
+
+def read_tensors(path: StrPath, *, skip: Collection[str] | None = ()) -> tuple[Any, dict[str, Tensor]]:
     """The header that `write_tensors` stored (empty for others' files), and the tensors but for those in `skip`.
 
+    With `skip=None`, no tensor is read.
     The tensors are read, not mapped: touching a mapped file that has since been overwritten kills the process.
     """
     try:
         with safe_open(path, "pt", backend="pread") as file:
             header = json.loads((file.metadata() or {}).get("hf_specprefill", "{}"))
-            return header, {name: file.get_tensor(name) for name in file.offset_keys() if name not in skip}
+            return header, {
+                name: file.get_tensor(name) for name in file.offset_keys() if skip is not None and name not in skip
+            }
     except (SafetensorError, ValueError, TypeError) as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from None
 

@@ -227,7 +227,7 @@ def test_an_offloaded_model_reuses_nothing(tmp_path):
 
 
 def test_threads_share_a_reading_but_never_one_that_began_before_they_asked(model, monkeypatch):
-    watch, digest, readings = WeightsWatch(model), weights._digest, []
+    watch, digest, readings = WeightsWatch(model), weights.digest, []
     has_read, may_end, arrivals = threading.Event(), threading.Event(), []
 
     def slow_digest(*arguments):
@@ -246,7 +246,7 @@ def test_threads_share_a_reading_but_never_one_that_began_before_they_asked(mode
         def __exit__(self, *error):
             self.lock.release()
 
-    monkeypatch.setattr(weights, "_digest", slow_digest)
+    monkeypatch.setattr(weights, "digest", slow_digest)
     watch._lock = NotingLock()
     with ThreadPoolExecutor(5) as pool:
         first = pool.submit(watch.version)

@@ -15,7 +15,17 @@ from ..checks import check_unicode
 from .generate import speed_line
 from .inputs import Scorer, list_files, read_documents
 from .models import Device, Dtype, MaxNewTokens, Model, Quantize, Seed, Temperature, load_model
-from .speedups import Budget, DrafterSource, Keep, KvFormat, PrefixCache, SelfDraft, Speedups, cache_size
+from .speedups import (
+    Budget,
+    DrafterSource,
+    Keep,
+    KvFormat,
+    PrefixCache,
+    PrefixDir,
+    SelfDraft,
+    Speedups,
+    cache_size
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -46,6 +56,7 @@ def command(
     drafter: DrafterSource = None,
     self_draft: SelfDraft = None,
     prefix_cache: PrefixCache = "auto",
+    prefix_dir: PrefixDir = None,
     kv_format: KvFormat = None,
     quantize: Quantize = None,
     keep: Keep = None,
@@ -70,9 +81,13 @@ def command(
     from .conversation import Answerer, read_history
 
     Options(keep=keep, budget=budget)
-    speedups = Speedups(drafter, self_draft, cache_size(prefix_cache), kv_format=kv_format)
+    size, own = cache_size(prefix_cache), history and history.with_name(f"{history.name}.prefixes")
+    prefix_dir = prefix_dir or (own if size else None)
+    speedups = Speedups(
+        drafter, self_draft, size, kv_format=kv_format, prefix_dir=prefix_dir
+    )
     context.with_resource(exclusively(history))
-    chat = _Chat(history, read_history(history) if history else [])
+    chat = _Chat(history, own, read_history(history) if history else [])
     chat.attach(files or [])
     chat.save()  # so that a file which cannot be written costs no answer
     if system is not None:
@@ -91,6 +106,8 @@ def command(
 @dataclass
 class _Chat:
     history: Path | None
+    prefixes: Path | None
+    """The folder that belongs to the history."""
     messages: list[dict[str, str]]
     documents: list[str] = field(default_factory=list)
     """Those that go with the next message."""
@@ -109,6 +126,15 @@ class _Chat:
 
         if self.history is not None:
             write_history(self.history, self.messages)
+
+    def cut(self, n_messages: int) -> None:
+        """Keep the first messages. The prefixes on disk hold the tokens of the others, so they go too."""
+        from ..engine.cache.folder import PrefixFolder
+
+        self.messages = self.messages[:n_messages]
+        self.save()
+        if self.prefixes and self.prefixes.is_dir():
+            PrefixFolder(self.prefixes).shrink(0)
 
     def run(self, model: PreTrainedModel, answerer: Any) -> None:
         with suppress(ImportError):  # Windows has no readline, and its console edits lines itself
@@ -141,12 +167,12 @@ class _Chat:
             _note("It goes with your next message.")
         elif text == "/undo":
             asked = [index for index, message in enumerate(self.messages) if message["role"] == "user"]
-            self.messages = self.messages[: asked[-1]] if asked else self.messages
-            self.save()
+            if asked:
+                self.cut(asked[-1])
             _note("Your last message and its answer are gone." if asked else "There is nothing to take back.")
         elif text == "/clear":
-            self.messages, self.documents = self.messages[: len(self.messages) - len(self.turns)], []
-            self.save()
+            self.documents = []
+            self.cut(len(self.messages) - len(self.turns))
             _note("This is a new conversation.")
         elif text == "/stats":
             _note(str(last_stats(model) or "There has been no answer yet."))

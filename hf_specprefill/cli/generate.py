@@ -10,7 +10,7 @@ import typer
 from .colours import coloured
 from .inputs import Scorer, list_files, read_documents
 from .models import Device, Dtype, MaxNewTokens, Model, Quantize, Seed, Temperature, load_model
-from .speedups import DrafterSource, KvFormat, SelfDraft, Speedups, room_for_prompt
+from .speedups import DrafterSource, KvFormat, PrefixDir, SelfDraft, Speedups, room_for_prompt
 
 _SELF_DRAFT_TOKENS = 1000  # a shorter answer hardly makes up for the time in which the copy is made
 
@@ -43,6 +43,7 @@ def command(
     device: Device = None,
     quantize: Quantize = None,
     self_draft: SelfDraft = None,
+    prefix_dir: PrefixDir = None,
     kv_format: KvFormat = None,
 ) -> None:
     """Answer one prompt.
@@ -74,7 +75,14 @@ def command(
         raise ValueError(f"{json_schema} holds no JSON schema, which is an object")
     documents = read_documents(list_files(files or []), allow_empty=False)
     loaded, tokenizer = load_model(model, dtype, device, quantize=quantize)
-    speedups = Speedups(drafter, self_draft, is_brief=max_new_tokens < _SELF_DRAFT_TOKENS, kv_format=kv_format)
+    is_brief = max_new_tokens < _SELF_DRAFT_TOKENS
+    speedups = Speedups(
+        drafter,
+        self_draft,
+        is_brief=is_brief,
+        kv_format=kv_format,
+        prefix_dir=prefix_dir
+    )
     speedups.enable(loaded, tokenizer)
     chat = _chat(documents, prompt)
     prompt_ids = token_ids(chat, tokenizer) if documents and keep != 1 else []

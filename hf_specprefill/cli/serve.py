@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +12,17 @@ import typer
 from ..checks import require
 from .inputs import Scorer
 from .models import Device, Dtype, Quantize, load_model
-from .speedups import Budget, DrafterSource, Keep, KvFormat, PrefixCache, SelfDraft, Speedups, cache_size
+from .speedups import (
+    Budget,
+    DrafterSource,
+    Keep,
+    KvFormat,
+    PrefixCache,
+    PrefixDir,
+    SelfDraft,
+    Speedups,
+    cache_size
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -34,6 +45,7 @@ def command(
         typer.Option("--private", help="Keep nothing of a request after it, for users who must not share memory."),
     ] = False,
     prefix_cache: PrefixCache = "auto",
+    prefix_dir: PrefixDir = None,
     kv_format: KvFormat = None,
     drafter: DrafterSource = None,
     self_draft: SelfDraft = None,
@@ -95,8 +107,10 @@ def command(
     if not compresses and (scorer or stable_prefix or upstream):
         raise ValueError("--scorer, --stable-prefix and --upstream need --keep, --budget or --max-prompt-tokens")
     size, keys = cache_size(prefix_cache), [*dict.fromkeys(api_keys or ())]
-    if private and size not in ("auto", 0):
-        raise ValueError("--private keeps no prefixes, so it takes no --prefix-cache")
+    if private and (size not in ("auto", 0) or prefix_dir):
+        raise ValueError("--private keeps no prefixes, so it takes no --prefix-cache or --prefix-dir")
+    if prefix_dir and (upstream or not size):
+        raise ValueError("--prefix-dir needs a model, and a --prefix-cache above 0")
     if not all(key.strip() for key in keys):
         raise ValueError("an API key cannot be empty")
     if upstream and (drafter or self_draft or quantize or kv_format or size != "auto" or media_hosts or media_path):
@@ -128,10 +142,17 @@ def command(
             service = Upstream(upstream, compressors, tokenizer, key=upstream_key, **flags)
         else:
             loaded = load_model(str(model), dtype, device, quantize=quantize, with_media=True)
-            speedups = Speedups(drafter, self_draft, 0 if private else size, is_private=private, kv_format=kv_format)
+            speedups = Speedups(
+                drafter,
+                self_draft,
+                0 if private else size,
+                is_private=private,
+                kv_format=kv_format,
+                prefix_dir=prefix_dir
+            )
             media = MediaSources(media_hosts or (), media_path)
             options = compression if compresses else None
-            service = model_service(str(model), *loaded, speedups, options, media, n_tenants, max_running)
+            service = model_service(str(model), *loaded, speedups, options, media, keys, max_running)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         typer.echo(f"Serving {model or 'the upstream server'} at {url} until Ctrl-C.", err=True)
         # A page that points its own name at the server has no key.
@@ -146,7 +167,7 @@ def model_service(
     speedups: Speedups,
     compression: dict[str, Any] | None,
     media: MediaSources,
-    n_tenants: int,
+    keys: Sequence[str],
     n_running: int,
 ) -> Service:
     """Each key gets a drafter, a compressor and an equal share of the memory for prefixes."""
@@ -156,23 +177,25 @@ def model_service(
 
     from ..compat.loading import from_pretrained
     from ..compression.memory import Memory
+    from ..engine.cache.folder import PrefixFolder
     from ..engine.cache.prefixes import PrefixCache
     from ..integration.api import load_compressor
     from ..serving.generation import Tenant
     from ..serving.prompts import Prompter
     from ..serving.service import Service
 
-    size, is_private = speedups.prefix_cache, speedups.is_private
-    first = replace(speedups, prefix_cache=0).enable(model, tokenizer)
+    size, folder, is_private = speedups.prefix_cache, speedups.prefix_dir, speedups.is_private
+    size = size if size == "auto" else size // (len(keys) or 1)
+    first = replace(speedups, prefix_cache=0, prefix_dir=None).enable(model, tokenizer)
     tenants = [
         Tenant(
             speedups.load_drafter(model, tokenizer) if index else first,
-            PrefixCache(size if size == "auto" else size // n_tenants) if size else None,
+            PrefixCache(size, PrefixFolder(folder, key) if folder else None) if size else None,
             None if compression is None else load_compressor(model, tokenizer=tokenizer, **compression),
             Memory(0 if is_private else _STORED_BYTES),
             is_private,
         )
-        for index in range(n_tenants)
+        for index, key in enumerate(keys or [""])
     ]
     takes_media = model.config.get_text_config() is not model.config
     processor = from_pretrained(AutoProcessor, name) if takes_media else tokenizer

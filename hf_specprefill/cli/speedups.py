@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -27,6 +28,9 @@ KvFormat = Annotated[
     Literal["q8_0"] | None,
     typer.Option(help="Keep keys and values in 8 bits, in about half the memory. This is lossy."),
 ]
+PrefixDir = Annotated[
+    Path | None, typer.Option(metavar="FOLDER", help="Also keep prefixes in this folder, where they outlive the run.")
+]
 Keep = Annotated[
     float | None,
     typer.Option(help="Compress documents and old turns to this share of their tokens, such as 0.25. This is lossy."),
@@ -48,6 +52,7 @@ class Speedups:
     is_private: bool = False
     """Whether the drafter is to keep nothing of a call."""
     kv_format: Literal["q8_0"] | None = None
+    prefix_dir: Path | None = None
 
     def enable(self, model: PreTrainedModel, tokenizer: Any, compressor: Any = None) -> Any:
         """Returns the drafter. A command never edits its model, so the weights' checksum is taken only once."""
@@ -56,7 +61,14 @@ class Speedups:
         from ..integration.install import install
 
         drafter = self.load_drafter(model, tokenizer)
-        enable(model, drafter, compressor, prefix_cache=self.prefix_cache, kv_format=self.kv_format)
+        enable(
+            model,
+            drafter,
+            compressor,
+            prefix_cache=self.prefix_cache,
+            kv_format=self.kv_format,
+            prefix_dir=self.prefix_dir
+        )
         with suppress(Unsupported):
             install(model).engine.get(model).weights.is_frozen = True
         return drafter

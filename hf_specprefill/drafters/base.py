@@ -135,7 +135,7 @@ class Drafter:
         return target
 
     def reset(self) -> None:
-        """Forget earlier requests, and the prefixes kept by the models that this drafter has served.
+        """Forget earlier requests, and the prefixes of the models that this drafter has served, also on disk.
 
         Pass timings hold nothing of those requests and are kept.
         """
@@ -145,6 +145,8 @@ class Drafter:
             served = list(self._prefix_caches)
         for prefixes in served:
             prefixes.clear()
+            if prefixes.folder:
+                prefixes.folder.shrink(0)
 
     def clear_on_reset(self, prefixes: PrefixCache) -> None:
         with LOCK:

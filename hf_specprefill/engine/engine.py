@@ -8,6 +8,8 @@ import time
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
+from importlib import metadata
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -23,6 +25,7 @@ from ..models.families import check_parts, is_listed, is_sharded, narrow_cache_d
 from ..models.layers import Layer, are_plain, describe_layers, text_config
 from .cache.prefixes import WeightsVersion
 from .cache.state import SequenceState
+from .cache.windows import CAN_RELEASE, Windows
 from .chunks import ChunkSizes
 from .memory import free_bytes
 from .passes import Pass, PassOptions, PassResult
@@ -95,6 +98,23 @@ class Engine:
         self.structure, self.weights = Structure(model), WeightsWatch(model)
         self._copy: tuple[WeightsVersion, Q4DraftRunner] | None = None
         self._copy_lock = threading.Lock()
+
+    @cached_property
+    def setting(self) -> list[str]:
+        """All that decides a state besides its tokens and the weights, as any process would write it."""
+        config = {name: value for name, value in self.config.to_dict().items() if name != "_name_or_path"}
+        device = self._forward.device
+        autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        parts = config, self.structure.description, self.backend.name, self.description, device, autocast
+        return [*map(str, parts), *map(metadata.version, ("hf-specprefill", "torch", "transformers"))]
+
+    @cached_property
+    def windows(self) -> Windows:
+        """The layers whose keys expire, because all that attend to them slide."""
+        sliding = {layer.source: layer.window for layer in self.layers if layer.source is not None and layer.window}
+        own = frozenset(sliding) - {layer.source for layer in self.layers if not layer.window}
+        can_drop = CAN_RELEASE and isinstance(self.backend, NativeBackend) and own
+        return Windows(own, max(layer.window or 0 for layer in self.layers)) if can_drop else Windows()
 
     @property
     def captures(self) -> bool:

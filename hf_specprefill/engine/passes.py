@@ -113,6 +113,7 @@ class Pass:
     def run(self, runner: Callable[[Pass], PassResult], backend: TorchBackend) -> PassResult:
         """Make room in the sequences, run the pass, and leave its tokens pending there."""
         for state, segment in zip(self.states, self.segments, strict=True):
+            state.drop_expired()
             state.reserve(segment.past + segment.count)
         result = runner(self)
         token_keys, first = pack_tokens(self.tokens, self.positions), 0

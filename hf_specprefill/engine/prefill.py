@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from ..kernels.reference import is_close
 from ..models.families import rotary_regime
 from ..progress import ReadingBar
+from .cache.folder import Chain
 from .cache.prefixes import PrefixAccess, PrefixCache, WeightsVersion
 from .cache.state import SequenceState, agree_at, common_length, pack_tokens
 from .chunks import PASS_SECONDS
@@ -67,6 +70,8 @@ class Prefill:
         """They are shown the tapped hidden states of every token but the last, which a pass must then return."""
         self.on_logits: Callable[[Tensor], None] | None = None
         """If set, it is shown the logits of every token that is read, a chunk at a time."""
+        self.drops_keys = False
+        """Whether sliding layers may drop what has left their window, so that the state cannot go back everywhere."""
         self.regime = rotary_regime(engine.config, self.n_positions)
         self.state = SequenceState()
         """Without `prefixes`, this may be replaced by a state that the prompt continues."""
@@ -76,6 +81,7 @@ class Prefill:
         self._longest_chunk = longest_chunk or len(tokens)
         self._access = None if engine.is_watched else prefixes
         self._prefixes: PrefixCache | None = None
+        self._chain: Chain | None = None
         self._version = version and weakref.ref(version)  # what was kept under it must go when the weights change
         self._forks: tuple[int, ...] = ()  # the lengths that this prompt shares with others
         self._expected: list[Tensor] | None = None
@@ -94,6 +100,7 @@ class Prefill:
         shared = common_length(self.token_keys, other.token_keys)
         if shared > last and shared not in other._forks:
             other._forks += (shared,)
+            other.state.windows = other.state.windows.with_fork(shared)
         return shared > last
 
     def start(self) -> None:
@@ -103,18 +110,29 @@ class Prefill:
             self._prefixes = prefixes
             self._acquire(prefixes, len(self.tokens))
         else:
+            self._set_windows()
             self.state.reserve(self.state.length + len(self.tokens) + self._room)
         self.is_started = True
+
+    def _set_windows(self) -> None:
+        layers, size = self._engine.windows.layers, self._engine.windows.size if self.drops_keys else sys.maxsize
+        self.state.windows = replace(self.state.windows, layers=layers, size=size, prompt_length=len(self.tokens))
 
     def _acquire(self, prefixes: PrefixCache, n_tokens: int) -> None:
         version = (self._version and self._version()) or self._engine.weights.version()
         variant, capacity = (self.options.depth, self.regime, self._engine.kv_format), len(self.tokens) + self._room
         self._version = weakref.ref(version)
         state = self.state = prefixes.acquire(self.token_keys[:n_tokens], version, variant, capacity)
+        self._set_windows()
+        if prefixes.folder and version.digest:
+            self._chain = prefixes.folder.chain([version.digest.hex(), str(variant), *self._engine.setting])
+            self._chain.load(state, self.token_keys[:n_tokens])
         # The last token that was found is read again. What is read again must leave the same keys and values.
         if n_found := state.length:
             state.truncate(n_found - 1)
-            self._expected, self._forks = self._trace(), (*self._forks, n_found)
+            self._expected, self._forks = self._trace() if state.length else None, (*self._forks, n_found)
+            if state.length < n_found - 1:
+                state.windows = state.windows.with_fork(n_found)
         self.n_read = self.n_reused = state.length
 
     def add_chunk(self, batch: Pass, count: int) -> Chunk:
@@ -144,6 +162,8 @@ class Prefill:
         state, expected, self._expected = self.state, self._expected, None
         if self._prefixes and expected is not None and not self._is_same(self._trace(), expected):
             self._engine.weights.forget()
+            if self._chain:
+                self._chain.forget(self.token_keys)
             self.close(keep=False)
             self._version = None
             return self._acquire(self._prefixes, 0)
@@ -162,6 +182,12 @@ class Prefill:
             layers = {index: result.all_hidden_states[index][own] for index in self.options.tapped}
             for reader in self.readers:
                 reader(HiddenSpan(state, past, layers, tokens, self.positions[following]))
+        self._save(is_last=False)
+
+    def _save(self, *, is_last: bool) -> None:
+        """What is read after the prefixes have been cleared is not kept."""
+        if self._chain and self._access and self._access() and self.state.length:
+            self._chain.save(self.state, is_last=is_last)
 
     def _trace(self) -> list[Tensor]:
         """What lies in each layer right behind the committed tokens."""
@@ -211,5 +237,11 @@ class Prefill:
 
     def close(self, *, keep: bool = True) -> None:
         """The state may be used further only if it is not to be kept."""
-        if self._prefixes is not None:
-            self._prefixes.release([self.state], keep=keep)
+        try:
+            if self._chain and keep:
+                self.state.put_to_rest(self.state.length)  # which makes a last snapshot
+                self._save(is_last=True)
+        finally:
+            self._chain = None
+            if self._prefixes is not None:
+                self._prefixes.release([self.state], keep=keep)

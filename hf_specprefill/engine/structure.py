@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 import sys
 from collections.abc import Collection
+from functools import cached_property
 from itertools import chain
 from operator import is_
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -26,6 +29,16 @@ def steady_modules(model: PreTrainedModel) -> list[nn.Module]:
 def steady_attributes(module: nn.Module) -> dict[str, Any]:
     """The attributes that bear on a pass, apart from parameters and buffers."""
     return {name: one for name, one in forward_attributes(module).items() if name not in _IGNORED and name != _NOTE}
+
+
+def _plain(value: Any) -> Any:
+    """A value without the objects that are named by their address."""
+    if isinstance(value, dict):
+        return {repr(_plain(key)): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [repr(_plain(item)) for item in value]
+        return items if isinstance(value, list | tuple) else sorted(items)
+    return value if isinstance(value, int | float | str | torch.dtype | None) else type(value).__qualname__
 
 
 class Structure:
@@ -77,6 +90,12 @@ class Structure:
 
     def _count_hooks(self) -> int:
         return sum(map(len, self._hooks)) + has_global_hooks()
+
+    @cached_property
+    def description(self) -> str:
+        """The modules' classes and plain attributes, such as an adapter's scale, as any process would write them."""
+        described = [(type(one).__qualname__, _plain(steady_attributes(one))) for one in self._modules]
+        return hashlib.sha256(repr(described).encode()).hexdigest()
 
     def has_new_hooks(self) -> bool:
         """This is quick enough to ask before every pass, since a logits processor may switch a hook on."""

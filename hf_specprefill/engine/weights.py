@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..compat.quantisers import all_stored_tensors, moved_weights, storage_settings, stored_tensors
-from ..kernels.dispatch import checksum_backend
+from ..kernels.digest import digest
 from ..kernels.operands import has_memory
 from ..models.families import follows_length, rotary_sources
 from .cache.prefixes import WeightsVersion
@@ -78,7 +77,7 @@ class WeightsWatch:
                 self.forget()
                 return WeightsVersion()
             counters = [one._version for one in (*weights, *parts) if not one.is_inference()]
-            version = WeightsVersion(_digest(parts, settings))
+            version = WeightsVersion(digest(parts, settings))
             with self._latest_lock:
                 if (latest := self._latest) and (latest.version.digest, latest.counters) == (version.digest, counters):
                     version = latest.version
@@ -109,19 +108,3 @@ def _is_plain(tensor: Tensor) -> bool:
 def _is_readable(tensor: Tensor) -> bool:
     is_dense = _is_plain(tensor) and not (tensor.is_quantized or tensor.is_nested or tensor.is_neg())
     return is_dense and not tensor.is_conj() and (not tensor.numel() or has_memory(tensor))
-
-
-def _digest(tensors: list[Tensor], settings: list[str | None]) -> bytes:
-    """A name for the types, shapes and bytes of these tensors. Memory that several of them share is read once."""
-    places = [(one.device, one.data_ptr(), one.dtype, one.shape, one.stride()) for one in tensors]
-    backend, sums, whole = checksum_backend(), {}, {}
-    for place, tensor in dict(zip(places, tensors, strict=True)).items():
-        if not tensor.is_contiguous():  # a transposed matrix is read in the order in which it lies
-            tensor = tensor.detach().permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-        if tensor.is_contiguous():
-            whole[place] = tensor
-        else:  # one copy at a time
-            (sums[place],) = backend.checksums([tensor.contiguous()])
-    sums.update(zip(whole, backend.checksums([*whole.values()]), strict=True))
-    lines = [f"{place[2]} {[*place[3]]} {place[4]} {sums[place]}" for place in places]
-    return hashlib.blake2b("\n".join([*lines, *filter(None, settings)]).encode(), digest_size=16).digest()

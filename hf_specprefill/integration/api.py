@@ -15,6 +15,7 @@ from ..drafters import Drafter, HybridDrafter, Target
 from ..drafters.default import default_drafters
 from ..drafters.heads.mtp import own_heads
 from ..drafters.stored import StoredDrafter
+from ..engine.cache.folder import PrefixFolder
 from ..errors import Unsupported
 from ..hub import StrPath
 from ..kernels.buffers import KvFormat
@@ -38,6 +39,7 @@ def enable(
     self_draft: SelfDraft = False,
     progress: bool = False,
     kv_format: KvFormat | None = None,
+    prefix_dir: StrPath | None = None,
 ) -> Any:
     """Speed up every `generate` call of this one model, and return the model. A pipeline may stand for its model.
 
@@ -46,6 +48,7 @@ def enable(
     `drafter` is "auto", a drafter, a folder or Hub repository for `load_drafter`, or None for the kernels alone.
     With `kernels=False` the model's own layers do the arithmetic. `prefix_cache` bounds what is kept so that a prompt
     is not read twice: "auto" for a share of the free memory, a number of bytes, or 0 to keep nothing.
+    With `prefix_dir`, prefixes are also written to that folder, and outlive the process.
     `self_draft=True` lets a 4-bit copy of the model draft too, which takes 28% of a 16-bit model's memory again.
     "auto" does so if the model is large enough to gain from it, and the memory is free.
     `progress=True` shows a bar on standard error while a long prompt is read.
@@ -71,9 +74,11 @@ def enable(
         raise ValueError(
             f'drafter must be "auto", a drafter, a folder, a repository or None, not {type(drafter).__name__}'
         )
-    attachment = install(inner)
+    if prefix_dir is not None and not prefix_cache:
+        raise ValueError("prefix_cache=0 keeps no prefixes, so it takes no prefix_dir")
+    folder, attachment = None if prefix_dir is None else PrefixFolder(prefix_dir), install(inner)
     attachment.clear()
-    attachment.engine.kv_format = kv_format
+    attachment.prefixes.folder, attachment.engine.kv_format = folder, kv_format
     drafter = with_self_drafter(inner, drafter, self_draft, kernels)
     attachment.defaults = Defaults(drafter, compressor, kernels, prefix_cache, progress)
     try:

@@ -102,7 +102,7 @@ class StockBatch:
         for row, (text, tokens, positions) in enumerate(arguments.rows(mask, past, is_multimodal)):
             prefill = Prefill(engine, tokens, positions, **reuse, room=min(n_new, _RESERVED), longest_chunk=chunk_size)
             prefill.state.n_padding = int((~mask[row]).sum()) if has_padding else 0
-            prefill.on_logits = arguments.controls.on_prompt_logits
+            prefill.on_logits, prefill.drops_keys = arguments.controls.on_prompt_logits, self._cache is None
             requests.append(Request(text, prefill, self._sampler, row, settings))
         prefills = [request.prefill for request in requests]
         first_pass = min(prefill.positions[0 if chunk_size or past else -1] for prefill in prefills) + 1

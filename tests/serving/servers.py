@@ -109,7 +109,7 @@ def listening(app):
 @contextmanager
 def serving(model, tokenizer, access=None, speedups=None, compression=None, media=None, limits=(32, 256), name=NAME):
     access, speedups, media = access or Access(), speedups or Speedups(self_draft=False), media or MediaSources()
-    service = model_service(name, model, tokenizer, speedups, compression, media, len(access.keys) or 1, limits[0])
+    service = model_service(name, model, tokenizer, speedups, compression, media, access.keys, limits[0])
     with listening(create_app(service, access, sum(limits))) as url:
         yield Server(url, service)
 

@@ -18,7 +18,7 @@ from tiny import TEXT
 import hf_specprefill as sp
 from hf_specprefill.cli.speedups import Speedups
 from hf_specprefill.engine.engine import Engine
-from hf_specprefill.engine.weights import _digest
+from hf_specprefill.engine.weights import digest
 from hf_specprefill.serving import media, service
 from hf_specprefill.serving.access import Access
 from hf_specprefill.serving.media import MediaSources
@@ -63,6 +63,15 @@ def test_keys_are_required_and_share_nothing(chat_parts):
         assert server.post("responses", one, input="Hi", previous_response_id=reply.json()["id"]).status_code == 400
 
 
+def test_keys_keep_their_own_prefixes_over_a_restart(chat_parts, tmp_path):
+    cached, speedups = [], Speedups(self_draft=False, prefix_dir=tmp_path)
+    for keys in (["one"], ["two", "one"]):
+        with serving(*copy.deepcopy(chat_parts), Access(keys), speedups) as server:
+            replies = (server.post("completions", {"x-api-key": key}, prompt=[7] * 600, max_tokens=1) for key in keys)
+            cached += [reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
+    assert cached == [0, 0, 599]
+
+
 def test_a_private_server_forgets_each_request(chat_parts, tmp_path):
     model, tokenizer = copy.deepcopy(chat_parts)
     sp.HybridDrafter(sp.SuffixDrafter(), sp.RecyclingDrafter()).save_pretrained(tmp_path)
@@ -84,7 +93,7 @@ def test_a_reply_names_a_lossy_format_of_keys_and_values(chat_parts):
 def test_the_weights_are_read_once(server, monkeypatch):
     server.ask()
     readings = []
-    monkeypatch.setattr("hf_specprefill.engine.weights._digest", lambda *given: readings.append(1) or _digest(*given))
+    monkeypatch.setattr("hf_specprefill.engine.weights.digest", lambda *given: readings.append(1) or digest(*given))
     assert server.ask().usage.prompt_tokens_details.cached_tokens and not readings
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from ...engine.cache.state import HeadState, SequenceState
 from ...engine.passes import HiddenSpan, Pass, PassOptions, PassResult
 from ...engine.runners.patches import RUNNING, PassEnded, Patches, Running
+from ...engine.weights import WeightsWatch
 from ...errors import Unsupported
 from ...kernels.layout import Layout, upload
 from ...kernels.reference import Top
@@ -60,8 +61,6 @@ class CachedDrafter(NeuralDrafter):
     depth: int
     draft_vocab_size: int | None
     target_layers: Sequence[int]
-    identity: Hashable
-    """Drafters for one model that agree in this can use each other's keys and values."""
 
     def head_for(self, weights: Weights) -> CachedHead:
         raise NotImplementedError
@@ -126,7 +125,9 @@ class CachedProposer(HeadProposer):
         self.device = weights.output_device
         self._dtype, self._backend = weights.model.dtype, weights.backend
         self._layers, self._vocab_size = drafter.target_layers, drafter.vocab_size
-        self._owner = drafter.identity, self._dtype, self.device
+        # Heads with the same weights can use each other's keys and values, also in another process.
+        name = WeightsWatch(head).version().digest
+        self._owner = f"{name.hex()} {self._dtype} {self.device}" if name else object()
         head = converted(head, lambda _, parameter: parameter.to(self._dtype), self.device)
         view = Patches(weights.model, head.attention, self._backend).view(head)
         give_kernels(view, weights, but=getattr(head, "lm_head", None))

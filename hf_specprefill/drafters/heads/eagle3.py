@@ -148,7 +148,7 @@ class Eagle3Drafter(CachedDrafter):
     ) -> None:
         if not isinstance(head, Eagle3Head):
             raise ValueError(f"get an Eagle3Drafter from from_pretrained, not from a {type(head).__name__}")
-        self.head, self.identity, self.depth = head, object(), check_count("depth", depth, 1, 64)
+        self.head, self.depth = head, check_count("depth", depth, 1, 64)
         self.draft_vocab_size = draft_vocab_size and check_count("draft_vocab_size", draft_vocab_size, 1)
         if layers is not None:
             if not isinstance(layers, Sequence) or len(layers) != head.settings.n_features:

@@ -72,7 +72,7 @@ class MtpDrafter(CachedDrafter):
     It scores the first `draft_vocab_size` tokens and the text's recent ones, or with None the whole vocabulary.
     """
 
-    drafter_type = identity = "mtp"
+    drafter_type = "mtp"
     is_automatic = False
     """Whether `enable` added it. It then follows the drafter to another model, and gives up where it cannot run."""
     _is_off = False

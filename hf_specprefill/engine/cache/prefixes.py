@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..memory import free_bytes
+from .folder import PrefixFolder
 from .state import SHARING_LOCK, SequenceState, agree_at, common_length
 
 Limit = int | Literal["auto"]
@@ -43,11 +44,12 @@ class PrefixCache:
 
     A prompt that continues a kept state takes it over without a copy. If the state has a short end that the prompt does
     not share, such as an answer that is being regenerated, that end is first copied out and kept as a branch. A prompt
-    that shares less gets a copy of the shared part. Any branches that match further are then appended.
+    that shares less gets a copy of the shared part. Any branches that match further are then appended. Whoever
+    acquires a state also looks for more of its text in the `folder`, and saves it there.
     """
 
-    def __init__(self, limit: Limit) -> None:
-        self.limit = limit
+    def __init__(self, limit: Limit, folder: PrefixFolder | None = None) -> None:
+        self.limit, self.folder = limit, folder
         self._entries: list[_Entry] = []  # the most recently used come last
         self._n_clears = 0
 
@@ -104,8 +106,8 @@ class PrefixCache:
             for entry in self._entries
             if entry.version() is version and entry.variant == variant and (state := entry.state()) is not None
         ]
-        # Among equal matches, a state that can be taken over and has the shortest end wins.
-        candidates.sort(key=lambda candidate: (candidate[0].kept is None, len(candidate[2])))
+        # Among equal matches, a state that can go on from there, can be taken over and has the shortest end wins.
+        candidates.sort(key=lambda one: (_has_dropped(one[1], token_keys), one[0].kept is None, len(one[2])))
         pieces: list[tuple[_Entry, SequenceState, int]] = []
         while True:
             covered = furthest = pieces[-1][2] if pieces else 0
@@ -150,7 +152,9 @@ class PrefixCache:
     def _keep(self, entry: _Entry, state: SequenceState, limit: int) -> None:
         """Keep as much of a state as fits the limit, in place of the entries that hold nothing more."""
         state.put_to_rest(state.length)
-        if (length := min(state.length, (limit - state.recurrent_bytes) // state.token_bytes)) <= 0:
+        state.drop_expired()
+        n_fitting = state.length if state.nbytes <= limit else (limit - state.recurrent_bytes) // state.token_bytes
+        if (length := min(state.length, n_fitting)) <= 0:
             return
         if length < state.length or state.capacity > 2 * length or state.nbytes > limit:
             state = state.fork(length)  # which has no unused room
@@ -189,6 +193,12 @@ class PrefixCache:
 
 
 PrefixAccess = Callable[[], PrefixCache | None]
+
+
+def _has_dropped(state: SequenceState, token_keys: np.ndarray) -> bool:
+    """Whether its sliding layers lack the window at which these tokens leave it."""
+    length = max(0, common_length(state.token_keys, token_keys) - 1) if state.windows.dropped else 0
+    return state.windows.resumable(length) < length
 
 
 def _covers(state: SequenceState, other: SequenceState) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from ...errors import Unsupported
 from ...kernels.buffers import Buffers, QuantisedBuffers, quantised_size
 from ...kernels.reference import TorchBackend
 from .recurrent import RecurrentState
+from .windows import BLOCK, Windows, release
 
 _GROWTH = 256  # tokens by which a state grows at least
 _MAX_HEADS = 2  # a head that is no longer used would otherwise be copied along for ever
@@ -52,10 +54,7 @@ class KeyValueForm(NamedTuple):
 
 
 class KeyValues:
-    """The state of an attention layer. A sliding layer keeps all its keys too, so that any prefix can be resumed.
-
-    Counts of tokens are relative to the first one that the layer holds.
-    """
+    """The state of an attention layer. Counts of tokens are relative to the first one that it holds."""
 
     def __init__(self, form: KeyValueForm, capacity: int, is_quantised: bool = False) -> None:
         self.form, self.is_quantised, dims = form, is_quantised, (form.key_dim, form.value_dim)
@@ -69,12 +68,6 @@ class KeyValues:
     @property
     def tensors(self) -> Sequence[Tensor]:
         return self.buffers.keys, self.buffers.values
-
-    def copy(self, start: int, stop: int, capacity: int) -> KeyValues:
-        """A copy of the tokens from `start` to `stop`, with room for `capacity`."""
-        copied = KeyValues(self.form, capacity, self.is_quantised)
-        copied.append(0, self, start, stop)
-        return copied
 
     def append(self, length: int, other: KeyValues, start: int, stop: int) -> None:
         """Let the other's tokens from `start` to `stop` follow the first `length`."""
@@ -94,6 +87,7 @@ class SequenceState:
         self.recurrent: RecurrentState | None = None
         self.heads: dict[Hashable, HeadState] = {}
         """What draft heads with attention remember of the sequence, by owner. It goes wherever this state goes."""
+        self.windows = Windows()
         self.n_padding = 0
         """The columns of padding before the text, where the model counts them."""
         self._token_keys = np.empty(0, np.int64) if token_keys is None else token_keys
@@ -125,6 +119,9 @@ class SequenceState:
     @property
     def nbytes(self) -> int:
         attention = sum(tensor.nbytes for layer in self.layers.values() for tensor in layer.tensors)
+        sliding = [layer for index, layer in self.layers.items() if index in self.windows.layers]
+        n_dropped = min(BLOCK * len(self.windows.dropped), self.length - self._start)
+        attention -= n_dropped * sum(tensor[:, :1].nbytes for layer in sliding for tensor in layer.tensors)
         return (
             self._token_keys.nbytes
             + attention
@@ -150,12 +147,34 @@ class SequenceState:
         return self.heads[owner]
 
     def reserve(self, length: int) -> None:
-        """Make room for this many tokens in all."""
+        """Make room for this many tokens in all. Layers move one at a time, so there are never two whole copies."""
         if length > self._capacity:
             capacity = length + max(_GROWTH, length // 8)
             for index, layer in self.layers.items():
-                self.layers[index] = layer.copy(0, self.length, capacity)
+                larger = KeyValues(layer.form, capacity, layer.is_quantised)
+                self._copy_layer(index, 0, self.length, larger, 0)
+                self.layers[index] = larger
             self._capacity = capacity
+
+    def _copy_layer(self, index: int, start: int, stop: int, target: KeyValues, offset: int) -> None:
+        """Copy some tokens to a layer whose first token is at `offset` in the text. Dropped ones take no memory."""
+        for first, last, is_held in self.windows.runs(index, start, stop):
+            if is_held:
+                target.append(first - offset, self.layers[index], first - self._start, last - self._start)
+            for tensor in () if is_held else target.tensors:
+                release(tensor, first - offset, last - offset)
+
+    def drop_expired(self) -> None:
+        """Give back the memory of the keys and values that sliding layers no longer need."""
+        if not (expired := self.windows.expired(self.length)):
+            return
+        with SHARING_LOCK:
+            going = replace(self.windows, dropped=expired)
+            self.windows = replace(going, dropped=self.windows.dropped | expired)
+            for index, layer in self.layers.items():
+                for first, last, is_held in going.runs(index, 0, self.length):
+                    for tensor in () if is_held else layer.tensors:
+                        release(tensor, first, last)
 
     def quantise(self) -> None:
         """Hold the keys and values in 8 bits, both those that the layers have and those of layers yet to be reached."""
@@ -195,11 +214,14 @@ class SequenceState:
             self.recurrent.snapshot()
 
     def truncate(self, length: int) -> None:
-        """Go back to `length` tokens, or with recurrent layers to their last snapshot at or before that."""
+        """Go back to `length` tokens, or to the last length before that for which all layers still have their state."""
         with SHARING_LOCK:
-            if self.recurrent:
-                self.recurrent.rewind(min(length, self.length))
-                length = self.recurrent.length
+            length = self.windows.resumable(min(length, self.length))
+            while self.recurrent:
+                self.recurrent.rewind(length)
+                if (length := self.windows.resumable(self.recurrent.length)) == self.recurrent.length:
+                    break
+            self.windows = self.windows.between(0, length)
             # A head is one token ahead. Its entry for the next token was made from a hidden state that is still valid.
             self._cut_heads(length + 1)
             self._token_keys, self._pending = self._token_keys[:length], None
@@ -210,6 +232,7 @@ class SequenceState:
             if self.recurrent:
                 self.recurrent.keep_only_snapshots(length)
             self._cut_heads(length)
+            self.windows = self.windows.between(0, length)
             self._token_keys, self._pending = self._token_keys[:length], None
 
     def _cut_heads(self, stop: int) -> None:
@@ -219,8 +242,10 @@ class SequenceState:
     def fork(self, stop: int, *, start: int = 0, capacity: int = 0) -> SequenceState:
         """A state of its own, at rest, with the tokens from `start` to `stop` and room for `capacity`."""
         forked = SequenceState(self._token_keys[:stop], start, max(capacity, stop - start))
-        first, last = start - self._start, stop - self._start
-        forked.layers = {index: layer.copy(first, last, forked._capacity) for index, layer in self.layers.items()}
+        forked.windows = self.windows.between(start, stop)
+        for index, layer in list(self.layers.items()):
+            forked.layers[index] = KeyValues(layer.form, forked._capacity, layer.is_quantised)
+            self._copy_layer(index, start, stop, forked.layers[index], start)
         if self.recurrent:
             forked.recurrent = RecurrentState()
             forked.recurrent.add_snapshots(self.recurrent.snapshots_between(start, stop))
@@ -240,9 +265,14 @@ class SequenceState:
     def append(self, branch: SequenceState, stop: int) -> None:
         """Copy the tokens up to `stop` that this state at rest lacks from a branch of the same text."""
         self.reserve(stop)
-        for index, layer in self.layers.items():
-            layer.append(self.length, branch.layers[index], self.length - branch._start, stop - branch._start)
-        if self.recurrent and branch.recurrent:
+        for index, layer in branch.layers.items():
+            if index not in self.layers:
+                self.layers[index] = KeyValues(layer.form, self._capacity, layer.is_quantised)
+            branch._copy_layer(index, self.length, stop, self.layers[index], 0)
+        dropped = self.windows.dropped | branch.windows.between(self.length, stop).dropped
+        self.windows = replace(self.windows, layers=self.windows.layers | branch.windows.layers, dropped=dropped)
+        if branch.recurrent:
+            self.recurrent = self.recurrent or RecurrentState()
             self.recurrent.add_snapshots(branch.recurrent.snapshots_between(0, stop))
         self._copy_heads(branch, self.length, stop)
         self._token_keys = branch._token_keys[:stop]
