@@ -26,6 +26,7 @@ FULL = "full"
 _CROSS_ENCODER = "cross-encoder"
 # Deep readers come first, since a shallower one can then reuse their work.
 ALL_METHODS = (FULL, "specprefill", "ehpc", "auto", _CROSS_ENCODER, *BASELINES)
+_SCORER_CACHE_BYTES = 2 << 30  # so that a long haystack is read once for all its questions
 _JOIN_TOKENS = 4  # tokens may merge differently where the context meets the rest of the prompt
 
 
@@ -103,7 +104,8 @@ class Evaluator:
         for other, compressor in self._compressors.items():
             if other in METHODS and (self._scorer is not None or "auto" not in (method, other)):
                 return compressor.with_options(method=method)
-        return load_compressor(self._tokenizer, scorer=self._scorer, method=method, device=self._device)
+        options = {"method": method, "device": self._device, "cache_bytes": _SCORER_CACHE_BYTES}
+        return load_compressor(self._tokenizer, scorer=self._scorer, **options)
 
     def _prompt_ids(self, example: Example, context: str) -> list[int]:
         prompt = example.prompt(context)
