@@ -3,6 +3,7 @@
 import functools
 import random
 import tempfile
+from types import MappingProxyType
 
 from tiny import TEXT, VOCAB, tiny_model, tiny_tokenizer
 
@@ -52,7 +53,7 @@ class _Numbers:
     """A tokenizer for texts that are token ids written out."""
 
     chat_template, vocab_size = None, VOCAB + 1  # too large for the default drafter to ask it for general n-grams
-    convert_ids_to_tokens, decode = list, str
+    convert_ids_to_tokens, decode, added_tokens_decoder = list, str, MappingProxyType({})
 
     def encode(self, text, **_):
         return [*map(int, text.split())]

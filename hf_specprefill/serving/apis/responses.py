@@ -171,7 +171,8 @@ class Response(Reply):
         if not self._is_open or output[-1]["type"] != kind:
             if not text.text and output:  # the log probabilities of a call's tokens have no place
                 return
-            yield from self._open(kind, content=[], **({"summary": []} if text.is_reasoning else {"role": "assistant"}))
+            fields: Json = {"summary": []} if text.is_reasoning else {"role": "assistant"}
+            yield from self._open(kind, content=[], **fields)
             part: Json = {"type": "reasoning_text" if text.is_reasoning else "output_text", "text": ""}
             part |= {} if text.is_reasoning else {"annotations": [], "logprobs": []}
             output[-1]["content"].append(part)
