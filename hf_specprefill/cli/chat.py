@@ -15,17 +15,7 @@ from ..checks import check_unicode
 from .generate import speed_line
 from .inputs import Scorer, list_files, read_documents
 from .models import Device, Dtype, MaxNewTokens, Model, Quantize, Seed, Temperature, load_model
-from .speedups import (
-    Budget,
-    DrafterSource,
-    Keep,
-    KvFormat,
-    PrefixCache,
-    PrefixDir,
-    SelfDraft,
-    Speedups,
-    cache_size
-)
+from .speedups import Budget, DrafterSource, Keep, KvFormat, PrefixCache, PrefixDir, SelfDraft, Speedups, cache_size
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -83,9 +73,7 @@ def command(
     Options(keep=keep, budget=budget)
     size, own = cache_size(prefix_cache), history and history.with_name(f"{history.name}.prefixes")
     prefix_dir = prefix_dir or (own if size else None)
-    speedups = Speedups(
-        drafter, self_draft, size, kv_format=kv_format, prefix_dir=prefix_dir
-    )
+    speedups = Speedups(drafter, self_draft, size, kv_format=kv_format, prefix_dir=prefix_dir)
     context.with_resource(exclusively(history))
     chat = _Chat(history, own, read_history(history) if history else [])
     chat.attach(files or [])

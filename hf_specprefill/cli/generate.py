@@ -76,13 +76,7 @@ def command(
     documents = read_documents(list_files(files or []), allow_empty=False)
     loaded, tokenizer = load_model(model, dtype, device, quantize=quantize)
     is_brief = max_new_tokens < _SELF_DRAFT_TOKENS
-    speedups = Speedups(
-        drafter,
-        self_draft,
-        is_brief=is_brief,
-        kv_format=kv_format,
-        prefix_dir=prefix_dir
-    )
+    speedups = Speedups(drafter, self_draft, is_brief=is_brief, kv_format=kv_format, prefix_dir=prefix_dir)
     speedups.enable(loaded, tokenizer)
     chat = _chat(documents, prompt)
     prompt_ids = token_ids(chat, tokenizer) if documents and keep != 1 else []

@@ -61,6 +61,7 @@ def load_model(
 
     from ..compat.gguf_files import is_gguf
     from ..compat.loading import from_pretrained, load_tokenizer
+    from ..kernels.cpu.threads import limit_torch_threads
     from ..quantisation import quantize as quantisation
     from ..quantisation.gguf_loader import load_gguf
 
@@ -72,6 +73,7 @@ def load_model(
     if is_packed and (in_4bit or device not in (None, "cpu")):
         raise ValueError("--quantize and .gguf files run on the CPU, and without bitsandbytes")
     place = choose_device("cpu" if is_packed else device)
+    limit_torch_threads()
     if not sys.stderr.isatty():
         disable_progress_bar()
     options: dict[str, Any] = {}

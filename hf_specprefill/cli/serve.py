@@ -12,17 +12,7 @@ import typer
 from ..checks import require
 from .inputs import Scorer
 from .models import Device, Dtype, Quantize, load_model
-from .speedups import (
-    Budget,
-    DrafterSource,
-    Keep,
-    KvFormat,
-    PrefixCache,
-    PrefixDir,
-    SelfDraft,
-    Speedups,
-    cache_size
-)
+from .speedups import Budget, DrafterSource, Keep, KvFormat, PrefixCache, PrefixDir, SelfDraft, Speedups, cache_size
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -148,7 +138,7 @@ def command(
                 0 if private else size,
                 is_private=private,
                 kv_format=kv_format,
-                prefix_dir=prefix_dir
+                prefix_dir=prefix_dir,
             )
             media = MediaSources(media_hosts or (), media_path)
             options = compression if compresses else None

@@ -67,7 +67,7 @@ class Speedups:
             compressor,
             prefix_cache=self.prefix_cache,
             kv_format=self.kv_format,
-            prefix_dir=self.prefix_dir
+            prefix_dir=self.prefix_dir,
         )
         with suppress(Unsupported):
             install(model).engine.get(model).weights.is_frozen = True
