@@ -255,11 +255,11 @@ def test_a_placeholder_in_the_text_is_embedded_as_stock_does():
 
 
 @recent
-@pytest.mark.parametrize("model_type", ["deepseek_v3", "nemotron_h"])
-def test_experts_outside_the_stack_run_on_the_kernels(monkeypatch, model_type):
+@pytest.mark.parametrize(("model_type", "options"), [("deepseek_v3", {}), ("nemotron_h", {"n_group": 2})])
+def test_experts_outside_the_stack_run_on_the_kernels(monkeypatch, model_type, options):
     read, original = [], NativeBackend.grouped_multiply
     monkeypatch.setattr(NativeBackend, "grouped_multiply", lambda *given: read.append(given[-1]) or original(*given))
-    model = sp.enable(family(model_type), None)
+    model = sp.enable(family(model_type, **options), None)
     ask(model, text(9))
     assert len(read[-1]) == model.config.num_experts_per_tok < model.config.n_routed_experts
 
