@@ -36,13 +36,14 @@ def unpacked(name, folder):
     return path
 
 
-def rewritten(path, kind_of=lambda name: "Q8_0", architecture=None):
+def rewritten(path, kind_of=lambda name: "Q8_0", architecture=None, without=()):
     """The file with its matrices in other types. As in llama.cpp, routers and convolutions stay as they are."""
     file = open_gguf(path)
     old = file.metadata.pop("general.architecture")
     writer = gguf.GGUFWriter(path.with_suffix(".new.gguf"), architecture or old)
     for key, value in file.metadata.items():
-        writer.add_key_value(key.replace(old, architecture or old), value, gguf.GGUFValueType.get_type(value))
+        if not key.endswith(without):
+            writer.add_key_value(key.replace(old, architecture or old), value, gguf.GGUFValueType.get_type(value))
     for name, tensor in file.tensors.items():
         is_matrix = (
             len(tensor.shape) > 1
@@ -92,6 +93,20 @@ def test_a_quantised_file_stays_packed_is_accelerated_and_can_be_saved(tmp_path,
     assert distance(output.logits[0], logits[:, -1]) < 0.06
     assert sp.last_stats(model).fallback is None
     assert Engine(model).is_exact
+
+
+def test_gemma_2_keeps_its_caps_in_an_early_file_and_in_a_saved_one(tmp_path, tokenizer):
+    path = rewritten(unpacked("gemma2", tmp_path), lambda _: "F32", without=("softcapping", "sliding_window"))
+    config = (model := loaded(path, tokenizer)).config
+    assert (config.attn_logit_softcapping, config.final_logit_softcapping, config.sliding_window) == (50, 30, 4096)
+    assert config.layer_types == ["sliding_attention", "full_attention"]
+    sp.save_gguf(model, tmp_path / "again.gguf")
+    assert sp.load_gguf(tmp_path / "again.gguf")[0](IDS).logits.equal(model(IDS).logits)
+
+
+@pytest.mark.parametrize("name", ["gemma", "glm4", "gpt-oss"])
+def test_a_model_that_overflows_fp16_runs_in_bf16(tmp_path, tokenizer, name):
+    assert loaded(rewritten(unpacked(name, tmp_path), lambda _: "F16"), tokenizer).dtype == torch.bfloat16
 
 
 def test_a_files_head_drafts_and_one_that_lacks_a_tensor_is_reported(tmp_path, tokenizer):

@@ -1,6 +1,7 @@
 """`load_gguf` on files as llama.cpp writes them."""
 
 import json
+import tracemalloc
 
 import gguf
 import numpy as np
@@ -167,6 +168,9 @@ def test_a_bad_file_gets_one_clear_line(tmp_path, tokenizer, run):
         (written(metadata={"attention.causal": False}), "not causal"),
         (written(metadata={"attention.head_count": 0}), "no attention heads"),
         (written(metadata={"attention.key_length": 2**30}), "wider than its tensors"),
+        (written(metadata={"embedding_length": 2**27}), "embedding_length is 134,217,728"),
+        (written("phi3", metadata={"rope.dimension_count": 2**27}), "wider than its tensors"),
+        (written(metadata={"expert_count": 4, "expert_used_count": 0}), "uses no experts"),
         (written("mamba"), "its architecture is 'mamba'"),
         (written(extra={"blk.0.ffn_gate_inp.weight": 4}), "blk.0.ffn_gate_inp.weight has no place"),
         (written(metadata={"block_count": 2}), "lacks the tensor blk.1"),
@@ -179,6 +183,31 @@ def test_a_bad_file_gets_one_clear_line(tmp_path, tokenizer, run):
             sp.load_gguf(path)
     assert len(run("check", path, code=1).err.splitlines()) == 1
     assert "is not a file" in run("check", tmp_path / "missing.gguf", code=1).err
+
+
+@pytest.mark.parametrize(("key", "offset"), [(b"tokenizer.ggml.token_type", 8), (b"tokenizer.ggml.model", 4)])
+def test_a_damaged_length_inside_a_large_file_is_not_read(tmp_path, tokenizer, key, offset):
+    whole = (path := write_foreign(tmp_path / "model.gguf", tokenizer, "llama", ["q4_0"])).read_bytes()
+    at, length = whole.index(key) + len(key) + offset, 2**24 if offset == 8 else 2**28 + 1
+    with path.open("wb") as file:
+        file.write(whole[:at] + length.to_bytes(8, "little"))
+        file.truncate(2**29)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="truncated or damaged"):
+            sp.load_gguf(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_saved_file_cannot_choose_the_code_that_runs(tmp_path, tokenizer, model, monkeypatch):
+    config = model.config.to_dict() | {"attn_implementation": "flex_attention"}
+    monkeypatch.setattr(type(model.config), "to_dict", lambda _: config)
+    sp.save_gguf(model, path := tmp_path / "model.gguf", tokenizer)
+    monkeypatch.undo()
+    assert b"flex_attention" in path.read_bytes()
+    assert sp.load_gguf(path)[0].config._attn_implementation == model.config._attn_implementation
 
 
 def test_a_split_model_opens_by_any_of_its_parts(tmp_path, tokenizer):
@@ -204,12 +233,13 @@ def test_a_split_model_opens_by_any_of_its_parts(tmp_path, tokenizer):
 def test_a_repository_and_a_type_name_a_model(tmp_path, tokenizer, hub_server, run):
     write_foreign(tmp_path / "m-Q4_0.gguf", tokenizer, "llama", ["q4_0"], split=8)
     files = {f"Q4_0/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
-    others = "mmproj-Q4_0 m-IQ4_0 m-Q4_0_8_8 m-Q4_K_M m-UD-Q4_K_M m-UD-Q4_K_XL m.Q8_0 other-Q8_0 m-BF16"
+    others = "mmproj-Q4_0 m-IQ4_0 m-Q4_0_8_8 m-Q4_K_M m-UD-Q4_K_M m-UD-Q4_K_XL m.Q8_0 other-Q8_0 m-BF16 m-Q6_K-imatrix"
     files |= {f"{name}.gguf": name.encode() for name in others.split()}
     hub_server.repos["team/m-GGUF"] = [("a" * 40, files)]
     assert sp.load_gguf("team/m-GGUF:q4_0")[0].lm_head.format_name == "q4_0"
     for tag, name in {"Q4_K_M": "m-Q4_K_M", "Q4_K_XL": "m-UD-Q4_K_XL", "other-Q8_0.gguf": "other-Q8_0"}.items():
         assert find_gguf(f"team/m-GGUF:{tag}").read_text() == name
+    assert find_gguf("team/m-GGUF:m-Q6_K-imatrix.gguf").read_text() == "m-Q6_K-imatrix"
     with pytest.raises(ValueError, match=r"several Q8_0 files.*m.Q8_0.gguf, other-Q8_0.gguf"):
         find_gguf("team/m-GGUF:Q8_0")
     with pytest.raises(FileNotFoundError, match=r"has no F16 file. It has BF16, IQ4_0, Q4_0, "):
@@ -222,4 +252,7 @@ def test_a_repository_and_a_type_name_a_model(tmp_path, tokenizer, hub_server, r
 def test_settings_that_are_not_understood_are_named(tmp_path, tokenizer):
     path = write_foreign(tmp_path / "model.gguf", tokenizer, "llama", ["q4_0"], metadata={"attention.novel": 2.0})
     with pytest.warns(UserWarning, match="does not know the settings attention.novel of model.gguf"):
+        sp.load_gguf(path)
+    write_foreign(path, tokenizer, "llama", ["q4_0"], metadata={"rope.freq_base_swa": 1e3})
+    with pytest.warns(UserWarning, match="does not know the settings rope.freq_base_swa of"):
         sp.load_gguf(path)

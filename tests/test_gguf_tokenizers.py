@@ -146,6 +146,16 @@ def test_named_chat_templates(write):
     assert tokenizer.apply_chat_template(chat, tools=[{"name": "jot"}], tokenize=False) == "jot"
 
 
+@pytest.mark.parametrize("start", ["", "  {% if true %}\n{% endif %}", "{{ bos_token }}", "<s>"])
+def test_a_chat_starts_with_one_bos_if_texts_do(write, start):
+    templates = dict.fromkeys(("tokenizer.chat_template", "tokenizer.chat_template.rag"), start + "o")
+    kinds, chat = BYTES | {"<s>": CONTROL}, [{"role": "user", "content": "Note it."}]
+    tokenizer = load_tokenizer(write(kinds, templates, bos_token_id=256, add_bos_token=True))
+    for name in (None, "rag"):
+        assert tokenizer.apply_chat_template(chat, chat_template=name)["input_ids"] == tokenizer.encode("o")
+    assert load_tokenizer(write(kinds, templates, bos_token_id=256)).chat_template["default"] == start + "o"
+
+
 @pytest.mark.parametrize(
     ("ends", "others"),
     [
@@ -175,7 +185,7 @@ def test_sampling_settings_become_the_generation_config(write):
         (config := generation_config(file, Vocabulary(file))).validate(strict=True)
         return {name: value for name, value in config.to_diff_dict().items() if name != "transformers_version"}
 
-    assert settings() == settings(temp=0.0, top_k=5) == {}
+    assert settings() == settings(temp=0.0, top_k=5) == settings(penalty_repeat=1.1, penalty_last_n=0) == {}
     expected = {"do_sample": True, "temperature": 0.6, "top_k": 0, "top_p": 0.95, "min_p": 0.05}
     assert settings(temp=0.6, top_k=-1, top_p=0.95, min_p=0.05) == expected
     assert settings([3, 999], penalty_repeat=1.1) == {"repetition_penalty": 1.1, "suppress_tokens": [3]}
@@ -199,14 +209,14 @@ def test_a_tokenizer_that_cannot_be_rebuilt_is_refused(write, options, reason):
         load_tokenizer(write(BYTES | dict.fromkeys(["ab", "bc", "cd"], NORMAL), **options))
 
 
-def test_the_original_tokenizer_takes_the_place_of_a_refused_one(tmp_path, tokenizer, model_folder):
-    path = write_foreign(tmp_path / "model.gguf", tokenizer, "llama", ["q8_0"])
+def test_the_original_tokenizer_takes_the_place_of_a_refused_one(tmp_path, tokenizer, model_folder, monkeypatch):
+    path = write_foreign(tmp_path / "old.gguf", tokenizer, "llama", ["q8_0"])
     path.write_bytes(path.read_bytes().replace(b"gpt-2", b"gpt-9"))
-    with pytest.raises(ValueError, match="'gpt-9'"):
+    with pytest.raises(ValueError, match="'gpt-9'") as refusal:
         sp.load_gguf(path)
     with pytest.raises(ValueError, match="has other tokens than the file"):
         sp.load_gguf(path, tokenizer=tiny_tokenizer("another model has other words than these"))
-    model, _ = sp.load_gguf(path, tokenizer=model_folder)
-    sp.save_gguf(model, tmp_path / "again.gguf")
-    again, stored = sp.load_gguf(tmp_path / "again.gguf")
+    monkeypatch.chdir(tmp_path)
+    exec(str(refusal.value).split('"')[1].replace("'org/model'", repr(str(model_folder))))
+    again, stored = sp.load_gguf("new.gguf")
     assert (stored.encode(TEXT), again.generation_config.eos_token_id) == (tokenizer.encode(TEXT), [0, 7])

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -42,6 +43,13 @@ def test_the_longest_context_comes_first_with_its_counted_shares(texts, context,
     ranked = sorted(expected, key=lambda token: (-expected[token], token))[:5]
     assert (list(guesses[0][1]) if guesses else []) == ranked
     assert (list(guesses[0][2]) if guesses else []) == [expected[token] / expected.total() for token in ranked]
+
+
+def test_a_table_lets_go_of_each_array_once_it_has_its_copy():
+    arrays = {name: array.copy() for name, array in table_of([[1, 2], [1, 3]]).arrays.items()}
+    originals = [*map(weakref.ref, arrays.values())]
+    assert ngram_table.NgramTable(arrays).guess((1,)) == [(12, (2, 3), (0.5, 0.5))]
+    assert all(original() is None for original in originals)
 
 
 def test_a_rare_context_backs_off():

@@ -26,6 +26,8 @@ _PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 """How llama.cpp names the parts of a split model."""
 
 _DAMAGED = "it is truncated or damaged"
+# In a file of many gigabytes, a damaged length can lie inside the file and still exhaust the memory.
+_MOST_BYTES, _MOST_ITEMS = 1 << 28, 1 << 23
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,7 @@ class _Parser:
         return numbers
 
     def take(self, n_bytes: int) -> bytes:
-        if self.at + n_bytes > len(self.data):
+        if n_bytes > min(_MOST_BYTES, len(self.data) - self.at):
             raise ValueError(_DAMAGED)
         self.at += n_bytes
         return self.data[self.at - n_bytes : self.at]
@@ -168,10 +170,10 @@ class _Parser:
             # The shortest decimal that gives these bits is the one that the publisher wrote.
             return float(str(number)) if kind == GGUFValueType.FLOAT32 else number.item()
         kind, count = self.numbers("IQ")
+        if count > _MOST_ITEMS:
+            raise ValueError(_DAMAGED)
         if kind != GGUFValueType.STRING:
             return self.array(kind, count).tolist()
-        if 8 * count > len(self.data):
-            raise ValueError(_DAMAGED)
         end = self.at
         for _ in range(count):
             end += 8 + struct.unpack_from("<Q", self.data, end)[0]

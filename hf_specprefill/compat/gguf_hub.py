@@ -24,7 +24,8 @@ def find_gguf(source: hub.StrPath, filename: str | None = None, **hub_options: A
             raise FileNotFoundError(
                 f"{source} is not a file; for a folder or a Hub repository, pass gguf_file= or write org/repo:Q4_K_M"
             )
-        source, filename = tagged[1], _choose(tagged[1], tagged[2], _list_files(tagged[1], **hub_options))
+        source, tag = tagged[1], tagged[2]
+        filename = tag if tag.endswith(".gguf") else _choose(source, tag, _list_files(source, **hub_options))
     if (path := hub.find_file(source, filename, **hub_options)) is None:
         raise FileNotFoundError(f"{source} holds no {filename}")
     for name in part_names(filename):
@@ -41,7 +42,6 @@ def _choose(repository: str, tag: str, files: list[str]) -> str:
         if name.endswith(".gguf") and not _NO_MODEL.search(name.rpartition("/")[2])
     }
     found = [stem for stem in models if re.search(rf"(^|[-./_]){re.escape(tag)}$", stem, re.IGNORECASE)]
-    found = found or [stem for stem, name in models.items() if name.lower() == tag.lower()]
     if not found:
         others = ", ".join(sorted({re.split(r"[-./]", stem)[-1] for stem in models})) or "no GGUF model"
         raise FileNotFoundError(f"{repository} has no {tag} file. It has {others}")

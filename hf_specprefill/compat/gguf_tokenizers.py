@@ -28,6 +28,12 @@ _SETTINGS = (
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 _SPACE = "\u2581"
 _TEMPLATE_KEY = "tokenizer.chat_template"
+_BOS_LINE = "{{ bos_token }}{# as in llama.cpp #}\n"  # a line's end after a comment is not rendered
+_ADVICE = (
+    "Give the original tokenizer to load_gguf as tokenizer='org/model'. For the commands, put both in a new file: "
+    'python -c "import hf_specprefill as sp; '
+    "sp.save_gguf(sp.load_gguf('old.gguf', tokenizer='org/model')[0], 'new.gguf')\""
+)
 _END_KINDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # Most files name one end token. llama.cpp knows the ends of a text, a turn, a tool call and an infilling by their text.
 _END_TEXTS = """
@@ -107,13 +113,13 @@ class Vocabulary:
         backend.add_tokens([self._added_token(index, added[index]) for index in sorted(added)])
         names = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
         special = {name: index for name, kind in names.items() if (index := self.special(kind)) is not None}
+        adds_bos = self._get("add_bos_token", adds_bos) or self._model == "gemma4"  # its first files said otherwise
+        bos, eos = special.get("bos_token") if adds_bos else None, special.get("eos_token")
         tokenizer = PreTrainedTokenizerFast(
-            tokenizer_object=backend, chat_template=self._templates(), name_or_path=str(self._file.path)
+            tokenizer_object=backend, chat_template=self._templates(bos), name_or_path=str(self._file.path)
         )
         for name, index in special.items():  # the constructor would also make an ordinary token an added one
             setattr(tokenizer, name, self.texts[index])
-        adds_bos = self._get("add_bos_token", adds_bos) or self._model == "gemma4"  # its first files said otherwise
-        bos, eos = special.get("bos_token") if adds_bos else None, special.get("eos_token")
         tokenizer.backend_tokenizer.post_processor = _framing(bos, eos if self._get("add_eos_token") else None, self)
         return tokenizer
 
@@ -123,10 +129,14 @@ class Vocabulary:
         strips = ("phi-3" in name or "phi3" in name) and text not in ("<unk>", "<s>", "<|endoftext|>")
         return AddedToken(text, normalized=False, special=kind != TokenType.USER_DEFINED, rstrip=strips)
 
-    def _templates(self) -> str | dict[str, str] | None:
-        default, prefix = self._file.get(_TEMPLATE_KEY), f"{_TEMPLATE_KEY}."
-        named = {key.removeprefix(prefix): self._file.get(key) for key in self._file.metadata if key.startswith(prefix)}
-        return named | ({"default": default} if default else {}) if named else default
+    def _templates(self, bos: int | None) -> str | dict[str, str] | None:
+        """llama.cpp starts a chat with `bos` whatever the template says, so some exporters take it out of that."""
+        templates, prefix = {}, f"{_TEMPLATE_KEY}."
+        for key, text in self._file.metadata.items():
+            if text and (key == _TEMPLATE_KEY or key.startswith(prefix)):
+                lacks_bos = bos is not None and "bos_token" not in text and self.texts[bos] not in text
+                templates[key[len(prefix) :] or "default"] = _BOS_LINE + text if lacks_bos else text
+        return templates if templates.keys() - {"default"} else templates.get("default")
 
     def _byte_level(self, base: dict[str, int]) -> tuple[Tokenizer, bool]:
         """The tokenizer without added tokens, and whether a text starts with BOS by default."""
@@ -135,7 +145,7 @@ class Vocabulary:
         if name == "default":
             warnings.warn(
                 f"hf_specprefill: {self._file.path.name} does not say how to split text, so it gets llama.cpp's "
-                "default, with which the model may answer worse. Pass the original tokenizer as tokenizer=.",
+                f"default, with which the model may answer worse. {_ADVICE}",
                 stacklevel=2,
             )
         splitting = SPLITTINGS[name]
@@ -201,7 +211,4 @@ def _framing(bos: int | None, eos: int | None, vocabulary: Vocabulary) -> Any:
 
 
 def _refusal(reason: str) -> ValueError:
-    return ValueError(
-        f"{reason}, so its tokenizer cannot be rebuilt. Give the original one, as in "
-        "load_gguf(path, tokenizer='org/model'); save_gguf can then write both into a file for the commands"
-    )
+    return ValueError(f"{reason}, so its tokenizer cannot be rebuilt. {_ADVICE}")

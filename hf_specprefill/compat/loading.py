@@ -31,7 +31,7 @@ def from_pretrained(kind: Any, name: str | os.PathLike[str], **options: Any) -> 
 
 def load_tokenizer(name: str | os.PathLike[str], advice: str = "", **options: Any) -> Any:
     if is_gguf(name):
-        with errors_of(path := find_gguf(name)):
+        with errors_of(path := find_gguf(name, **options)):
             file = open_gguf(path)
         return gguf_tokenizer(file)
     tokenizer = from_pretrained(AutoTokenizer, name, **options)

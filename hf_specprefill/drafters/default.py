@@ -9,6 +9,7 @@ from contextlib import suppress
 from importlib import resources
 
 from .. import hub
+from ..compat.heap import trim_heap
 from .base import Drafter
 from .ngram import NgramDrafter
 from .recycling import RecyclingDrafter
@@ -25,8 +26,10 @@ def default_drafters(target: Target, memory: int | None = None) -> list[Drafter]
     options = {} if memory is None else {"memory": memory}
     drafters: list[Drafter] = [SuffixDrafter(**options), RecyclingDrafter(**options)]
     if target.tokenizer is not None and target.tokenizer.vocab_size <= target.vocab_size:
-        return [*drafters, general_ngrams(target)]
-    logger.info("No tokenizer was found for %s, so its drafter has no general n-grams.", target.name)
+        drafters.append(general_ngrams(target))
+        trim_heap()
+    else:
+        logger.info("No tokenizer was found for %s, so its drafter has no general n-grams.", target.name)
     return drafters
 
 

@@ -31,18 +31,19 @@ class NgramTable:
     """Sorted `contexts` with their `totals`; `starts` points at each one's `tokens` and `counts`, commonest first."""
 
     def __init__(self, arrays: Arrays) -> None:
+        """The entries of `arrays` are replaced by equal ones, so that only one array at a time is held twice."""
         _check_arrays(arrays)
         # The native lookup is given bytes objects, which know their size and cannot change. The buffer protocol would
         # spare this copy, but the stable ABI of Python 3.10 lacks it.
-        self._buffers = tuple(arrays[name].tobytes() for name in _LAYOUT)
-        self.arrays = {
-            name: np.frombuffer(buffer, _LAYOUT[name]) for name, buffer in zip(_LAYOUT, self._buffers, strict=True)
-        }
+        for name, dtype in _LAYOUT.items():
+            arrays[name] = np.frombuffer(arrays[name].tobytes(), dtype)
+        self.arrays = {name: arrays[name] for name in _LAYOUT}
+        self._buffers = tuple(array.base for array in self.arrays.values())
         # Indexing a memoryview costs a tenth of a numpy call.
         self._views = [array.data for array in self.arrays.values()]
 
     def __reduce__(self) -> tuple[type, tuple[Arrays]]:
-        return NgramTable, (self.arrays,)
+        return NgramTable, (dict(self.arrays),)
 
     def __deepcopy__(self, memo: dict) -> NgramTable:
         return self

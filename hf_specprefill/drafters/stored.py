@@ -91,7 +91,7 @@ class StoredDrafter(Drafter):
         header, tensors = hub.read_tensors(path)
         hub.check_format(header.get("config") if isinstance(header, dict) else None, FORMAT, VERSION, path)
         try:
-            arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+            arrays = {name: tensors.pop(name).numpy() for name in list(tensors)}  # a drafter may free them early
             drafter = cls.from_typed_state(header["config"], arrays)
             drafter.rankers.update({mode: DraftRanker(state) for mode, state in header["mixtures"].items()})
             drafter.costs.update({key: CostCurve.from_state(state) for key, state in header["costs"].items()})

@@ -6,6 +6,7 @@ say in `gguf_tensors.py` what the converter does to its tensors, and give `tests
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -23,12 +24,13 @@ from .gguf_tensors import read_values
 Arguments = dict[str, Any]
 
 _REQUIRED: Any = object()
+_SIZE = re.compile(r"(?<!context)_(length|count|size)|^ssm\.|^shortconv\.")
 # Settings that repeat what others or the tensors say, or that concern images.
 _REDUNDANT = tuple(
     """
     attention.layer_norm_epsilon attention.value_length deepstack_mapping expert_feed_forward_length expert_gating_func
     expert_shared_feed_forward_length expert_used_count n_deepstack_layers pooling_type rope.dimension_count_swa
-    rope.dimension_sections rope.freq_base_swa rope.scaling.finetuned ssm. vocab_size
+    rope.dimension_sections rope.scaling.finetuned ssm. vocab_size
     """.split()  # noqa: SIM905
 )
 
@@ -39,6 +41,7 @@ class Settings:
     def __init__(self, file: GgufFile, architecture: str) -> None:
         self.tensors, self._file, self._prefix = file.tensors, file, f"{architecture}."
         self.unread = {key.removeprefix(self._prefix) for key in file.metadata if key.startswith(self._prefix)}
+        self._largest = max([2**16, *(size for tensor in file.tensors.values() for size in tensor.shape)])
         self.n_head_modules = self("nextn_predict_layers", 0)
         self.n_layers = self("block_count") - self.n_head_modules
         if not 0 < self.n_layers <= len(file.tensors):
@@ -48,6 +51,10 @@ class Settings:
         self.unread.discard(key)
         if (value := self._file.get(self._prefix + key, default)) is _REQUIRED:
             raise ValueError(f"it lacks {self._prefix}{key}")
+        # Norms, routers and rotary frequencies are allocated before any shape is compared with the file's.
+        sizes = [one for one in (value if isinstance(value, list) else [value]) if isinstance(one, int)]
+        if _SIZE.search(key) and max(sizes, default=0) > self._largest:
+            raise ValueError(f"its {self._prefix}{key} is {max(sizes):,}, which is wider than its tensors")
         return value
 
     def by_layer(self, key: str, default: Any = _REQUIRED) -> list[Any]:
@@ -77,6 +84,10 @@ def foreign_config(file: GgufFile) -> Any:
     is_recent = arguments["model_type"] in RECENT_MODEL_TYPES or "mamba" in arguments.get("layer_types", ())
     if is_recent and not CAN_PATCH_RECURRENCES:
         raise ValueError(f"its architecture, {architecture}, needs transformers 5.27 or later")
+    if (n_experts := settings("expert_count", 0)) and not 0 < settings("expert_used_count", 1) <= n_experts:
+        raise ValueError("it uses no experts, or more than it has")
+    if file.get(f"{architecture}.rope.freq_base_swa") == settings("rope.freq_base", 1e4):
+        settings.unread.discard("rope.freq_base_swa")
     if unread := sorted(key for key in settings.unread if not key.startswith(_REDUNDANT)):
         warnings.warn(
             f"hf_specprefill does not know the settings {', '.join(unread)} of {file.path.name}, and ignores them",
@@ -98,8 +109,6 @@ def _decoder(
     if not heads:
         raise ValueError("it has no attention heads")
     head_dim = s("attention.key_length", width // heads)
-    if head_dim > max(max(tensor.shape, default=0) for tensor in s.tensors.values()):
-        raise ValueError("its attention heads are wider than its tensors")
     rotary = _rotary(s)
     rotated = s("rope.dimension_count", head_dim)
     if partial_rotation:
@@ -156,9 +165,9 @@ def _expert_width(s: Settings, name: str = "exps") -> int:
     return next(tensor.shape[-1] for key, tensor in s.tensors.items() if key.endswith(f"ffn_down_{name}.weight"))
 
 
-def _windows(s: Settings, period: int) -> Arguments:
+def _windows(s: Settings, period: int, window: int = 0) -> Arguments:
     """Unless the file says otherwise, the last layer of each period sees the whole text."""
-    window, pattern = s("attention.sliding_window", 0), s("attention.sliding_window_pattern", period)
+    window, pattern = s("attention.sliding_window", window), s("attention.sliding_window_pattern", period)
     slides = pattern if isinstance(pattern, list) else [(index + 1) % pattern for index in range(s.n_layers)]
     kinds = ["sliding_attention" if window and one else "full_attention" for one in slides]
     return {"layer_types": kinds, **({"sliding_window": window} if window else {})}
@@ -210,19 +219,28 @@ def _qwen35(s: Settings) -> Arguments:
     return arguments | _experts(s) | widths | {"model_type": "qwen3_5_moe_text"}
 
 
-def _gemma(model_type: str, s: Settings, period: int, layers_of_27b: int) -> Arguments:
-    arguments = _decoder(model_type, s, **_windows(s, period))
+def _gemma(model_type: str, s: Settings, layers_of_27b: int, **others: Any) -> Arguments:
+    arguments = _decoder(model_type, s, **others)
     # No key holds the queries' scale, which only in the models of 27B is not that of a head's size.
     share = arguments["hidden_size"] // arguments["num_attention_heads"]
     arguments["query_pre_attn_scalar"] = share if s.n_layers == layers_of_27b else arguments["head_dim"]
-    arguments |= {name: s(name, None) or None for name in ("attn_logit_softcapping", "final_logit_softcapping")}
-    return arguments | (
-        {"attn_implementation": "eager"} if arguments["attn_logit_softcapping"] else {}
-    )  # SDPA has no cap
+    return arguments
+
+
+def _gemma2(s: Settings) -> Arguments:
+    """The first files state neither the window nor the caps. SDPA has no cap."""
+    caps = {
+        name: s(name, cap) or None
+        for name, cap in (("attn_logit_softcapping", 50.0), ("final_logit_softcapping", 30.0))
+    }
+    return _gemma("gemma2", s, 46, attn_implementation="eager", **caps, **_windows(s, 2, 4096))
 
 
 def _gemma3(s: Settings) -> Arguments:
-    arguments = _gemma("gemma3_text", s, 6, 62)
+    arguments = _gemma(
+        "gemma3_text", s, 62, final_logit_softcapping=s("final_logit_softcapping", None) or None, **_windows(s, 6)
+    )
+    s("attn_logit_softcapping", None)  # neither llama.cpp nor transformers applies it
     return arguments | _rotary_by_layer_type(s, arguments["rope_parameters"])
 
 
@@ -366,7 +384,7 @@ ARCHITECTURES: dict[str, Callable[[Settings], Arguments]] = {
     "ernie4_5": partial(_decoder, "ernie4_5"),
     "exaone4": _exaone4,
     "gemma": partial(_decoder, "gemma"),
-    "gemma2": partial(_gemma, "gemma2", period=2, layers_of_27b=46),
+    "gemma2": _gemma2,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "glm4": _glm4,

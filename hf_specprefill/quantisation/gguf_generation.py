@@ -21,7 +21,7 @@ def generation_config(file: GgufFile, vocabulary: Vocabulary) -> Any:
     if "top_k" in values:
         values["top_k"] = max(values["top_k"], 0)
     values = {**values, "do_sample": True} if values and values.get("temperature", 1) > 0 else {}
-    if penalty := file.get(f"{_SAMPLING}penalty_repeat"):
+    if (penalty := file.get(f"{_SAMPLING}penalty_repeat")) and file.get(f"{_SAMPLING}penalty_last_n") != 0:
         values["repetition_penalty"] = penalty
     if lacking := [key for key in _SWITCHES if file.get(_SAMPLING + key)]:
         warnings.warn(

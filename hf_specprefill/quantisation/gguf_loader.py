@@ -17,9 +17,11 @@ from .. import hub
 from ..compat.gguf_files import GgufFile, StoredTensor, errors_of, open_gguf
 from ..compat.gguf_hub import find_gguf
 from ..compat.gguf_tokenizers import Vocabulary
+from ..compat.heap import trim_heap
 from ..compat.loading import gguf_tokenizer, keep_tokenizer, load_tokenizer
 from ..drafters.heads.cached import CachedHead
 from ..drafters.heads.mtp import count_of_modules, empty_head, keep_head
+from ..errors import Unsupported
 from ..kernels.blocks import BLOCK_FORMATS
 from ..kernels.matrix import has_block_layers
 from ..models.layers import text_config
@@ -66,8 +68,10 @@ def load_gguf(
         with errors_of(path):
             Vocabulary(file).check_tokenizer(tokenizer)
     keep_tokenizer(model.config, tokenizer)
+    trim_heap()
     with errors_of(path):
         weights.read()
+    trim_heap()
     if head is not None:
         keep_head(model, head)
     if has_block_layers(model) or ROTARY_FACTORS in file.tensors:  # the config does not hold these factors
@@ -86,6 +90,9 @@ def _empty_model(file: GgufFile, dtype: torch.dtype | None) -> Any:
     if header := json.loads(file.get(HEADER_KEY, "null")):
         hub.check_format(header, FORMAT, VERSION, "it")
         config, dtype = AutoConfig.for_model(**header["config"]), dtype or _DTYPES[header["dtype"]]
+        # A config can name kernels on the Hub, which transformers would download and run.
+        config._attn_implementation = "eager" if header.get("has_eager_attention") else None
+        config._experts_implementation = None
         generation = GenerationConfig.from_dict(header["generation_config"])
     else:
         config, generation = foreign_config(file), generation_config(file, Vocabulary(file))
@@ -117,7 +124,7 @@ def _plan(file: GgufFile, model: Any) -> tuple[WeightReader, CachedHead | None]:
             with init_empty_weights(include_buffers=False):
                 head = empty_head(model)
             weights.plan(head, lambda name: f"model.layers.{n_layers}.{_name_in_layer(name)}")
-        except ValueError as error:  # the model can do without
+        except (ValueError, Unsupported) as error:  # the model can do without
             head = None
             warnings.warn(f"hf_specprefill drafts without the head of {file.path.name}: {error}", stacklevel=3)
     # Gemma 4's checkpoints hold key and value projections for the layers that use another layer's keys.
@@ -144,6 +151,6 @@ def _default_dtype(file: GgufFile) -> torch.dtype:
     narrow = [tensor for tensor in file.tensors.values() if tensor.kind.name in ("F16", "BF16")]
     if sum(tensor.size for tensor in narrow) < 0.02 * sum(tensor.size for tensor in file.tensors.values()):
         return torch.float32
-    if file.get("general.architecture").startswith("gemma"):  # its activations overflow fp16
+    if file.get("general.architecture").startswith(("gemma", "glm4", "gpt-oss")):  # their activations overflow fp16
         return torch.bfloat16
     return PLAIN_TYPES[max(narrow, key=lambda tensor: tensor.size).kind.name]

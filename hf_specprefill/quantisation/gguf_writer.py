@@ -14,7 +14,7 @@ from .. import hub, saving
 from ..compat.gguf_tokenizers import TOKENIZER_KEY, tokenizer_as_json
 from ..compat.loading import tokenizer_of
 from ..compat.wrappers import unwrap
-from ..models.layers import layer_windows
+from ..models.layers import layer_windows, text_config
 from .gguf_names import (
     ARCHITECTURES,
     FORMAT,
@@ -65,6 +65,7 @@ def write_gguf(model: Any, path: Path, tokenizer: Any = None, *, matrices: torch
     # A checkpoint may ask for tied embeddings and hold two different matrices, which transformers then leaves untied.
     is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     header["config"] = config.to_dict() | {"tie_word_embeddings": is_tied}
+    header["has_eager_attention"] = text_config(config)._attn_implementation == "eager"  # SDPA has no soft cap
     header["buffers"] = _buffers(model)
     header["generation_config"] = json.loads(model.generation_config.to_json_string())
     writer.add_string(HEADER_KEY, json.dumps(header))
