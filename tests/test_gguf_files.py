@@ -249,6 +249,13 @@ def test_a_repository_and_a_type_name_a_model(tmp_path, tokenizer, hub_server, r
     assert find_gguf("team/m-GGUF:Q4_0") == find_gguf("team/m-GGUF:Q4_0", local_files_only=True)
 
 
+def test_a_head_that_cannot_be_built_is_left_out_with_a_warning(tmp_path, tokenizer):
+    with_head = {"metadata": {"block_count": 2, "nextn_predict_layers": 1}, "extra": {"blk.1.nextn.enorm.weight": 256}}
+    path = write_foreign(tmp_path / "model.gguf", tokenizer, "llama", ["q4_0"], **with_head)
+    with pytest.warns(UserWarning, match="drafts without the head of model.gguf: that of a llama model"):
+        assert sp.load_gguf(path)[0].config.num_hidden_layers == 1
+
+
 def test_settings_that_are_not_understood_are_named(tmp_path, tokenizer):
     path = write_foreign(tmp_path / "model.gguf", tokenizer, "llama", ["q4_0"], metadata={"attention.novel": 2.0})
     with pytest.warns(UserWarning, match="does not know the settings attention.novel of model.gguf"):

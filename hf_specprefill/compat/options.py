@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import Unsupported
 from .versions import CACHE
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _MEDIA = re.compile(r"pixel|image|video|audio|feature|grid|spatial|input_values|^mm_|token_type")
 
@@ -72,13 +75,13 @@ def end_token_ids(generation_config: Any) -> list[int]:
     return [ends] if isinstance(ends, int) else list(ends or ())
 
 
-def media_arguments(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+def media_arguments(model: PreTrainedModel, inputs: dict[str, Any]) -> dict[str, Any]:
     """The arguments that a multimodal model takes besides text, including those that say that there is none."""
     is_wrapper = model.config.get_text_config(decoder=True) is not model.config
     return {name: value for name, value in inputs.items() if is_wrapper and _MEDIA.search(name)}
 
 
-def has_media(model: Any, inputs: dict[str, Any]) -> bool:
+def has_media(model: PreTrainedModel, inputs: dict[str, Any]) -> bool:
     """Processors and `generate` add token types and an empty dictionary to a call that has only text."""
     # Elsewhere a token type of 0 can mean something, such as PaliGemma's prefix that attends in both directions.
     text_types = ("mm_token_type_ids", "token_type_ids" if model.config.model_type == "gemma3" else None)

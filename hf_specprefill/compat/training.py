@@ -12,7 +12,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
+from transformers import GenerationMixin, PreTrainedModel
 
 _AUTOCAST = "torch.amp.autocast_mode", "decorate_autocast"
 # It widens 16-bit outputs, which `generate` does to the logits anyway.
@@ -56,7 +56,7 @@ def without_wrappers(model: Any) -> tuple[Any, list[torch.autocast]]:
     return forward, autocasts
 
 
-def runs_under_autocast(model: Any, device_type: str) -> bool:
+def runs_under_autocast(model: PreTrainedModel, device_type: str) -> bool:
     """Whether the caller or a wrapper turns autocast on for this model's `forward`."""
     return torch.is_autocast_enabled(device_type) or bool(without_wrappers(model)[1])
 

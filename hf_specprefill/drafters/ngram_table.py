@@ -37,7 +37,7 @@ class NgramTable:
         # spare this copy, but the stable ABI of Python 3.10 lacks it.
         for name, dtype in _LAYOUT.items():
             arrays[name] = np.frombuffer(arrays[name].tobytes(), dtype)
-        self.arrays = {name: arrays[name] for name in _LAYOUT}
+        self.arrays: Arrays = {name: arrays[name] for name in _LAYOUT}
         self._buffers = tuple(array.base for array in self.arrays.values())
         # Indexing a memoryview costs a tenth of a numpy call.
         self._views = [array.data for array in self.arrays.values()]
@@ -128,7 +128,9 @@ class NgramCounter:
         if len(contexts):
             dropped = totals - np.add.reduceat(counts.astype(np.int64), starts[:-1])
             shifted = contexts << _TOKEN_BITS
-            keys = np.concatenate([np.repeat(shifted, np.diff(starts)) | tokens, shifted[dropped > 0] | _OTHER])
+            keys: np.ndarray = np.concatenate(
+                [np.repeat(shifted, np.diff(starts)) | tokens, shifted[dropped > 0] | _OTHER]
+            )
             wanted = keys >> (_HASH_BITS + _TOKEN_BITS) < self.order - 1
             self._merge(keys[wanted], np.concatenate([counts, dropped[dropped > 0]])[wanted])
 

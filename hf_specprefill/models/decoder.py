@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from .layers import text_config
 from .sublayers import ACTIVATIONS, Norm, Sublayer, describe_layer, describe_norm
@@ -58,7 +59,7 @@ class Decoder:
     logit_softcap: float | None
 
 
-def describe_decoder(model: Any) -> Decoder | None:
+def describe_decoder(model: PreTrainedModel) -> Decoder | None:
     """The model's parts, or None if it computes anything else than they say."""
     base, config, output = model.get_decoder(), text_config(model.config), model.get_output_embeddings()
     if not all(map(_is_known, [model, model.base_model, *base.modules(), *output.modules()])):

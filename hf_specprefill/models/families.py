@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..compat.quantisers import is_distributed, may_quantise_activations, scheme_mixes_tokens
 from ..compat.training import without_wrappers
@@ -57,13 +58,13 @@ _HUB_ATTENTION = ("kernels-community/flash-attn", "kernels-community/vllm-flash-
 _GENERATION_METHODS = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
-def is_listed(model: Any) -> bool:
+def is_listed(model: PreTrainedModel) -> bool:
     """Whether the model and its text model are of types that our tests compare with stock generation."""
     listed = MODEL_TYPES | RECENT_MODEL_TYPES if CAN_PATCH_RECURRENCES else MODEL_TYPES
     return {model.config.model_type, text_config(model.config).model_type} <= listed
 
 
-def check_model(model: Any) -> None:
+def check_model(model: PreTrainedModel) -> None:
     """Raise `Unsupported` unless this is a listed model in which tokens meet only through plain causal attention."""
     check_parts(model)
     if not is_listed(model):
@@ -72,7 +73,7 @@ def check_model(model: Any) -> None:
         raise Unsupported("the model has recurrent layers, or shared, latent or chunked attention")
 
 
-def check_parts(model: Any, *, in_step: bool = False) -> None:
+def check_parts(model: PreTrainedModel, *, in_step: bool = False) -> None:
     """Raise `Unsupported` if a part of the model is known to stand in the way. An unlisted one must also be probed.
 
     `in_step` says that the caller keeps the processes of a sharded model running the same passes.
@@ -119,13 +120,13 @@ def check_parts(model: Any, *, in_step: bool = False) -> None:
         raise Unsupported("the model is in training mode, with dropout or gradient checkpointing; call model.eval()")
 
 
-def is_sharded(model: Any) -> bool:
+def is_sharded(model: PreTrainedModel) -> bool:
     """Whether several processes each hold a part of the model."""
     n_stages = getattr(getattr(model.config, "distributed_config", None), "pp_size", None) or 1
     return n_stages > 1 or any(map(is_distributed, model.parameters()))
 
 
-def _check_sharding(model: Any, in_step: bool) -> None:
+def _check_sharding(model: PreTrainedModel, in_step: bool) -> None:
     if not in_step:
         raise Unsupported("the model is sharded over processes, which would not agree on their passes")
     tp_size = getattr(getattr(model.config, "distributed_config", None), "tp_size", None)
@@ -135,7 +136,7 @@ def _check_sharding(model: Any, in_step: bool) -> None:
         raise Unsupported("tensor parallelism is verified only for listed model types with plain attention")
 
 
-def _is_harmless(method: Any, model: Any, name: str) -> bool:
+def _is_harmless(method: Any, model: PreTrainedModel, name: str) -> bool:
     """Whether an instance attribute is the class's own method, or PEFT's pass-through for weight adapters."""
     adapter = getattr(getattr(method, "__self__", None), "active_peft_config", None)
     if adapter is None:
@@ -164,7 +165,7 @@ def _check_module(module: Any) -> None:
             raise Unsupported("PEFT applies this adapter by row or by position")
 
 
-def _is_random_in_training(model: Any) -> bool:
+def _is_random_in_training(model: PreTrainedModel) -> bool:
     rates = [rate for name, rate in vars(text_config(model.config)).items() if "drop" in name or "jitter" in name]
     rates += [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
     is_checkpointing = any(vars(module).get("gradient_checkpointing") for module in model.modules())
@@ -178,7 +179,7 @@ def rotary_parameters(config: Any) -> Iterator[dict[str, Any]]:
             yield candidate
 
 
-def max_positions(model: Any) -> int | None:
+def max_positions(model: PreTrainedModel) -> int | None:
     """The number of positions that a model's config states."""
     return getattr(text_config(model.config), "max_position_embeddings", None)
 
@@ -227,7 +228,7 @@ def has_plain_experts(module: nn.Module) -> bool:
     return is_own and "has_gate" in flags and not any(map(flags.get, others))
 
 
-def check_mask(model: Any, layers: list[Layer], mask: Tensor, chunk_size: int | None) -> None:
+def check_mask(model: PreTrainedModel, layers: list[Layer], mask: Tensor, chunk_size: int | None) -> None:
     """Raise `Unsupported` if padding, which we leave out, would reach the real tokens of stock generation."""
     has_holes = (mask[:, :-1] & ~mask[:, 1:]).any()
     if has_holes and any(layer.window or layer.convolves for layer in layers):
@@ -246,7 +247,7 @@ def counts_padding(config: Any, n_columns: int) -> bool:
     return getattr(config, "attn_temperature_tuning", False) and n_columns >= config.floor_scale
 
 
-def narrow_cache_dtype(model: Any) -> torch.dtype | None:
+def narrow_cache_dtype(model: PreTrainedModel) -> torch.dtype | None:
     """The type of the keys and values, if it is not the model's. `load_gguf` asks for fp16 beside fp32 activations."""
     is_narrow = model.dtype == torch.float32 and getattr(model.config, "native_cache_dtype", None) == "float16"
     return torch.float16 if is_narrow else None

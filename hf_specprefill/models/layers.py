@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from ..errors import Unsupported
 
@@ -50,14 +50,14 @@ def layer_windows(config: Any) -> list[int | None]:
     return [getattr(layer, "sliding_window", None) for layer in layers]
 
 
-def decoder_layers(model: Any) -> list[nn.Module]:
+def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
     """The text model's layers, or none if they cannot be found."""
     count = text_config(model.config).num_hidden_layers
     lists = (module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList))
     return list(next((layers for layers in lists if len(layers) >= count), ()))[:count]
 
 
-def head_dims(model: Any) -> set[int]:
+def head_dims(model: PreTrainedModel) -> set[int]:
     """The sizes of the attention heads, which may differ by layer."""
     config, modules = text_config(model.config), map(vars, model.get_decoder().modules())
     sizes = {held["head_dim"] for held in modules if "layer_idx" in held and "head_dim" in held}
@@ -73,7 +73,7 @@ def has_latent_attention(module: nn.Module) -> bool:
     return hasattr(type(module), "expand_kv") and "kv_b_proj" in module._modules
 
 
-def describe_layers(model: Any) -> list[Layer]:
+def describe_layers(model: PreTrainedModel) -> list[Layer]:
     config, windows = text_config(model.config), layer_windows(model.config)
     if len(windows) != config.num_hidden_layers:
         raise Unsupported("the model's cache does not have an entry for each layer")

@@ -44,7 +44,7 @@ class Settings:
         self._largest = max([2**16, *(size for tensor in file.tensors.values() for size in tensor.shape)])
         self.n_head_modules = self("nextn_predict_layers", 0)
         self.n_layers = self("block_count") - self.n_head_modules
-        if not 0 < self.n_layers <= len(file.tensors):
+        if not 0 < self.n_layers <= self.n_layers + self.n_head_modules <= len(file.tensors):
             raise ValueError("it has fewer tensors than layers")
 
     def __call__(self, key: str, default: Any = _REQUIRED) -> Any:
@@ -168,7 +168,9 @@ def _expert_width(s: Settings, name: str = "exps") -> int:
 def _windows(s: Settings, period: int, window: int = 0) -> Arguments:
     """Unless the file says otherwise, the last layer of each period sees the whole text."""
     window, pattern = s("attention.sliding_window", window), s("attention.sliding_window_pattern", period)
-    slides = pattern if isinstance(pattern, list) else [(index + 1) % pattern for index in range(s.n_layers)]
+    slides = (
+        pattern[: s.n_layers] if isinstance(pattern, list) else [(index + 1) % pattern for index in range(s.n_layers)]
+    )
     kinds = ["sliding_attention" if window and one else "full_attention" for one in slides]
     return {"layer_types": kinds, **({"sliding_window": window} if window else {})}
 

@@ -11,7 +11,13 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    PreTrainedModel,
+)
 
 from .. import hub
 from ..compat.gguf_files import GgufFile, StoredTensor, errors_of, open_gguf
@@ -21,7 +27,6 @@ from ..compat.heap import trim_heap
 from ..compat.loading import gguf_tokenizer, keep_tokenizer, load_tokenizer
 from ..drafters.heads.cached import CachedHead
 from ..drafters.heads.mtp import count_of_modules, empty_head, keep_head
-from ..errors import Unsupported
 from ..kernels.blocks import BLOCK_FORMATS
 from ..kernels.matrix import has_block_layers
 from ..models.layers import text_config
@@ -113,18 +118,20 @@ def _empty_model(file: GgufFile, dtype: torch.dtype | None) -> Any:
     return model
 
 
-def _plan(file: GgufFile, model: Any) -> tuple[WeightReader, CachedHead | None]:
+def _plan(file: GgufFile, model: PreTrainedModel) -> tuple[WeightReader, CachedHead | None]:
     """What will read the weights, and the file's multi-token head. Every tensor of the file must have a place."""
     config, head = text_config(model.config), None
     weights = WeightReader(Sources(file, config), model.dtype, has_buffers=HEADER_KEY not in file.metadata)
     weights.plan(model)
-    n_layers, n_modules = config.num_hidden_layers, count_of_modules(config)
-    if n_modules and HEADER_KEY not in file.metadata:
+    n_layers = config.num_hidden_layers
+    if n_modules := file.get(f"{file.get('general.architecture')}.nextn_predict_layers", 0):
         try:
+            if not count_of_modules(config):
+                raise ValueError(f"that of a {config.model_type} model is not supported")
             with init_empty_weights(include_buffers=False):
                 head = empty_head(model)
             weights.plan(head, lambda name: f"model.layers.{n_layers}.{_name_in_layer(name)}")
-        except (ValueError, Unsupported) as error:  # the model can do without
+        except ValueError as error:  # the model can do without
             head = None
             warnings.warn(f"hf_specprefill drafts without the head of {file.path.name}: {error}", stacklevel=3)
     # Gemma 4's checkpoints hold key and value projections for the layers that use another layer's keys.

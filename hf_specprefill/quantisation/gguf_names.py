@@ -6,6 +6,7 @@ from typing import Any
 
 import gguf
 import numpy as np
+from transformers import PreTrainedModel
 
 ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 """GGUF's name for each model type that `save_gguf` writes in llama.cpp's form."""
@@ -29,7 +30,7 @@ def name_table(architecture: str, n_layers: int) -> gguf.TensorNameMap:
     return gguf.TensorNameMap(kind, n_layers)
 
 
-def file_names(model: Any, architecture: str) -> dict[str, str]:
+def file_names(model: PreTrainedModel, architecture: str) -> dict[str, str]:
     """The name in the file of each of the model's parameters. Tied parameters appear once."""
     names = [name for name, _ in model.named_parameters()]
     if architecture == OTHER_ARCHITECTURE:

@@ -9,6 +9,7 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from .. import hub, saving
 from ..compat.gguf_tokenizers import TOKENIZER_KEY, tokenizer_as_json
@@ -42,7 +43,7 @@ def save_gguf(model: Any, path: hub.StrPath, tokenizer: Any = None) -> None:
         write_gguf(inner, temporary, tokenizer)
 
 
-def llama_cpp_obstacle(model: Any) -> str | None:
+def llama_cpp_obstacle(model: PreTrainedModel) -> str | None:
     """Why llama.cpp could not run what `write_gguf` makes of this model, if so."""
     config = model.config
     if config.model_type not in ARCHITECTURES:
@@ -55,7 +56,9 @@ def llama_cpp_obstacle(model: Any) -> str | None:
     return None
 
 
-def write_gguf(model: Any, path: Path, tokenizer: Any = None, *, matrices: torch.dtype | None = None) -> None:
+def write_gguf(
+    model: PreTrainedModel, path: Path, tokenizer: Any = None, *, matrices: torch.dtype | None = None
+) -> None:
     """The file has no vocabulary for llama.cpp. Matrices that are not packed are converted to `matrices`, if given."""
     config = model.config
     architecture = OTHER_ARCHITECTURE if llama_cpp_obstacle(model) else ARCHITECTURES[config.model_type]
@@ -94,7 +97,7 @@ def write_gguf(model: Any, path: Path, tokenizer: Any = None, *, matrices: torch
         step()
 
 
-def _buffers(model: Any) -> dict[str, Any]:
+def _buffers(model: PreTrainedModel) -> dict[str, Any]:
     """The persistent buffers, and rotary frequencies that do not follow a text's length: `model.to` may round those."""
     stored, buffers = model.state_dict(keep_vars=True), {}
     for name, buffer in model.named_buffers():
@@ -104,7 +107,7 @@ def _buffers(model: Any) -> dict[str, Any]:
     return buffers
 
 
-def _describe_for_llama_cpp(writer: Any, model: Any, architecture: str) -> None:
+def _describe_for_llama_cpp(writer: Any, model: PreTrainedModel, architecture: str) -> None:
     config, width = model.config, head_dim(model.config)
     base = float(config.rope_parameters["rope_theta"])
     for key, number in {

@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import conversion_mapping, modeling_layers
+from transformers import PreTrainedModel, conversion_mapping, modeling_layers
 
 from ...checks import check_count
 from ...compat.loading import checkpoint_folder
@@ -77,7 +77,9 @@ class MtpDrafter(CachedDrafter):
     """Whether `enable` added it. It then follows the drafter to another model, and gives up where it cannot run."""
     _is_off = False
 
-    def __init__(self, model: Any, *, depth: int = 5, draft_vocab_size: int | None = DRAFT_VOCAB_SIZE) -> None:
+    def __init__(
+        self, model: PreTrainedModel | None, *, depth: int = 5, draft_vocab_size: int | None = DRAFT_VOCAB_SIZE
+    ) -> None:
         self.depth = check_count("depth", depth, 1, 64)
         self.draft_vocab_size = draft_vocab_size and check_count("draft_vocab_size", draft_vocab_size, 1)
         self.head: CachedHead | None = None
@@ -134,7 +136,7 @@ class MtpDrafter(CachedDrafter):
         return drafter
 
 
-def own_heads(model: Any) -> list[MtpDrafter]:
+def own_heads(model: PreTrainedModel) -> list[MtpDrafter]:
     """The drafter for the head in a model's checkpoint, if it has one that can be used."""
     # A model that has been offloaded has no memory to spare.
     if any(weight.is_meta for weight in model.parameters()):
@@ -174,12 +176,12 @@ def _stored_head(config: Any) -> dict[str, tuple[Path, str]]:
     return found
 
 
-def keep_head(model: Any, head: CachedHead) -> None:
+def keep_head(model: PreTrainedModel, head: CachedHead) -> None:
     """Have a model draft with this head, which came with it from a file that is no checkpoint."""
     _KEPT_HEADS[model] = head
 
 
-def empty_head(model: Any) -> CachedHead:
+def empty_head(model: PreTrainedModel) -> CachedHead:
     """The head that a model's config describes, with weights that have not been read."""
     if model.config.model_type == "nemotron_h":
         return NemotronHead(model).to(model.dtype)
@@ -189,7 +191,7 @@ def empty_head(model: Any) -> CachedHead:
     return head
 
 
-def _stand_in(model: Any) -> Any:
+def _stand_in(model: PreTrainedModel) -> Any:
     """The model as transformers must see it to build its head."""
     if not hasattr(modeling_layers.__dict__.get("MtpModel"), "forward_layer"):
         raise ValueError("multi-token heads need transformers 5.27 or later")
@@ -208,7 +210,7 @@ def _stand_in(model: Any) -> Any:
     return stand_in
 
 
-def _read_head(model: Any) -> CachedHead:
+def _read_head(model: PreTrainedModel) -> CachedHead:
     if model in _KEPT_HEADS:
         return _KEPT_HEADS[model]
     name, folder = model.config.name_or_path or f"this {model.config.model_type} model", checkpoint_folder(model.config)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from ...models.layers import Layer
 from ..converters import assign_tensors
 from .cached import CachedHead
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _LAYER_TYPES = ["full_attention", "moe"]
 
@@ -21,7 +24,7 @@ class NemotronHead(CachedHead):
     It is built without weights.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         config, decoder, size = copy.deepcopy(model.config), model.get_decoder(), model.config.hidden_size
         if config.mtp_layers_block_type != _LAYER_TYPES:
