@@ -11,6 +11,8 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from hf_specprefill.compression import load_compressor, loading
 from hf_specprefill.compression.cross_encoder import CrossEncoder
 from hf_specprefill.compression.reader import Reader
+from hf_specprefill.compression.scorers.reranking import is_story
+from hf_specprefill.compression.structure import split
 
 
 def tiny_encoder(labels=1):
@@ -60,6 +62,28 @@ def test_a_repeated_call_is_not_read_again_and_read_tokens_bounds_the_reading(re
     assert copy.deepcopy(compressor).compress(text, QUESTION) == first
     compressor.reset()
     assert compressor.compress(text, QUESTION) == first and compressor.scorer.tokens_read > read
+
+
+def story(middle):
+    days = [f"On day {day} I walked with Mara to her boat. She mended her nets, and we ate." for day in range(40)]
+    return "\n\n".join([*days[:20], middle, *days[20:]])
+
+
+@pytest.mark.parametrize("kind", TEXTS)
+def test_other_texts_are_not_stories_even_if_they_quote_one(kind):
+    assert is_story(split([story("It rained.")], 1000, None))
+    assert not is_story(split([TEXTS[kind], "I told her that we had seen him."], 1000, None))
+
+
+def test_in_a_story_the_model_chooses_the_sentence_and_the_reply_comes_with_it(reranked, monkeypatch):
+    def scores(pairs):
+        return np.array([-5.0 if "trade" in text else -11.0 for _, text in pairs])
+
+    monkeypatch.setattr(reranked.scorer, "scores", scores)
+    before = "I saw that her father had left his work. " * 4
+    text = story(f"{before}Then I asked what his trade had been. A cooper, she said.")
+    kept = reranked.with_options(budget=60).compress(text, "What was her father's work?").text
+    assert "his trade had been. A cooper" in kept
 
 
 def test_what_a_cross_encoder_cannot_do_is_refused(reranked, chat_tokenizer, heads):

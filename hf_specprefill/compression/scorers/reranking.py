@@ -41,6 +41,14 @@ _SECOND_LOOK_WEIGHT = 0.7
 _UNRELATED = -11.0
 _LONGEST_SECOND_LOOK = 400
 
+_PRONOUN = regex.compile(r"\b(?:I|[Mm][ey]|[Ww]e|us|[Oo]ur|[Yy]our?|[Ss]?[Hh]e|[Hh](?:im|is|er))\b")
+# Novels have a pronoun in about every 60 characters, and an encyclopedia in 300 or more.
+_MOST_CHARACTERS_A_PRONOUN = 100
+_STORY_LEXICAL_FACTOR = 0.3
+_STORY_LINK_WEIGHT = 3.0
+_STORY_SECOND_LOOKS = 32
+_NEXT_SENTENCE_SHARE = 0.4
+
 
 @dataclass(frozen=True)
 class Passages:
@@ -68,14 +76,19 @@ class RerankingScorer:
         # Words count for as much as they are found: a reworded question is left to the model.
         by_words = (_LEXICAL_WEIGHT + _CONFIDENT_LEXICAL_WEIGHT * lexical.confidence**2) * lexical.by_passage
         by_words *= _OTHER_SCRIPT_FACTOR if len(_OTHER_SCRIPT.findall(question)) > len(question) / 3 else 1
-        first_step = self._read(passages, question, lexical, budget)[owner] + by_words
-        within = _SENTENCE_WEIGHT * (lexical.by_unit / passages.best(lexical.by_unit)[owner].clip(1e-9) - 1)
-        scores = first_step - first_step.max() + within
-        best = int(scores.argmax())
-        # Most questions have one step, and its answer may be in any sentence of the best passages.
-        likely = _LIKELY_PASSAGE_WEIGHT * np.exp(passages.best(scores)[owner] / _TEMPERATURE)
-        scores = self._second_step(layout, question, lexical, passages, scores) + likely
-        scores[best] = scores.max() + 1
+        by_model = self._read(passages, question, lexical, budget)[owner]
+        if is_story(layout):
+            scores = self._story_scores(layout, question, passages, by_model + _STORY_LEXICAL_FACTOR * by_words)
+            best = int(scores.argmax())
+        else:
+            first_step = by_model + by_words
+            within = _SENTENCE_WEIGHT * (lexical.by_unit / passages.best(lexical.by_unit)[owner].clip(1e-9) - 1)
+            scores = first_step - first_step.max() + within
+            best = int(scores.argmax())
+            # Most questions have one step, and its answer may be in any sentence of the best passages.
+            likely = _LIKELY_PASSAGE_WEIGHT * np.exp(passages.best(scores)[owner] / _TEMPERATURE)
+            scores = self._second_step(layout, question, lexical, passages, scores) + likely
+            scores[best] = scores.max() + 1
         # A title comes with any unit under it, and alone it only takes room.
         has_body = np.isin(np.arange(len(owner)), [need for unit in layout.units for need in unit.needs[:1]])
         is_title = np.array([unit.kind == "title" for unit in layout.units])
@@ -101,8 +114,7 @@ class RerankingScorer:
         is_best = owner == owner[scores.argmax()]
         is_title = np.array([unit.kind == "title" for unit in layout.units])
         names = names_in(texts, question)
-        by_passage = passages.best(scores)[owner]
-        links = link_scores(names, owner, np.exp(by_passage / _TEMPERATURE + (scores - by_passage) / 6))
+        links = _links(names, passages, scores)
         answered = {term for index in np.flatnonzero(is_best) for term in lexical.terms[index]}
         unanswered = peak_at_one(bm25(lexical.terms, sorted(set(terms(question)) - answered)))
         gain = _LINK_WEIGHT * links + _UNANSWERED_WEIGHT * unanswered
@@ -129,6 +141,27 @@ class RerankingScorer:
         scores[chosen] += _SECOND_LOOK_WEIGHT * (self._encoder.scores(pairs) - _UNRELATED).clip(0)
         return scores
 
+    def _story_scores(self, layout: TextLayout, question: str, passages: Passages, scores: np.ndarray) -> np.ndarray:
+        """Let the model choose among the sentences of the best passages, since words and names say little in a story.
+
+        Its questions are reworded, its people recur throughout, and a paragraph tells of many things.
+        """
+        texts = [layout.text_of(unit) for unit in layout.units]
+        scores = scores + _STORY_LINK_WEIGHT * _links(names_in(texts, question), passages, scores - scores.max())
+        order = np.argsort(-scores, kind="stable")
+        chosen = [index for index in order if layout.units[index].kind != "title"][:_STORY_SECOND_LOOKS]
+        pairs = [(question, texts[index][:_LONGEST_SECOND_LOOK]) for index in chosen]
+        gain = np.zeros(len(texts))
+        gain[chosen] = (self._encoder.scores(pairs) - _UNRELATED).clip(0)
+        # A reply, or a sentence that says "he" or "it", matches the question only through the one before it.
+        return scores + gain + _NEXT_SENTENCE_SHARE * np.append(0.0, gain[:-1])
+
+
+def is_story(layout: TextLayout) -> bool:
+    """Whether a text is narrative or conversation, by how much of it is English personal pronouns."""
+    pronouns = sum(len(_PRONOUN.findall(layout.text_of(unit))) for unit in layout.units if unit.kind == "prose")
+    return pronouns * _MOST_CHARACTERS_A_PRONOUN >= sum(map(len, layout.documents))
+
 
 def passages_to_read(layout: TextLayout) -> Passages:
     """The layout's passages with their headers. Short ones under one title, such as rows or speeches, are joined."""
@@ -148,6 +181,12 @@ def passages_to_read(layout: TextLayout) -> Passages:
         for first, after in zip(firsts, [*firsts[1:], len(units)], strict=True)
     ]
     return Passages(texts, np.searchsorted(firsts, np.arange(len(units)), side="right") - 1)
+
+
+def _links(names: list[set[str]], passages: Passages, scores: np.ndarray) -> np.ndarray:
+    """How strongly each unit's names tie it to the best units of other passages. The best of `scores` is about 0."""
+    by_passage = passages.best(scores)[passages.of_unit]
+    return link_scores(names, passages.of_unit, np.exp(by_passage / _TEMPERATURE + (scores - by_passage) / 6))
 
 
 def _with_headers(layout: TextLayout, index: int, text: str) -> str:
