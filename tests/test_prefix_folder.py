@@ -4,14 +4,16 @@ import copy
 import io
 import os
 import random
+import re
 import stat
 import sys
+from importlib import metadata
 
 import peft
 import pytest
 import torch
 from test_eagle3 import plain_head, target
-from test_prefix_reuse import ask, reused, text
+from test_prefix_reuse import ask, kept, reused, text
 from test_recent_families import family, recent
 from tiny import TEXT, tiny_model
 
@@ -123,6 +125,59 @@ def test_files_that_other_code_has_computed_are_replaced(restarted, monkeypatch)
     assert [reused(restarted(), text(600)) for _ in range(2)] == [0, 599]
 
 
+@pytest.mark.parametrize("by_hook", [False, True], ids=["weight", "hook"])
+def test_what_a_model_computed_during_a_passing_change_is_not_written(restarted, by_hook):
+    model, hooks = restarted(), []
+    mlp = model.model.layers[0].mlp
+
+    def steer(ids, scores):
+        if (step := ids.shape[1] - 300) in (1, 4) and not by_hook:
+            mlp.down_proj.weight.mul_(64 if step == 1 else 1 / 64)
+        elif step == 1:
+            hooks.append(mlp.register_forward_hook(lambda module, inputs, output: 64 * output))
+        elif step == 4:
+            hooks.pop().remove()
+        return scores
+
+    answer = model.generate(torch.tensor([text(300)]), max_new_tokens=9, logits_processor=[steer])[0].tolist()
+    assert reused(model, answer) == 255
+
+
+def test_a_draft_model_whose_window_has_moved_files_its_text_under_the_right_names(restarted):
+    drafter = sp.ModelDrafter(small := tiny_model(seed=1, max_position_embeddings=2048), depth=2, window=1200)
+    (model := restarted(drafter=drafter)).generate(torch.tensor([text(1196)]), max_new_tokens=8, tree_size=3)
+    (moved,) = (one.kept.token_keys for one in kept(model)._entries if one.kept.length < 700)
+    assert reused(restarted(small), (moved & 0xFFFFFFFF).tolist()) == len(moved) - 1
+
+
+def test_a_next_turn_reads_no_file_that_adds_nothing(restarted, monkeypatch):
+    answer, _ = ask(model := restarted(), text(600))
+    monkeypatch.setattr(PrefixFolder, "read", lambda *_: pytest.fail("a file was read"))
+    assert reused(model, [*answer, 7]) == len(answer) - 2
+
+
+def test_a_header_with_a_number_that_is_too_large_is_a_miss(restarted, folder):
+    ask(restarted(), text(300))
+    (path,) = folder.glob("*.3??.keys")
+    path.write_bytes(re.sub(rb"(\d{12}), ", rb"\g<1>99", path.read_bytes(), count=1))
+    assert reused(restarted(), text(300)) == 255
+
+
+def test_a_package_that_runs_from_its_sources_keeps_prefixes(restarted, monkeypatch):
+    def not_installed(name):
+        raise metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(metadata, "version", not_installed)
+    assert [reused(restarted(), text(300)) for _ in range(2)] == [0, 299]
+
+
+def test_autocast_to_another_type_finds_nothing(restarted):
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype):
+            (model := restarted()).generate(torch.tensor([text(300)]), max_new_tokens=1)
+        assert (sp.last_stats(model).fallback, sp.last_stats(model).reused_tokens) == (None, 0)
+
+
 def test_a_prompt_is_saved_while_it_is_read(restarted, monkeypatch):
     """A killed process gets no chance to close anything."""
     run = Engine.run
@@ -186,3 +241,6 @@ def test_a_chat_keeps_its_prefixes_beside_its_history_until_it_is_cleared(
     assert not size_of(tmp_path / "chat.json.prefixes")
     chat("Go on.\n/clear")
     assert not size_of(tmp_path / "chat.json.prefixes")
+    (tmp_path / "chat.json.prefixes").rmdir()
+    (tmp_path / "chat.json.prefixes").write_text("in the way")
+    assert "cannot keep prefixes" in chat("Go on.\n/undo")

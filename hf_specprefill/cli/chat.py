@@ -71,9 +71,7 @@ def command(
     from .conversation import Answerer, read_history
 
     Options(keep=keep, budget=budget)
-    size, own = cache_size(prefix_cache), history and history.with_name(f"{history.name}.prefixes")
-    prefix_dir = prefix_dir or (own if size else None)
-    speedups = Speedups(drafter, self_draft, size, kv_format=kv_format, prefix_dir=prefix_dir)
+    size, own = cache_size(prefix_cache), history and Path(f"{history}.prefixes")
     context.with_resource(exclusively(history))
     chat = _Chat(history, own, read_history(history) if history else [])
     chat.attach(files or [])
@@ -82,13 +80,25 @@ def command(
         check_unicode("the system prompt", system)
         chat.messages = [{"role": "system", "content": system}, *chat.turns]
     loaded, tokenizer = load_model(model, dtype, device, quantize=quantize)
-    speedups.enable(loaded, tokenizer)
+    prefix_dir = prefix_dir or (_if_writable(own) if own and size else None)
+    Speedups(drafter, self_draft, size, kv_format=kv_format, prefix_dir=prefix_dir).enable(loaded, tokenizer)
     if seed is not None:
         torch.manual_seed(seed)
     compressor = partial(load_compressor, loaded, tokenizer=tokenizer, scorer=scorer, keep=keep, budget=budget)
     options = {**sampling_options(temperature), "max_new_tokens": max_new_tokens}
     answerer = Answerer(loaded, tokenizer, options, compressor, always_compress=keep is not None or budget is not None)
     chat.run(loaded, answerer)
+
+
+def _if_writable(folder: Path) -> Path | None:
+    """Nobody has asked for this folder, so a chat can do without it."""
+    from ..engine.cache.folder import PrefixFolder
+
+    try:
+        return PrefixFolder(folder).path
+    except OSError as error:
+        _note(f"warning: {error}. The next run will read the conversation again.")
+        return None
 
 
 @dataclass

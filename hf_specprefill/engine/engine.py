@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from importlib import metadata
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -104,9 +103,9 @@ class Engine:
         """All that decides a state besides its tokens and the weights, as any process would write it."""
         config = {name: value for name, value in self.config.to_dict().items() if name != "_name_or_path"}
         device = self._forward.device
-        autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-        parts = config, self.structure.description, self.backend.name, self.description, device, autocast
-        return [*map(str, parts), *map(metadata.version, ("hf-specprefill", "torch", "transformers"))]
+        how = self.backend.name, self.description, device, _autocast_dtype(device.type), sorted(self.windows.layers)
+        versions = (sys.modules[name].__version__ for name in (__name__.partition(".")[0], "torch", "transformers"))
+        return [*map(str, (config, self.structure.description, *how, *versions))]
 
     @cached_property
     def windows(self) -> Windows:
@@ -192,6 +191,11 @@ class Engine:
         return result
 
 
+def _autocast_dtype(device_type: str) -> torch.dtype | None:
+    is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_on else None
+
+
 def _captured_passes(
     model: PreTrainedModel, layers: list[Layer], backend: TorchBackend, eager: ModelForward
 ) -> GraphRunner | None:
@@ -216,9 +220,8 @@ class EngineHolder:
         return EngineHolder, (self._in_step, self.kv_format)
 
     def get(self, model: PreTrainedModel, kernels: bool = True) -> Engine:
-        backend, device = choose_backend(model, kernels), model.device.type
-        is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        setting = backend, is_autocast and torch.get_autocast_dtype(device), self.kv_format
+        backend = choose_backend(model, kernels)
+        setting = backend, _autocast_dtype(model.device.type), self.kv_format
         with self._lock:
             engine = self._engine
             if self._refusal and setting == self._setting and self._refusal[0].describes(model):

@@ -16,7 +16,7 @@ from ..models.families import rotary_regime
 from ..progress import ReadingBar
 from .cache.folder import Chain
 from .cache.prefixes import PrefixAccess, PrefixCache, WeightsVersion
-from .cache.state import SequenceState, agree_at, common_length, pack_tokens
+from .cache.state import SHARING_LOCK, SequenceState, agree_at, common_length, pack_tokens
 from .chunks import PASS_SECONDS
 from .engine import Engine
 from .passes import HiddenSpan, Pass, PassOptions, PassResult
@@ -100,7 +100,8 @@ class Prefill:
         shared = common_length(self.token_keys, other.token_keys)
         if shared > last and shared not in other._forks:
             other._forks += (shared,)
-            other.state.windows = other.state.windows.with_fork(shared)
+            with SHARING_LOCK:  # its own thread may be closing it, which drops keys
+                other.state.windows = other.state.windows.with_fork(shared)
         return shared > last
 
     def start(self) -> None:
@@ -185,8 +186,9 @@ class Prefill:
         self._save(is_last=False)
 
     def _save(self, *, is_last: bool) -> None:
-        """What is read after the prefixes have been cleared is not kept."""
-        if self._chain and self._access and self._access() and self.state.length:
+        """Nothing is written once the prefixes have been cleared, or the model is not the one that names the files."""
+        is_wanted = self._access and self._access() and self.state.length
+        if self._chain and is_wanted and self._version and self._engine.weights.is_current(self._version()):
             self._chain.save(self.state, is_last=is_last)
 
     def _trace(self) -> list[Tensor]:

@@ -76,7 +76,7 @@ class WeightsWatch:
             if not all(map(_is_readable, parts)) or None in (settings := [*map(storage_settings, weights)]):
                 self.forget()
                 return WeightsVersion()
-            counters = [one._version for one in (*weights, *parts) if not one.is_inference()]
+            counters = _counters(weights)
             version = WeightsVersion(digest(parts, settings))
             with self._latest_lock:
                 if (latest := self._latest) and (latest.version.digest, latest.counters) == (version.digest, counters):
@@ -84,9 +84,19 @@ class WeightsWatch:
                 self._latest = _Reading(version, counters, self._n_readings)
             return version
 
+    def is_current(self, version: WeightsVersion | None) -> bool:
+        """Whether nothing shows a change since this version was read. No byte is read for that."""
+        if (latest := self._latest) is None or latest.version is not version:
+            return False
+        return self.is_frozen or latest.counters == _counters(self._weights())
+
     def _weights(self) -> list[Tensor]:
         containers = *self._containers, self._attributes, *map(rotary_sources, self._rotaries), *self._moved
         return [one for container in containers for one in [*container] if isinstance(one, Tensor)]
+
+
+def _counters(weights: list[Tensor]) -> list[int]:
+    return [one._version for weight in weights for one in (weight, *stored_tensors(weight)) if not one.is_inference()]
 
 
 def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

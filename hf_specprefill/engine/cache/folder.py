@@ -120,11 +120,12 @@ def _checksum(name: str, header: dict[str, Any], tensors: dict[str, Tensor]) -> 
 
 
 class Chain:
-    """Loads and saves one sequence, which may grow between saves."""
+    """Loads and saves one sequence, which may grow or go back between saves."""
 
     def __init__(self, folder: PrefixFolder, root: bytes) -> None:
         self._folder = folder
         self._names = [root]  # of the text up to each boundary between blocks
+        self._text = np.empty(0, np.int64)  # that those names and `_n_saved` are of
         self._known = folder.files()
         self._room = folder.limit(sum(file.st_size for file in self._known.values()))
         self._used: dict[str, int] = {}  # this text's files, and where each ends
@@ -138,25 +139,31 @@ class Chain:
         own = _hash(self._names[block], token_keys[block * BLOCK : stop])
         return f"{self._names[block].hex()[:32]}-{own.hex()[:32]}.{stop}.{kind}"
 
+    def _follow(self, token_keys: np.ndarray) -> None:
+        """Forget the blocks that this text does not share with the last one. A draft model rewrites its text."""
+        n_blocks, self._text = common_length(self._text, token_keys) // BLOCK, token_keys
+        self._names, self._n_saved = self._names[: n_blocks + 1], min(self._n_saved, n_blocks * BLOCK)
+
     def load(self, state: SequenceState, token_keys: np.ndarray) -> None:
         """Extend a state at rest by as many of these tokens as are stored."""
+        self._follow(token_keys)
         stop = state.length // BLOCK * BLOCK
         while stop + BLOCK <= len(token_keys) and self._name(token_keys, stop + BLOCK, "keys") in self._known:
             stop += BLOCK
         expired = replace(state.windows, prompt_length=stop).expired(stop)
-        for piece in self._pieces(token_keys, state.length // BLOCK * BLOCK, stop):
+        for piece in self._pieces(token_keys, state.length, stop):
             branch = as_branch(piece, token_keys, state.windows, expired)
             if (length := common_length(branch.token_keys, token_keys)) > state.length:
                 state.append(branch, length)
-        lengths = {int(name.split(".")[1]) for name in self._known if name.endswith(".snapshot")}
+        lengths = {_end(name) for name in self._known if name.endswith(".snapshot")}
         names = [self._name(token_keys, n, "snapshot") for n in sorted(lengths) if 0 < n <= state.length]
         for name in [name for name in names if name in self._known][-_N_SNAPSHOTS:]:
-            if state.recurrent and (snapshot := self._read(name)):
+            if state.recurrent and _end(name) not in state.recurrent.snapshots and (snapshot := self._read(name)):
                 state.recurrent.add_snapshots(as_snapshots(snapshot))
 
-    def _pieces(self, token_keys: np.ndarray, start: int, stop: int) -> Iterator[Piece]:
-        """The whole blocks up to `stop`, and then the one that agrees furthest with the rest."""
-        for end in range(start + BLOCK, stop + 1, BLOCK):
+    def _pieces(self, token_keys: np.ndarray, n_held: int, stop: int) -> Iterator[Piece]:
+        """The whole blocks up to `stop`, and then the one that agrees furthest with the rest, if they add anything."""
+        for end in range(n_held // BLOCK * BLOCK + BLOCK, stop + 1, BLOCK):
             if (piece := self._read(self._name(token_keys, end, "keys"))) is None:
                 return
             yield piece
@@ -164,10 +171,11 @@ class Chain:
         times = {name: file.st_mtime_ns for name, file in self._known.items() if name.startswith(parent)}
         matches = {}
         for name in sorted((name for name in times if name.endswith(".keys")), key=times.__getitem__)[-_MAX_SIBLINGS:]:
-            with suppress(OSError, ValueError, LookupError, TypeError):
+            with suppress(OSError, ValueError, LookupError, TypeError, OverflowError):
                 held = hub.read_header(self._folder.path / name)["token_keys"]
                 matches[name] = common_length(np.array(held, np.int64), token_keys[stop:])
-        if any(matches.values()) and (piece := self._read(max(matches, key=matches.__getitem__))):
+        adds_tokens = stop + max(matches.values(), default=0) > max(stop, n_held)
+        if adds_tokens and (piece := self._read(max(matches, key=matches.__getitem__))):
             yield piece
 
     def _read(self, name: str) -> Piece | None:
@@ -177,7 +185,8 @@ class Chain:
 
     def save(self, state: SequenceState, *, is_last: bool) -> None:
         """Write the whole blocks that are new. The last save adds the rest and the snapshots, and makes room."""
-        token_keys, length = state.token_keys, min(state.length, self._room // state.token_bytes)
+        self._follow(token_keys := state.token_keys)
+        length = min(state.length, self._room // state.token_bytes)
         stops, self._n_saved = range(self._n_saved + BLOCK, length + 1, BLOCK), length // BLOCK * BLOCK
         for stop in [*stops, length] if is_last and length > BLOCK and length % BLOCK else stops:
             if self._is_new(name := self._name(token_keys, stop, "keys"), stop):
@@ -199,12 +208,17 @@ class Chain:
 
     def forget(self, token_keys: np.ndarray) -> None:
         """Remove a text that has turned out to be stale, and all that goes on from any of its blocks."""
+        self._follow(token_keys)
         self._name(token_keys, len(token_keys) // BLOCK * BLOCK + 1, "keys")
         self._n_saved = 0
         parents = {name.hex()[:32] for name in self._names}
         for name in [name for name in self._known if name[:32] in parents]:
             self._folder.remove(name)
             del self._known[name]
+
+
+def _end(name: str) -> int:
+    return int(name.split(".")[1])
 
 
 def _hash(parent: bytes, token_keys: np.ndarray) -> bytes:
