@@ -40,7 +40,9 @@ template <class Step>
 __attribute__((noinline)) void repeat(Index rounds, float* out, Step step) {
     Vec totals[CHAINS];
     _Pragma("GCC unroll 12") for (int i = 0; i < CHAINS; i++) totals[i] = splat(rounds + i);
-    for (Index round = 0; round < rounds; round++) _Pragma("GCC unroll 12") for (int i = 0; i < CHAINS; i++) step(totals[i]);
+    for (Index round = 0; round < rounds; round++) {
+        _Pragma("GCC unroll 12") for (int i = 0; i < CHAINS; i++) step(totals[i]);
+    }
     _Pragma("GCC unroll 12") for (int i = 0; i < CHAINS; i++) store(out + i * LANES, totals[i]);
 }
 
@@ -65,7 +67,8 @@ PyObject* py_multiply_only(Value arguments) {
             if (matrix.has_blocks())
                 has_dot_instructions() ? bytes(std::bool_constant<MAY_HAVE_DOT>{}) : bytes(std::false_type{});
             else if (in_pairs)
-                repeat(rounds, thread.scratch, [pair = (Bits)factor](Vec& total) { accumulate_pairs(total, pair, pair); });
+                repeat(rounds, thread.scratch,
+                       [pair = (Bits)factor](Vec& total) { accumulate_pairs(total, pair, pair); });
             else
                 repeat(rounds, thread.scratch, [factor](Vec& total) { total = fused(total, factor, factor); });
             n_operations += rounds * CHAINS * LANES * (matrix.has_blocks() ? 8 : in_pairs ? 4 : 2);
