@@ -22,7 +22,7 @@ LINK = []
 IS_SANITIZED = bool(os.environ.get("HF_SPECPREFILL_SANITIZE"))  # for .ci/sanitize
 if IS_SANITIZED:
     LINK += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    COMPILE += [*LINK, "-O1", "-g1", "-Werror"]
+    COMPILE += [*LINK, "-Og", "-g1", "-Werror"]
 if sys.platform == "win32":
     # GCC does not align the stack for wide vectors on Windows. And Python does not look for MinGW's DLLs on the PATH.
     COMPILE += ["-Wa,-muse-unaligned-vector-move"]
