@@ -10,6 +10,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 TEXT = PAGE.read_text(encoding="utf-8")
 IS_DOCUMENTED_RELEASE = f"transformers {'.'.join(transformers.__version__.split('.')[:2])}," in TEXT
+WITH_OWN_ATTENTION_IN_5_17 = {"codegen", "falcon", "gptj"}
 
 
 def documented():
@@ -26,7 +27,7 @@ def test_type(model_type):
     path, promised = outcome(model_type), documented().get(model_type)  # `outcome` compares tokens and logits
     if IS_DOCUMENTED_RELEASE:
         assert path == promised
-    elif promised in (ONE_CALL, VIEW):
+    elif promised in (ONE_CALL, VIEW) and model_type not in WITH_OWN_ATTENTION_IN_5_17:
         assert path in (ONE_CALL, VIEW, UNBUILT) or "transformers 5.27" in path
 
 

@@ -1,6 +1,7 @@
 """The contract that every recent family keeps: hybrids, multimodal wrappers, and the variants of attention."""
 
 import copy
+import inspect
 from functools import partial
 
 import peft
@@ -116,12 +117,13 @@ def test_the_contract_fails_if_a_siblings_state_leaks(monkeypatch, model_type, f
     model.register_forward_hook(lambda *_: None)  # which keeps the model off the native stack
     assert_drafts_like_stock(model, tiny_inputs(11))
 
-    def leaking(self, *arguments):
+    def leaking(*arguments, **named):
+        given = inspect.signature(original).bind(*arguments, **named).arguments
         chains = [
             one if one.parents is None else type(one)(one.past, one.count, list(range(-1, one.count - 1)))
-            for one in arguments[-1].segments
+            for one in given["layout"].segments
         ]
-        return original(self, *arguments[:-1], Layout(chains))
+        return original(**given | {"layout": Layout(chains)})
 
     monkeypatch.setattr(NativeBackend, function, leaking)
     if (model_type, function) == ("lfm2", "recur"):  # it has no recurrence

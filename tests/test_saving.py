@@ -196,7 +196,7 @@ def test_a_command_is_refused_while_another_writes_its_file(run, model_folder, t
     monkeypatch.setattr(step, start_another)
     run(*arguments)
     assert errors and all("out is in use by another run" in error for error in errors)
-    assert {path.name for path in tmp_path.iterdir()} == {"chats.jsonl", "out"}
+    assert {path.name for path in tmp_path.iterdir()} - {"out.prefixes"} == {"chats.jsonl", "out"}
 
 
 @pytest.mark.parametrize(

@@ -394,7 +394,9 @@ def test_a_call_inside_a_call_does_not_wait_for_that(model, monkeypatch):
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="it needs signals")
 @pytest.mark.parametrize("is_alone", [True, False])
-def test_ctrl_c_stops_a_prefill_and_keeps_what_it_has_read(model, traffic, monkeypatch, is_alone):
+def test_ctrl_c_stops_a_prefill_and_keeps_what_it_has_read(model, traffic, monkeypatch, request, is_alone):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores the signal
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     chunks_of(monkeypatch, 16)
     other = None if is_alone else traffic.at(1, call(sp.enable(model), text(5, 1), max_new_tokens=40))
     run, leaders = Engine.run, []

@@ -65,7 +65,8 @@ class Engine:
             probe(model, backend)
         self.config, self.layers = model.config, describe_layers(model)
         self.is_recurrent = any(layer.convolves for layer in self.layers)
-        if watcher := watcher_of(model):
+        self.is_sharded = is_sharded(model)  # the hooks that shard a model are no surprise
+        if (watcher := watcher_of(model)) and not self.is_sharded:
             warnings.warn(
                 f"hf_specprefill reuses no prefix and runs no CUDA graph or single native call, because {watcher} "
                 "may depend on seeing every token",
@@ -76,7 +77,6 @@ class Engine:
         self._forward, stack = ModelForward(model, self.layers, backend), None
         if isinstance(backend, NativeBackend) and not self.is_watched:
             stack = NativeRunner.of(model, self.layers, backend, self._forward)
-        self.is_sharded = is_sharded(model)
         is_eager = self.is_watched or self.is_sharded
         self._captured = None if is_eager else _captured_passes(model, self.layers, backend, self._forward)
         self._runner = stack or self._captured or self._forward

@@ -68,7 +68,7 @@ def test_find_heads_saves_what_it_prints(run, tmp_path, model_folder):
     assert code == 0 and out == heads.to_json() and len({layer for layer, _ in heads.ehpc}) == 1
 
 
-def test_eval_reads_every_prompt_anew(run, model_folder, monkeypatch):
+def test_eval_reads_the_start_that_prompts_share_once(run, model_folder, monkeypatch):
     reply, stats = Evaluator._reply, []
 
     def recorded(self, example, context):
@@ -79,7 +79,7 @@ def test_eval_reads_every_prompt_anew(run, model_folder, monkeypatch):
     monkeypatch.setattr(Evaluator, "_reply", recorded)
     options = ["--rows", 1, "--length", 200, "--methods", "full,truncate", "--keep", 0.8]
     assert run("eval", "needle", "--model", model_folder, *options)[0] == 0
-    assert [(one.fallback, one.reused_tokens) for one in stats] == [(None, 0)] * 2
+    assert [(one.fallback, one.reused_tokens > 100) for one in stats] == [(None, False), (None, True)]
 
 
 def test_eval_reports_every_task_and_method(run, tmp_path, model_folder):
