@@ -13,10 +13,10 @@ import hf_specprefill as sp
 from hf_specprefill.compat.gguf_files import open_gguf
 from hf_specprefill.compat.versions import CAN_PATCH_RECURRENCES
 from hf_specprefill.engine.engine import Engine
+from hf_specprefill.kernels.block_layers import Packed
 from hf_specprefill.models.families import is_listed
 from hf_specprefill.quantisation.gguf_config import ARCHITECTURES
 from hf_specprefill.quantisation.gguf_tensors import read_values
-from hf_specprefill.quantisation.layers import Packed
 
 EXPECTED = load_file(STORED / "outputs.safetensors")
 RECENT = ("gemma4", "granitehybrid", "lfm2", "mistral3", "nemotron_h", "qwen35")

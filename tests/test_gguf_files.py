@@ -16,8 +16,8 @@ import hf_specprefill as sp
 from hf_specprefill.compat.gguf_hub import find_gguf
 from hf_specprefill.compat.versions import CACHE
 from hf_specprefill.engine.engine import Engine
+from hf_specprefill.kernels.block_layers import Packed
 from hf_specprefill.kernels.blocks import BLOCK_FORMATS
-from hf_specprefill.quantisation.layers import Packed
 
 
 def write_foreign(path, tokenizer, architecture, kinds, *, metadata=None, extra=None, split=0):

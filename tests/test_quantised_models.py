@@ -19,8 +19,8 @@ from transformers import AutoModelForCausalLM, pipeline
 import hf_specprefill as sp
 from hf_specprefill.drafters.target import Target
 from hf_specprefill.engine.engine import Engine
+from hf_specprefill.kernels.block_layers import Packed, QuantizedLinear
 from hf_specprefill.models.families import MODEL_TYPES
-from hf_specprefill.quantisation.layers import Packed, QuantizedLinear
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "initializer_range": 0.1}
 IDS = tiny_inputs(24)["input_ids"]

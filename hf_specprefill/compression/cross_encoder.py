@@ -11,6 +11,11 @@ import numpy as np
 import torch
 from tokenizers import Encoding, Tokenizer
 
+from ..kernels.block_layers import replace_layer
+from ..kernels.blocks import BLOCK_FORMATS
+from ..kernels.cpu.backend import NativeBackend
+from ..kernels.dispatch import cpu_backend
+from ..kernels.rounding import round_matrix
 from ..progress import ReadingBar
 from .memory import Memory
 from .tokens import Vocabulary
@@ -86,6 +91,17 @@ class CrossEncoder:
         }
         logits = self.model(**inputs).logits.float().cpu().numpy()
         return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+
+
+def round_to_8_bits(model: PreTrainedModel) -> None:
+    """Put a BERT's layers on the integer kernels, where those beat torch. Other families may read their weights."""
+    backend, q8_0 = cpu_backend(), BLOCK_FORMATS["q8_0"]
+    is_known = model.config.model_type == "bert" and model.device.type == "cpu"
+    if not is_known or not isinstance(backend, NativeBackend) or backend.name == "cpu-portable":
+        return
+    for name, layer in [*model.named_modules()]:
+        if ".encoder." in name and isinstance(layer, torch.nn.Linear) and layer.in_features % q8_0.columns == 0:
+            replace_layer(model, name, round_matrix(layer.weight, q8_0, backend), q8_0, model.dtype)
 
 
 def _shortened(question: str) -> str:

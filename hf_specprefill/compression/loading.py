@@ -27,7 +27,7 @@ from ..hub import StrPath
 from ..kernels.dispatch import choose_backend
 from ..models.families import check_model, max_positions
 from .compressor import Compressor
-from .cross_encoder import CrossEncoder
+from .cross_encoder import CrossEncoder, round_to_8_bits
 from .heads import HeadSet, shape_of
 from .options import Options
 from .reader import DEFAULT_CACHE_BYTES, Reader
@@ -118,7 +118,10 @@ def load_scorer(name: StrPath, device: Any) -> Any:
     architectures = from_pretrained(AutoConfig, name).architectures or ()
     is_cross_encoder = any(architecture.endswith(_CROSS_ENCODER) for architecture in architectures)
     kind = AutoModelForSequenceClassification if is_cross_encoder else AutoModelForCausalLM
-    return in_fast_precision(from_pretrained(kind, name, use_safetensors=True, device_map=device))
+    model = in_fast_precision(from_pretrained(kind, name, use_safetensors=True, device_map=device))
+    if is_cross_encoder:
+        round_to_8_bits(model)
+    return model
 
 
 def _default_scorer(device: Any) -> Any:

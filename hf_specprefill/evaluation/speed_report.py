@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from ..quantisation.layers import Packed
+from ..kernels.block_layers import Packed
 from .machine import hardware, weight_bytes
 from .peer import LOOKUPS, Q4_LOOKUPS
 from .speed import Run, Settings

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import moe
 
+from ..kernels.block_layers import QuantizedLinear
 from ..kernels.blocks import PANEL_ROWS
 from ..kernels.cpu.backend import NativeBackend
 from ..kernels.dispatch import cpu_backend
 from ..kernels.experts import Groups, run_experts
 from ..kernels.operands import is_readable
 from ..models.families import has_plain_experts
-from .layers import QuantizedLinear
 
 
 def can_be_packed(module: Any) -> bool:

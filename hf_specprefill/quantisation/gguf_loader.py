@@ -35,7 +35,7 @@ from .gguf_generation import generation_config
 from .gguf_names import FORMAT, HEADER_KEY, ROTARY_FACTORS, VERSION
 from .gguf_tensors import PLAIN_TYPES, Sources, read_values
 from .gguf_weights import WeightReader
-from .layers import guard_methods
+from .guards import guard_methods
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.gguf_files import StoredTensor
+from ..kernels.block_layers import is_replaceable, replace_layer
 from ..kernels.blocks import BLOCK_FORMATS, PANEL_ROWS, BlockFormat
 from ..kernels.rounding import empty_panels
 from .experts import ClampedExperts, packable_experts
 from .gguf_tensors import PLAIN_TYPES, Source, Sources, read_values
-from .layers import is_replaceable, replace_layer
 
 _PANELS_AT_ONCE = 32
 

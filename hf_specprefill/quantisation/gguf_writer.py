@@ -15,6 +15,7 @@ from .. import hub, saving
 from ..compat.gguf_tokenizers import TOKENIZER_KEY, tokenizer_as_json
 from ..compat.loading import tokenizer_of
 from ..compat.wrappers import unwrap
+from ..kernels.block_layers import Packed, TiledLinear
 from ..models.layers import layer_windows, text_config
 from .gguf_names import (
     ARCHITECTURES,
@@ -28,7 +29,7 @@ from .gguf_names import (
     file_order,
     head_dim,
 )
-from .layers import Packed, TiledLinear, check_family
+from .guards import check_family
 
 
 def save_gguf(model: Any, path: hub.StrPath, tokenizer: Any = None) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 
 from ..compat.wrappers import unwrap
 from ..integration.api import clear_cache
+from ..kernels.block_layers import is_replaceable, replace_layer
 from ..kernels.blocks import BLOCK_FORMATS
 from ..kernels.cpu.backend import NativeBackend
 from ..kernels.dispatch import cpu_backend
@@ -18,7 +19,7 @@ from ..kernels.matrix import has_block_layers
 from ..kernels.operands import is_readable
 from ..kernels.rounding import round_matrix
 from .experts import QuantizedExperts, can_be_packed
-from .layers import check_family, guard_methods, is_replaceable, replace_layer
+from .guards import check_family, guard_methods
 
 TARGET_FORMATS = ("q4_0", "q8_0")
 

@@ -13,6 +13,8 @@ from hf_specprefill.compression.cross_encoder import CrossEncoder
 from hf_specprefill.compression.reader import Reader
 from hf_specprefill.compression.scorers.reranking import is_story
 from hf_specprefill.compression.structure import split
+from hf_specprefill.kernels.dispatch import cpu_backend
+from hf_specprefill.kernels.matrix import has_block_layers
 
 
 def tiny_encoder(labels=1):
@@ -128,6 +130,15 @@ def test_offline_the_earlier_default_serves_if_it_is_cached(defaults, monkeypatc
     monkeypatch.setattr(loading, "try_to_load_from_cache", lambda *_: "model.safetensors")
     with pytest.warns(UserWarning, match="the slower"):
         assert FACT in load_compressor(keep=0.2).compress(prose(), QUESTION).text
+
+
+@pytest.mark.download
+def test_the_default_runs_on_the_integer_kernels_with_nearly_its_own_scores(default):
+    exact = load_compressor(scorer=AutoModelForSequenceClassification.from_pretrained(loading.DEFAULT_CROSS_ENCODER))
+    pairs = [(QUESTION, FACT), *((QUESTION, text[:600]) for text in TEXTS.values())]
+    is_rounded = cpu_backend().name in ("cpu-avx2", "cpu-avx512")
+    assert has_block_layers(default.scorer.model) == is_rounded and not has_block_layers(exact.scorer.model)
+    np.testing.assert_allclose(copy.deepcopy(default).scorer.scores(pairs), exact.scorer.scores(pairs), atol=0.1)
 
 
 @pytest.mark.download

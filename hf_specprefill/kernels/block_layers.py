@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import weakref
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import gguf
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..kernels.blocks import BLOCK_FORMATS, BlockFormat
-from ..kernels.cpu.backend import NativeBackend
-from ..kernels.dispatch import cpu_backend
-from ..kernels.matrix import BlockLayer, Matrix
-from ..kernels.operands import is_readable
-from ..models.families import is_listed
+from .blocks import BLOCK_FORMATS, BlockFormat
+from .cpu.backend import NativeBackend
+from .dispatch import cpu_backend
+from .matrix import BlockLayer, Matrix
+from .operands import is_readable
 
 _VALUES_AT_ONCE = 1 << 22  # that are dequantised together, which bounds the memory beside the packed weights
 
@@ -187,42 +184,3 @@ def replace_layer(
         )
     vars(new).update({hooks: value for hooks, value in vars(old).items() if "hook" in hooks}, training=old.training)
     model.set_submodule(name, new)
-
-
-def check_family(model: Any) -> None:
-    """Other models' code may use a layer's weight directly, or cast activations to its dtype."""
-    if not is_listed(model):
-        raise ValueError(f"packed weights have not been verified for {model.config.model_type} models")
-
-
-def guard_methods(model: Any) -> None:
-    """Replace the model's methods that would take its packed weights for plain matrices."""
-    vars(model)["save_pretrained"] = _SaveAdapters(model)
-    vars(model)["resize_token_embeddings"] = partial(_keep_size, model.get_input_embeddings())
-
-
-def _keep_size(
-    embedding: nn.Embedding,
-    new_num_tokens: int | None = None,
-    pad_to_multiple_of: int | None = None,
-    *_: Any,
-    **__: Any,
-) -> nn.Embedding:
-    if new_num_tokens not in (None, embedding.num_embeddings) or embedding.num_embeddings % (pad_to_multiple_of or 1):
-        raise ValueError("packed weights cannot be resized: resize the embeddings of the 16-bit model, and quantise it")
-    return embedding
-
-
-class _SaveAdapters:
-    """`save_pretrained`, for a model whose adapters are all that it would write. It does not keep the model alive."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = weakref.ref(model)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not getattr(model := self._model(), "_hf_peft_config_loaded", False):
-            raise ValueError("from_pretrained could not read this model back: use save_gguf(model, path)")
-        return cast(Any, type(model)).save_pretrained(model, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _SaveAdapters, (self._model(),)
