@@ -15,7 +15,7 @@ from hf_specprefill.compat.versions import CACHE
 from hf_specprefill.engine.cache.state import SequenceState
 from hf_specprefill.engine.engine import Engine
 from hf_specprefill.engine.passes import Pass
-from hf_specprefill.evaluation.machine import Bandwidth, hardware, timed, weight_bytes
+from hf_specprefill.evaluation.machine import Bandwidth, expert_shares, hardware, timed, weight_bytes
 from hf_specprefill.kernels.linears import native_linears
 from hf_specprefill.tree import DraftTree
 
@@ -94,8 +94,9 @@ def bytes_read(model, stock, cache, tree):
     for hook in hooks:
         hook.remove()
     for name, module in stacks.items():
-        held = sum(weight.nbytes for weight in model.get_submodule(name).parameters())
-        total -= held * (1 - len(reached[name]) / module.num_experts)
+        stack = model.get_submodule(name)
+        held = sum(weight.nbytes for weight in stack.parameters())
+        total += held * (len(reached[name]) / module.num_experts - expert_shares(model)[stack])
     return total
 
 

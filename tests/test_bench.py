@@ -12,6 +12,7 @@ from released_files import RELEASED, missing_keys, released_report
 from tiny import TEXT, tiny_model
 from trained import dlite, owl
 
+import hf_specprefill as sp
 from hf_specprefill.engine.cache.state import SequenceState
 from hf_specprefill.evaluation import machine, pass_cost, peer, quick, speed_report, sweep, workloads
 from hf_specprefill.evaluation.setups import STOCK
@@ -420,3 +421,15 @@ def test_llama_cpp_in_q4_0_is_a_rival_of_its_own(llama_cpp, run, roundable_folde
 def test_llama_cpp_s_absence_names_the_extra(run, model_folder, prompts, monkeypatch):
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
     assert "[llama-cpp]" in run("bench", "compare", model_folder, *prompts, "--setups", "llama.cpp", code=1).err
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_token_counts_only_for_the_experts_that_it_reaches(is_packed):
+    sizes = {"hidden_size": 64, "head_dim": 16}
+    mixture, dense = tiny_model("mixtral", intermediate_size=32, **sizes), tiny_model(intermediate_size=2 * 32, **sizes)
+    if is_packed:
+        mixture, dense = sp.quantize(mixture, "q8_0"), sp.quantize(dense, "q8_0")
+    routers = sum(layer.mlp.gate.weight.nbytes for layer in mixture.model.layers)
+    assert machine.weight_bytes(mixture) == machine.weight_bytes(dense) + routers
+    assert machine.token_operations(mixture) == machine.token_operations(dense) > machine.prefill_operations(mixture)
+    assert machine.prefill_operations(mixture) == 2 * 64 * (64 + 32 + 32 + 64 + 3 * 64)

@@ -123,7 +123,7 @@ def test_a_containers_quota(tmp_path, files, expected):
 def test_the_limits_of_a_job_and_of_the_groups_above_it(tmp_path, monkeypatch, memberships, files):
     for name, text in {**files, "memberships": memberships}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+        (tmp_path / name).write_bytes(text.encode() + b"9:pids:/caf\xe9" * (name == "memberships"))
     monkeypatch.setattr(control_groups, "_MEMBERSHIPS", tmp_path / "memberships")
     monkeypatch.setattr(memory, "_CGROUP", tmp_path)
     assert (quota(tmp_path), memory.free_bytes(torch.device("cpu"))) == (3, 500)

@@ -17,7 +17,7 @@ def folders(root: Path, controller: str) -> list[Path]:
     """
     own = PurePosixPath()
     with suppress(OSError):
-        for line in _MEMBERSHIPS.read_text().splitlines():
+        for line in _MEMBERSHIPS.read_text(errors="surrogateescape").splitlines():
             controllers, _, path = line.partition(":")[2].partition(":")
             if controller in controllers.split(","):
                 own = PurePosixPath(path.lstrip("/"))

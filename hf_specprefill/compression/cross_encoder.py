@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -93,6 +94,18 @@ class CrossEncoder:
         return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
 
 
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """Once OpenMP has started its threads, a worker that is forked after the loading would hang."""
+    n_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(n_threads)
+
+
+@_on_one_thread()
 def round_to_8_bits(model: PreTrainedModel) -> None:
     """Put a BERT's layers on the integer kernels, where those beat torch. Other families may read their weights."""
     backend, q8_0 = cpu_backend(), BLOCK_FORMATS["q8_0"]

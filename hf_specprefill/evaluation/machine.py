@@ -6,12 +6,13 @@ import functools
 import platform
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..engine.cache.state import SequenceState
 from ..kernels.blocks import BLOCK_FORMATS
@@ -40,25 +41,39 @@ def hardware(device: torch.device) -> str:
     return f"{fields.get('model name', platform.machine())} ({', '.join(details)}), {torch.get_num_threads()} threads"
 
 
+def expert_shares(model: Any) -> dict[nn.Module, float]:
+    """Each stack of experts, and the share of it that one token reaches."""
+    config = model.config.get_text_config()
+    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
+    stacks = [one for name, one in model.named_modules() if name.endswith(".experts") and hasattr(one, "num_experts")]
+    return {stack: chosen / stack.num_experts for stack in stacks if chosen}
+
+
 def weight_bytes(model: Any) -> int:
-    """What a pass has to read: every parameter but the embedding, unless that is also the output layer."""
+    """What a pass of one token has to read. That leaves out the other experts, and an embedding that is not tied."""
     embedding, output = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    return sum(p.nbytes for p in model.parameters()) - (0 if embedding is output else embedding.nbytes)
+    unread = sum((1 - share) * p.nbytes for stack, share in expert_shares(model).items() for p in stack.parameters())
+    return sum(p.nbytes for p in model.parameters()) - round(unread) - (0 if embedding is output else embedding.nbytes)
 
 
-def token_operations(model: Any) -> int:
-    """The floating-point operations of a model's linear layers for one token."""
-    return _operations([*model.get_decoder().modules(), model.get_output_embeddings()])
+def token_operations(model: Any) -> float:
+    """The floating-point operations of a model's linear layers and experts for one token."""
+    return _operations([model.get_decoder(), model.get_output_embeddings()], expert_shares(model))
 
 
-def prefill_operations(model: Any) -> int:
+def prefill_operations(model: Any) -> float:
     """The same for a token of a prefill. That skips the output layer and most of the last layer, so neither counts."""
-    layers = getattr(model.get_decoder(), "layers", ())
-    return _operations([module for layer in layers[:-1] for module in layer.modules()])
+    return _operations(getattr(model.get_decoder(), "layers", ())[:-1], expert_shares(model))
 
 
-def _operations(modules: list[Any]) -> int:
-    return 2 * sum(getattr(module, "in_features", 0) * getattr(module, "out_features", 0) for module in modules)
+def _operations(modules: Iterable[nn.Module], shares: Mapping[nn.Module, float]) -> float:
+    total = 0.0
+    for module in modules:
+        weights = getattr(module, "in_features", 0) * getattr(module, "out_features", 0)
+        if module in shares:
+            weights += sum(p.numel() for p in module.parameters(recurse=False) if p.ndim == 3)
+        total += shares.get(module, 1) * (2 * weights + _operations(module.children(), shares))
+    return total
 
 
 def state_bytes(state: SequenceState) -> int:

@@ -1,6 +1,9 @@
 """`auto` with a cross-encoder, and which scorer a user gets."""
 
 import copy
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -139,6 +142,20 @@ def test_the_default_runs_on_the_integer_kernels_with_nearly_its_own_scores(defa
     is_rounded = cpu_backend().name in ("cpu-avx2", "cpu-avx512")
     assert has_block_layers(default.scorer.model) == is_rounded and not has_block_layers(exact.scorer.model)
     np.testing.assert_allclose(copy.deepcopy(default).scorer.scores(pairs), exact.scorer.scores(pairs), atol=0.1)
+
+
+@pytest.mark.download
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_worker_that_is_forked_after_the_loading_can_compress():
+    script = """
+import os, signal, hf_specprefill as sp
+compressor = sp.load_compressor(budget=20)
+if not os.fork():
+    signal.alarm(60)
+    os._exit("mat" not in compressor.compress("It rained. " * 99 + "The key is under the mat.", "Which key?").text)
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"OMP_NUM_THREADS": "2"}, check=True)
 
 
 @pytest.mark.download
