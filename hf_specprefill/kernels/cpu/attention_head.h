@@ -29,6 +29,8 @@ public:
         for (Index r = 0; r < n_rows; r++) {
             if constexpr (PAIRS) {
                 copy_padded(query + offset(r), a.head_dim, (T*)query_of(r));
+            } else if constexpr (!TURNS_KEYS && std::is_same_v<T, Query>) {
+                widen(query_of(r), STEP, query + offset(r), a.head_dim);
             } else {
                 for (Index d = 0; d < products.width; d += LANES)
                     store(query_of(r) + d, d < a.head_dim ? load(query + offset(r) + d, a.head_dim - d) : Vec{});
@@ -111,10 +113,69 @@ private:
         return scratch + parts.values + (d * KEY_BLOCK + key * TILE_COLUMNS) / PER_WORD;
     }
 
-    // The strip from `first` on. What lies outside [block.from, end) may be unwritten, and reads as zero.
+    // `size` rows from `first` on. What lies outside [block.from, end) may be unwritten, and reads as zero.
     const T* strip(const CachedRows<T>& rows, const Block& block, Index first, Index end, Lookahead& ahead,
                    Index size = KEY_STRIP) const {
         return rows.template get<PAIRS>(block.start + first, size, block.from - first, end - first, staged(), ahead);
+    }
+
+    // Call `body` with such a strip, which may stay in 8 bits if `as_blocks`.
+    template <class Body>
+    INLINE void with_strip(const CachedRows<T>& rows, const Block& block, Index first, Index end, Lookahead& ahead,
+                           Index size, bool as_blocks, Body&& body) const {
+        rows.template visit<PAIRS>(block.start + first, size, block.from - first, end - first, as_blocks, staged(),
+                                   ahead, body);
+    }
+
+    // Whether `n` rows multiply blocks of 8 bits where they lie. Several tiles had better share the dequantising.
+    static bool takes_blocks(int n) { return !PAIRS && n <= TILE_ROWS; }
+
+    // The steps that the lookahead takes while `n` rows meet `count` keys or values that are not packed.
+    Index direct_steps(int n, Index count, bool as_blocks) const {
+        if (keys.is_quantised && as_blocks) return products.template cache_steps<CacheBlock>(n, count);
+        return products.template cache_steps<T>(n, count) + keys.read_steps(count);
+    }
+
+    // The scores of the cache entries [begin, end) of a block that is not packed.
+    void score(const Block& block, const Row* rows, int n, Index begin, Index end) const {
+        const bool packs = TURNS_KEYS && n > TILE_ROWS, as_blocks = !TURNS_KEYS && takes_blocks(n);
+        const Index steps = packs ? products.panel_steps(n, end - begin) + keys.read_steps(end - begin)
+                                  : direct_steps(n, end - begin, as_blocks);
+        Lookahead ahead =
+            Lookahead::over(values.address(block.start + begin), (end - begin) * values.row_bytes(), steps);
+        for (Index key = begin, size; key < end; key += size) {
+            if (packs && end - key > TILE_COLUMNS * 3 / 4) {
+                size = TILE_COLUMNS;
+                products.pack_keys(strip(keys, block, key, end, ahead, size), key_panel(0), ahead);
+                products.score_panels(rows, n, key_panel(0), 0, size, key, ahead);
+            } else {
+                size = end - key < KEY_STRIP + MIN_KEYS ? std::max(end - key, MIN_KEYS) : KEY_STRIP;
+                with_strip(keys, block, key, end, ahead, size, as_blocks,
+                           [&](auto* from) { products.score(rows, n, from, key, size, ahead); });
+            }
+        }
+    }
+
+    // Add the values at the positions [begin, end) of a block that is not packed.
+    void mix(const Block& block, const Row* rows, int n, Index begin, Index end) const {
+        const bool packs = values.is_quantised && !takes_blocks(n);
+        const Index steps = packs ? products.panel_steps(n, end - begin) : direct_steps(n, end - begin, true);
+        Lookahead ahead = block.next.size() ? Lookahead::over(keys.address(block.next.begin),
+                                                              block.next.size() * keys.row_bytes(), steps)
+                                            : Lookahead::idle(scratch);
+        for (Index key = begin / PER_WORD * PER_WORD, size; key < end; key += size) {
+            // A key without a partner has to be copied, so it goes alone.
+            size = key < begin || key + PER_WORD > end ? PER_WORD : (end - key) / PER_WORD * PER_WORD;
+            with_strip(values, block, key, end, ahead, size, true, [&](auto* from) {
+                if constexpr (!PAIRS || std::is_same_v<decltype(from), const T*>) {
+                    if (!packs) return products.mix(rows, n, from, key, size, ahead);
+                }
+                for (Index d = 0; d < products.width; d += TILE_COLUMNS) {
+                    products.pack_values(from, size, d, value_panel(0, 0), ahead);
+                    products.mix_panel(rows, n, value_panel(0, 0), key, size, d, ahead);
+                }
+            });
+        }
     }
 
     // Add the keys of one block to the partials.
@@ -170,13 +231,9 @@ private:
         const Index first = begin / STEP * STEP, count = round_up(end, STEP) - first;
 
         if (block.is_packed) {
-            for (Index key = begin / TILE_COLUMNS * TILE_COLUMNS; key < n_keys; key += TILE_COLUMNS)
-                products.score_panel(scoring, n, key_panel(key), key, ahead);
+            products.score_panels(scoring, n, key_panel(0), begin, n_keys, 0, ahead);
         } else {
-            ahead = Lookahead::over(values.address(block.start + begin), (end - begin) * values.row_bytes(),
-                                    products.score_steps(n, round_up(end - begin, KEY_STRIP)) + keys.read_steps(count));
-            for (Index key = begin / KEY_STRIP * KEY_STRIP; key < n_keys; key += KEY_STRIP)
-                products.score(scoring, n, strip(keys, block, key, n_keys, ahead), key, key_panel(0), ahead);
+            score(block, scoring, n, begin, n_keys);
         }
 
         const Softmax own = softmax;  // a copy that the compiler can keep in registers
@@ -201,15 +258,8 @@ private:
         if (block.is_packed) {
             for (Index d = 0; first < shared_end && d < products.width; d += TILE_COLUMNS)
                 products.mix_panel(mixing, n, value_panel(d, first), first, shared_end - first, d, ahead);
-        } else {
-            ahead = block.next.size()
-                        ? Lookahead::over(keys.address(block.next.begin), block.next.size() * keys.row_bytes(),
-                                          products.cache_steps(n, count) + values.read_steps(count))
-                        : Lookahead::idle(scratch);
-            for (Index key = first; key < shared_end; key += KEY_STRIP) {
-                const Index size = round_up(std::min(KEY_STRIP, shared_end - key), PER_WORD);
-                products.mix(mixing, n, strip(values, block, key, shared_end, ahead, size), key, size, ahead);
-            }
+        } else if (begin < shared_end) {
+            mix(block, mixing, n, begin, shared_end);
         }
         for (Index r = 0, next = 0; is_forked && r < n; r = next) {
             while (next < n && batch.tokens[next] == batch.tokens[r]) next++;
@@ -219,7 +269,7 @@ private:
     }
 
     // For a token's positions in a block from `from` on, the cache entries that hold them.
-    void trace(const Token& token, const Block& block, Index from, int32_t* path) const {
+    __attribute__((noinline)) void trace(const Token& token, const Block& block, Index from, int32_t* path) const {
         const Token* t = &token;
         for (; t->is_displaced() && t->path_index >= block.start + from; t = a.tokens + t->parent)
             if (t->path_index < block.start + KEY_BLOCK) path[t->path_index - block.start] = t->index - block.start;

@@ -1,7 +1,6 @@
 // What attention knows of a pass: its tokens, its rule, how its keys are cut, and the memory that it needs.
 #pragma once
 
-#include "kv_cache.h"
 #include "softmax.h"
 
 namespace {

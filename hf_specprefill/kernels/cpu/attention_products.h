@@ -1,18 +1,20 @@
 // The two products of attention, for a tile of a few query rows: queries times keys, and weights times values.
 //
-// Both are sums of outer products. A step broadcasts one word of each row, and multiplies it with a few vectors:
+// Both are sums of outer products. A step takes something of each row, and multiplies it with a few vectors:
 //
-//     scores:  a word of the query    x  that word of LANES keys     Keys lie along the lanes, so they are transposed.
-//     mix:     the weight of one key  x  LANES of that key's values
+//     mix:            the weight of one key  x  LANES of that key's values
+//     scores across:  a word of the query    x  that word of LANES keys, which have to be transposed
+//     scores along:   LANES of the query     x  those LANES of one key. The lanes are added up at the end.
 //
-// A word is an fp32 value, or with PAIRS two bf16 values (pairs.h). No sum crosses the lanes, and each takes its terms
-// in ascending order. Its bits therefore depend neither on the shape of a tile nor on where the vectors come from. Many
-// rows take them from panels that were packed once. A few rows take them straight from the cache.
+// A word is an fp32 value, or with PAIRS two bf16 values (pairs.h). A build takes its scores in only one of the two
+// ways, and every sum takes its terms in ascending order. Its bits therefore depend neither on the shape of a tile nor
+// on where the vectors come from. Many rows take them from panels that were packed once. A few rows take them straight
+// from the cache.
 #pragma once
 
 #include <utility>
 
-#include "pairs.h"
+#include "kv_cache.h"
 
 namespace {
 
@@ -26,47 +28,11 @@ constexpr int TILE_ROWS = 4, TILE_VECTORS = 2;
 #endif
 constexpr Index TILE_COLUMNS = TILE_VECTORS * LANES;
 constexpr Index KEY_STRIP = 64;  // keys that are read from the cache together
+// Adding up 16 lanes costs as much as a score's products. With fewer lanes, transposing costs a lone token more.
+constexpr bool TURNS_KEYS = LANES == 16;
+constexpr Index MIN_KEYS = TURNS_KEYS ? LANES : 4;  // that are scored at once
 // Narrow vectors make short steps, so several of them share the cost of a loop and of its prefetches.
 constexpr int UNROLLED = LANES == 16 ? 1 : 32 / LANES;
-
-// Two streams of memory that are needed next. They are prefetched at an even pace, so that reading and arithmetic
-// overlap.
-struct Lookahead {
-    const char *first, *second;
-    size_t pace;  // the bytes of each that a step covers
-
-    // For `bytes` of each stream, which are to arrive within so many steps.
-    static Lookahead over(const char* first, const char* second, Index bytes, Index steps) {
-        return {first, second, size_t(std::min<Index>(64, (bytes + steps) / (steps + 1)))};
-    }
-    static Lookahead over(const char* memory, Index bytes, Index steps) {
-        return over(memory, memory + bytes / 2, bytes / 2, steps);
-    }
-    static Lookahead idle(const void* cached) { return {(const char*)cached, (const char*)cached, 0}; }
-
-    template <int STEPS = 1>
-    INLINE void step() {
-        UNROLL for (int i = 0; i < STEPS; i++, first += pace, second += pace) {
-            __builtin_prefetch(first);
-            __builtin_prefetch(second);
-        }
-        asm("" : "+r"(first));  // or the compiler moves both pointers into one vector
-    }
-};
-
-// STEP values rounded to bf16, in memory order. Only for CPUs that have pairs.
-INLINE Bits round_to_pairs(Vec first, Vec second) {
-#if defined(SP_AVX512)
-    Bits pairs;
-    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(first), "v"(second));
-    return pairs;
-#else
-    BF16 narrow[STEP];
-    store(narrow, first);
-    store(narrow + LANES, second);
-    return read<Bits>(narrow);
-#endif
-}
 
 // Alternate the words of `a` and `b`, from the low or the high half of every four.
 template <int HALF, size_t... LANE>
@@ -78,11 +44,21 @@ INLINE Bits zip(Bits a, Bits b, std::index_sequence<LANE...>) {
 #endif
 }
 
-constexpr int TURNED = LANES == 16 ? 8 : 4;  // the words of a row that are transposed at once
+// In each word, the low or the high half of that word in `a`, and above it the same half of `b`.
+INLINE Bits join_halves(Bits a, Bits b, bool high) {
+#if defined(SP_AVX512)
+    const __m512i swap = _mm512_set4_epi32(0x0D0C0F0E, 0x09080B0A, 0x05040706, 0x01000302);
+    return (Bits)(high ? _mm512_mask_shuffle_epi8((__m512i)b, 0x3333333333333333, (__m512i)a, swap)
+                       : _mm512_mask_shuffle_epi8((__m512i)a, 0xCCCCCCCCCCCCCCCC, (__m512i)b, swap));
+#else
+    return high ? a >> 16 | (b & 0xFFFF0000u) : (a & 0xFFFFu) | b << 16;
+#endif
+}
 
-// Four words each of LANES / 4 rows that lie `stride` bytes apart, side by side. `more` gets their next four, if TURNED
-// is eight.
-INLINE void gather_words(const char* row, Index stride, Bits& words, [[maybe_unused]] Bits& more) {
+constexpr int TURNED = 8;  // the words of a row that are transposed at once
+
+// Four words each of LANES / 4 rows that lie `stride` bytes apart, side by side. `more` gets their next four.
+INLINE void gather_words(const char* row, Index stride, Bits& words, Bits& more) {
 #if defined(SP_AVX512)
     auto two = [&](const char* from) {
         return _mm512_insertf32x8(_mm512_castps256_ps512(read<__m256>(from)), read<__m256>(from + stride), 1);
@@ -90,18 +66,16 @@ INLINE void gather_words(const char* row, Index stride, Bits& words, [[maybe_unu
     const __m512 a = two(row), b = two(row + 2 * stride);
     words = (Bits)_mm512_shuffle_f32x4(a, b, 0x88);
     more = (Bits)_mm512_shuffle_f32x4(a, b, 0xDD);
-#elif defined(SP_AVX2)
-    words = (Bits)_mm256_insertf128_ps(_mm256_castps128_ps256(read<__m128>(row)), read<__m128>(row + stride), 1);
 #else
     for (int i = 0; i < LANES / 4; i++) {
-        if (TURNED == 8) std::memcpy((char*)&more + 16 * i, row + i * stride + 16, 16);
+        std::memcpy((char*)&more + 16 * i, row + i * stride + 16, 16);
         std::memcpy((char*)&words + 16 * i, row + i * stride, 16);
     }
 #endif
 }
 
 // The same for rows of f16, of which each value is widened to a word.
-INLINE void gather_halves(const char* row, Index stride, Bits& words, [[maybe_unused]] Bits& more) {
+INLINE void gather_halves(const char* row, Index stride, Bits& words, Bits& more) {
 #if defined(SP_AVX512)
     auto two = [&](const char* from) {
         return _mm256_inserti128_si256(_mm256_castsi128_si256(read<__m128i>(from)), read<__m128i>(from + 2 * stride),
@@ -110,9 +84,6 @@ INLINE void gather_halves(const char* row, Index stride, Bits& words, [[maybe_un
     const __m256i a = two(row), b = two(row + stride);
     words = (Bits)_mm512_cvtph_ps(_mm256_unpacklo_epi64(a, b));
     more = (Bits)_mm512_cvtph_ps(_mm256_unpackhi_epi64(a, b));
-#elif defined(SP_AVX2)
-    const __m128 low = (__m128)_mm_loadl_epi64((const __m128i*)row);
-    words = (Bits)_mm256_cvtph_ps((__m128i)_mm_loadh_pi(low, (const __m64*)(row + stride)));
 #else
     for (int w = 0; w < TURNED; w += 4) {
         F16 halves[LANES];
@@ -129,9 +100,9 @@ INLINE void transpose_words(const T* row, Index width, Bits (&words)[TURNED]) {
     UNROLL for (int i = 0; i < 4; i++, row += width) {
         asm("" : "+r"(row));  // or the compiler keeps a pointer for every row, and spills them
         if constexpr (std::is_same_v<T, F16>)
-            gather_halves((const char*)row, 4 * width * sizeof(T), words[i], words[TURNED - 4 + i]);
+            gather_halves((const char*)row, 4 * width * sizeof(T), words[i], words[i + 4]);
         else
-            gather_words((const char*)row, 4 * width * sizeof(T), words[i], words[TURNED - 4 + i]);
+            gather_words((const char*)row, 4 * width * sizeof(T), words[i], words[i + 4]);
     }
     constexpr auto lanes = std::make_index_sequence<LANES>{};
     UNROLL for (int w = 0; w < TURNED; w += 4) UNROLL for (int round = 0; round < 2; round++) {
@@ -141,7 +112,7 @@ INLINE void transpose_words(const T* row, Index width, Bits (&words)[TURNED]) {
     }
 }
 
-// A row of a product has words to broadcast, and totals.
+// A row of a product has words to multiply with, and totals.
 struct Row {
     const float* words;
     float* totals;
@@ -160,22 +131,44 @@ INLINE void for_each_tile(const Row* rows, int count, Body&& body) {
     }
 }
 
-template <bool PAIRS, int VECTORS>
-INLINE void accumulate_row(Vec (&totals)[VECTORS], const float* word, const Vec (&vectors)[VECTORS]) {
-    if constexpr (PAIRS) {
-        const Bits pair = Bits{} + read<uint32_t>(word);
-        UNROLL for (int v = 0; v < VECTORS; v++) accumulate_pairs(totals[v], pair, (Bits)vectors[v]);
-    } else {
-        const Vec factor = splat(*word);
-        UNROLL for (int v = 0; v < VECTORS; v++) accumulate(totals[v], factor, vectors[v]);
+// total + a * b. The total is passed by value, since GCC leaves an array in memory if assembly writes to it.
+template <bool PAIRS>
+INLINE Vec add_product(Vec total, Vec a, Vec b) {
+    PAIRS ? accumulate_pairs(total, (Bits)a, (Bits)b) : accumulate(total, a, b);
+    return total;
+}
+
+// totals[r][v] += of_row(r) * of_column(v). The shorter side stays in registers while the other passes by.
+template <bool PAIRS, int ROWS, int VECTORS, class OfRow, class OfColumn>
+INLINE void add_outer_product(Vec (&totals)[ROWS][VECTORS], OfRow&& of_row, OfColumn&& of_column) {
+    constexpr bool HOLDS_ROWS = ROWS < VECTORS;
+    constexpr int N_HELD = HOLDS_ROWS ? ROWS : VECTORS, N_PASSING = HOLDS_ROWS ? VECTORS : ROWS;
+    Vec held[N_HELD];
+    UNROLL for (int i = 0; i < N_HELD; i++) held[i] = HOLDS_ROWS ? of_row(i) : of_column(i);
+    UNROLL for (int j = 0; j < N_PASSING; j++) {
+        const Vec passing = HOLDS_ROWS ? of_column(j) : of_row(j);
+        UNROLL for (int i = 0; i < N_HELD; i++) {
+            Vec& total = HOLDS_ROWS ? totals[i][j] : totals[j][i];
+            total = add_product<PAIRS>(total, held[i], passing);
+        }
     }
 }
+
+template <bool PAIRS>
+INLINE Vec broadcast_word(const float* word) {
+    return PAIRS ? (Vec)(Bits{} + read<uint32_t>(word)) : splat(*word);
+}
+
+// The vectors of a tile of so many rows. Few rows need more of them to hide the latency of a product.
+constexpr int vectors_for(int rows) { return rows <= TILE_ROWS / 2 ? 4 : TILE_VECTORS; }
 
 // Take `steps` steps from the rows' word `first` on, for their totals from `column` on. These start at zero unless it
 // `ADDS`. `from` gives the vectors of one step after the other.
 template <bool PAIRS, bool ADDS, int ROWS, int VECTORS, class Source>
 __attribute__((noinline)) void multiply_tile(const Row* rows, Index first, Index steps, Index column, Source from,
                                              Lookahead& lookahead) {
+    if (steps <= 0) __builtin_unreachable();  // or GCC passes the totals through the stack
+    publish(rows);
     Lookahead ahead = lookahead;
     Vec totals[ROWS][VECTORS];
     const float* words[ROWS];
@@ -185,9 +178,10 @@ __attribute__((noinline)) void multiply_tile(const Row* rows, Index first, Index
             ADDS ? load(rows[r].totals + column + v * LANES) : Vec{};
     }
     auto take = [&](Index step) __attribute__((always_inline)) {
-        Vec vectors[VECTORS];
-        from.take(vectors);
-        UNROLL for (int r = 0; r < ROWS; r++) accumulate_row<PAIRS>(totals[r], words[r] + step, vectors);
+        add_outer_product<PAIRS>(
+            totals, [&](int r) { return broadcast_word<PAIRS>(words[r] + step); },
+            [&](int v) { return from.template vector<ROWS == 3>(v); });
+        from.advance();
     };
     Index step = 0;
     for (; step + UNROLLED <= steps; step += UNROLLED) {
@@ -208,11 +202,11 @@ struct FromPanel {
 
     static constexpr int lookahead_steps(int) { return 1; }
 
-    template <int VECTORS>
-    INLINE void take(Vec (&vectors)[VECTORS]) {
-        UNROLL for (int v = 0; v < VECTORS; v++) vectors[v] = load(at + v * LANES);
-        at += TILE_COLUMNS;
+    template <bool>
+    INLINE Vec vector(int v) const {
+        return load(at + v * LANES);
     }
+    INLINE void advance() { at += TILE_COLUMNS; }
 };
 
 // The products for keys and values of type `T`, in rows of `width` values, which is a multiple of STEP.
@@ -227,51 +221,66 @@ struct Products {
     Index words() const { return width / PER_WORD; }
 
     // The steps that the lookahead takes while so many rows are multiplied with so many keys or values.
-    Index cache_steps(Index n_rows, Index n_keys) const { return n_tiles(n_rows) * n_keys * width * sizeof(T) / 128; }
+    template <class Stored>
+    Index cache_steps(Index n_rows, Index n_keys) const {
+        return n_tiles(n_rows) * n_keys * width * PACED_BYTES<Stored> / 128;
+    }
     Index panel_steps(Index n_rows, Index n_keys) const {
         return (n_tiles(n_rows) + 1) * n_keys * words() / TILE_COLUMNS / UNROLLED;
     }
-    Index score_steps(Index n_rows, Index n_keys) const {
-        return n_rows <= TILE_ROWS ? cache_steps(n_rows, n_keys) : panel_steps(n_rows, n_keys);
-    }
 
-    // Transpose TILE_COLUMNS keys into a panel.
+    // Widen or transpose TILE_COLUMNS keys into a panel.
     __attribute__((noinline)) void pack_keys(const T* keys, float* panel, Lookahead& lookahead) const {
         const Products self = *this;
         Lookahead ahead = lookahead;
-        for (Index v = 0; v < TILE_VECTORS; v++, keys += LANES * self.width) {
-            float* to = panel + v * LANES;
-            for (Index d = 0; d < self.width; d += SLICE, to += SLICE / PER_WORD * TILE_COLUMNS) {
-                ahead.step<std::max(1, SLICE / PER_WORD / TILE_VECTORS / UNROLLED)>();
-                self.transpose(keys + d, [&](int word, Vec column) { store(to + word * TILE_COLUMNS, column); });
+        if constexpr (TURNS_KEYS) {
+            for (Index v = 0; v < TILE_VECTORS; v++, keys += LANES * self.width) {
+                float* to = panel + v * LANES;
+                for (Index d = 0; d < self.width; d += SLICE, to += SLICE / PER_WORD * TILE_COLUMNS) {
+                    ahead.step<SLICE / PER_WORD / TILE_VECTORS>();
+                    self.transpose(keys + d, [&](int word, Vec column) { store(to + word * TILE_COLUMNS, column); });
+                }
             }
+        } else {
+            for (Index i = 0; i < TILE_COLUMNS * self.width; i += STEP)
+                UNROLL for (int v = 0; v < 2; v++) store(panel + i + v * LANES, load_half(keys + i, v));
         }
         lookahead = ahead;
     }
 
     // Copy the columns from `d` on of `count` values into a panel.
-    __attribute__((noinline)) void pack_values(const T* values, Index count, Index d, float* panel,
+    template <class Stored>
+    __attribute__((noinline)) void pack_values(const Stored* values, Index count, Index d, float* panel,
                                                Lookahead& lookahead) const {
-        Lookahead ahead = lookahead;
         with_vectors<TILE_VECTORS>(d, [&](auto constant) {
+            Lookahead ahead = lookahead;
             constexpr int VECTORS = decltype(constant)::value;
-            FromCache from{values + d, width};
+            FromCache<Stored> from{values, d, width};
             for (Index key = 0; key < count; key += PER_WORD, panel += TILE_COLUMNS) {
                 Vec vectors[VECTORS];
                 if (key % UNROLLED == 0) ahead.step();
-                from.take(vectors);
+                UNROLL for (int v = 0; v < VECTORS; v++) vectors[v] = from.template vector<false>(v);
                 UNROLL for (int v = 0; v < VECTORS; v++) store(panel + v * LANES, vectors[v]);
+                from.advance();
             }
+            lookahead = ahead;
         });
-        lookahead = ahead;
     }
 
-    // The scores of a panel of keys, which go to the totals from `first` on.
-    void score_panel(const Row* rows, int n_rows, const float* panel, Index first, Lookahead& ahead) const {
-        for_each_tile(rows, n_rows, [&](const Row* tile, auto size) {
-            multiply_tile<PAIRS, false, decltype(size)::value, TILE_VECTORS>(tile, 0, words(), first, FromPanel{panel},
-                                                                             ahead);
-        });
+    // Score the keys [begin, end) of these panels, and perhaps their neighbours. Key 0 goes to the totals at `first`.
+    void score_panels(const Row* rows, int n_rows, const float* panels, Index begin, Index end, Index first,
+                      Lookahead& ahead) const {
+        if constexpr (TURNS_KEYS) {
+            for (Index key = begin / TILE_COLUMNS * TILE_COLUMNS; key < end; key += TILE_COLUMNS)
+                for_each_tile(rows, n_rows, [&](const Row* tile, auto size) {
+                    multiply_tile<PAIRS, false, decltype(size)::value, TILE_VECTORS>(
+                        tile, 0, words(), first + key, FromPanel{panels + key * words()}, ahead);
+                });
+        } else {
+            begin = begin / MIN_KEYS * MIN_KEYS;
+            Products<float, false>{width}.score(rows, n_rows, panels + begin * width, first + begin,
+                                                round_up(end, MIN_KEYS) - begin, ahead);
+        }
     }
 
     // Add a panel of `count` values to the totals from `d` on. Their weights start at `first`, which starts a word.
@@ -285,26 +294,27 @@ struct Products {
         });
     }
 
-    // `score_panel` for a strip of keys that are not packed. Several tiles share one `panel` after the other.
-    void score(const Row* rows, int n_rows, const T* keys, Index first, float* panel, Lookahead& ahead) const {
-        if (n_rows <= TILE_ROWS)
-            return with_constant<TILE_ROWS>(
-                n_rows, [&](auto size) { score_tile<decltype(size)::value>(rows, keys, first, ahead); });
-        for (Index key = 0; key < KEY_STRIP; key += TILE_COLUMNS) {
-            pack_keys(keys + key * width, panel, ahead);
-            score_panel(rows, n_rows, panel, first + key, ahead);
-        }
+    // The same for `count` keys that are not packed, which are at least MIN_KEYS. Blocks cannot be transposed.
+    template <class Stored>
+    void score(const Row* rows, int n_rows, const Stored* keys, Index first, Index count, Lookahead& ahead) const {
+        for_each_tile(rows, n_rows, [&](const Row* tile, auto size) {
+            if constexpr (!TURNS_KEYS)
+                score_along<decltype(size)::value>(tile, keys, first, count, ahead);
+            else if constexpr (std::is_same_v<Stored, T>)
+                score_across<decltype(size)::value>(tile, keys, first, count, ahead);
+        });
     }
 
     // `mix_panel` for all columns of values that are not packed.
-    void mix(const Row* rows, int n_rows, const T* values, Index first, Index count, Lookahead& ahead) const {
+    template <class Stored>
+    void mix(const Row* rows, int n_rows, const Stored* values, Index first, Index count, Lookahead& ahead) const {
         for_each_tile(rows, n_rows, [&](const Row* tile, auto size) {
             constexpr int ROWS = decltype(size)::value;
             for (Index d = 0; d < width;)
-                with_vectors<ROWS <= 2 ? 4 : TILE_VECTORS>(d, [&](auto vectors) {
-                    multiply_tile<PAIRS, true, ROWS, decltype(vectors)::value>(tile, first / PER_WORD,
-                                                                               (count + PER_WORD - 1) / PER_WORD, d,
-                                                                               FromCache{values + d, width}, ahead);
+                with_vectors<vectors_for(ROWS)>(d, [&](auto vectors) {
+                    multiply_tile<PAIRS, true, ROWS, decltype(vectors)::value>(
+                        tile, first / PER_WORD, (count + PER_WORD - 1) / PER_WORD, d,
+                        FromCache<Stored>{values, d, width}, ahead);
                     d += vectors * LANES;
                 });
         });
@@ -336,50 +346,87 @@ private:
     }
 
     // The vectors of the values where they lie, in the order of `load_half`. With PAIRS a step takes two keys' values.
+    template <class Stored>
     struct FromCache {
-        const T* at;
-        Index width;
+        const Stored* row;
+        Index d, width;
 
         static constexpr int lookahead_steps(int vectors) {
-            return std::max<int>(1, UNROLLED * vectors * LANES * PER_WORD * sizeof(T) / 128);
+            return std::max<int>(1, UNROLLED * vectors * LANES * PER_WORD * PACED_BYTES<Stored> / 128);
         }
 
-        template <int VECTORS>
-        INLINE void take(Vec (&vectors)[VECTORS]) {
-            UNROLL for (int v = 0; v < VECTORS; v += 2) {
-                if constexpr (PAIRS) {
-                    const Bits first = read<Bits>(at + v * LANES), second = read<Bits>(at + width + v * LANES);
-                    vectors[v] = (Vec)((first & 0xFFFFu) | second << 16);
-                    vectors[v + 1] = (Vec)(first >> 16 | (second & 0xFFFF0000u));
-                } else {
-                    UNROLL for (int half = 0; half < 2; half++) vectors[v + half] = load_half(at + v * LANES, half);
-                }
+        INLINE Index stride() const { return size_t(width) / N_VALUES<Stored>; }
+        INLINE void advance() { row += PER_WORD * stride(); }
+
+        template <bool FULL_TILE>
+        INLINE Vec vector(int v) const {
+            if constexpr (PAIRS) {
+                const Bits first = pairs_of(row, d, v / 2 * 2), second = pairs_of(row + stride(), d, v / 2 * 2);
+                return (Vec)join_halves(first, second, v % 2);
+            } else {
+                return vector_of<FULL_TILE>(row, d, v);
             }
-            at += PER_WORD * width;
         }
     };
 
+    // In both of these, the last keys that are taken together may overlap those before them.
+    template <int ROWS, class Stored>
+    __attribute__((noinline)) void score_along(const Row* rows, const Stored* keys, Index first, Index count,
+                                               Lookahead& lookahead) const {
+        constexpr int KEYS = vectors_for(ROWS), COLUMNS = std::max<int>(STEP, N_VALUES<Stored>);
+        constexpr int BYTES = KEYS * COLUMNS * PACED_BYTES<Stored>;
+        const size_t size = width, stride = size / N_VALUES<Stored>;
+        Lookahead ahead = lookahead;
+        publish(keys);
+        Row own[ROWS];
+        UNROLL for (int r = 0; r < ROWS; r++) own[r] = rows[r];
+        for (Index next = 0; next < count; next += KEYS) {
+            const Index key = std::min(next, count - KEYS);
+            Vec totals[ROWS][KEYS];
+            UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int k = 0; k < KEYS; k++) totals[r][k] = Vec{};
+            for (size_t d = 0; d < size; d += COLUMNS) {
+                if (d / COLUMNS * BYTES % 128 == 0) ahead.step<(BYTES + 127) / 128>();
+                UNROLL for (int v = 0; v < COLUMNS / LANES; v++) {
+                    auto of_query = [&](int r) { return load(own[r].words + d + v * LANES); };
+                    auto of_key = [&](int k) {
+                        return vector_of<ROWS == 3>(keys + (key + k) * stride, d / COLUMNS * COLUMNS, v);
+                    };
+                    add_outer_product<false>(totals, of_query, of_key);
+                }
+            }
+            UNROLL for (int r = 0; r < ROWS; r += 4 / KEYS) {  // four keys of one row, or two each of two
+                const int other = r + (KEYS == 2 && r + 1 < ROWS);
+                const Quad scores = sum4(totals[r][0], totals[r][1], totals[other][KEYS - 2], totals[other][KEYS - 1]);
+                std::memcpy(own[r].totals + first + key, &scores, 4 * KEYS);
+                if (other > r) std::memcpy(own[other].totals + first + key, (const float*)&scores + 2, 4 * KEYS);
+            }
+        }
+        lookahead = ahead;
+    }
+
     template <int ROWS>
-    __attribute__((noinline)) void score_tile(const Row* rows, const T* keys, Index first, Lookahead& lookahead) const {
+    __attribute__((noinline)) void score_across(const Row* rows, const T* keys, Index first, Index count,
+                                                Lookahead& lookahead) const {
         constexpr int GROUPS = ROWS <= 2 ? 4 : 2;  // enough totals to hide the latency of a product
         const Products self = *this;
         Lookahead ahead = lookahead;
-        for (Index key = 0; key < KEY_STRIP; key += GROUPS * LANES) {
-            Vec totals[GROUPS][ROWS][1] = {};
+        for (Index key = 0; key < count; key += GROUPS * LANES) {
+            auto start = [&](int g) { return std::min(key + g * LANES, count - LANES); };
+            Vec totals[GROUPS][ROWS] = {};
             for (Index d = 0, at = 0; d < self.width; d += SLICE, at += SLICE / PER_WORD) {
                 UNROLL for (int g = 0; g < GROUPS; g++) {
-                    constexpr int BYTES = SLICE * LANES * sizeof(T);
-                    if (g * BYTES % 128 == 0) ahead.step<(BYTES + 127) / 128>();
+                    if (key + g * LANES >= count) continue;
+                    ahead.step<SLICE * LANES * sizeof(T) / 128>();
                     publish(rows);  // or the compiler keeps the broadcast words for the next group, and spills
                     auto add = [&](int word, Vec column) __attribute__((always_inline)) {
-                        UNROLL for (int r = 0; r < ROWS; r++)
-                            accumulate_row<PAIRS>(totals[g][r], rows[r].words + at + word, {column});
+                        UNROLL for (int r = 0; r < ROWS; r++) totals[g][r] =
+                            add_product<PAIRS>(totals[g][r], broadcast_word<PAIRS>(rows[r].words + at + word), column);
                     };
-                    self.transpose(keys + (key + g * LANES) * self.width + d, add);
+                    self.transpose(keys + start(g) * self.width + d, add);
                 }
             }
-            UNROLL for (int g = 0; g < GROUPS; g++) UNROLL for (int r = 0; r < ROWS; r++)
-                store(rows[r].totals + first + key + g * LANES, totals[g][r][0]);
+            UNROLL for (int g = 0; g < GROUPS; g++) UNROLL for (int r = 0; r < ROWS; r++) if (key + g * LANES < count)
+                store(rows[r].totals + first + start(g), totals[g][r]);
         }
         lookahead = ahead;
     }

@@ -1,9 +1,34 @@
 // How attention reads and writes the cached keys and values.
 #pragma once
 
-#include "attention_products.h"
+#include "pairs.h"
 
 namespace {
+
+// Two streams of memory that are needed next. They are prefetched at an even pace, so that reading and arithmetic
+// overlap.
+struct Lookahead {
+    const char *first, *second;
+    size_t pace;  // the bytes of each that a step covers
+
+    // For `bytes` of each stream, which are to arrive within so many steps.
+    static Lookahead over(const char* first, const char* second, Index bytes, Index steps) {
+        return {first, second, size_t(std::min<Index>(64, (bytes + steps) / (steps + 1)))};
+    }
+    static Lookahead over(const char* memory, Index bytes, Index steps) {
+        return over(memory, memory + bytes / 2, bytes / 2, steps);
+    }
+    static Lookahead idle(const void* cached) { return {(const char*)cached, (const char*)cached, 0}; }
+
+    template <int STEPS = 1>
+    INLINE void step() {
+        UNROLL for (int i = 0; i < STEPS; i++, first += pace, second += pace) {
+            __builtin_prefetch(first);
+            __builtin_prefetch(second);
+        }
+        asm("" : "+r"(first));  // or the compiler moves both pointers into one vector
+    }
+};
 
 // Copy `count` values, and pad them with zeros to whole steps.
 template <class T>
@@ -57,6 +82,31 @@ struct CacheBlock {
     }
 };
 
+// Vector `v` from column `d` of a row on, as `load_half_at` reads it. In a row of blocks, `d` starts a block unless
+// the vector lies in the same one.
+template <bool FULL_TILE, class T>
+INLINE Vec vector_of(const T* row, size_t d, int v) {
+    return load_half_at<FULL_TILE>(row + v / 2 * STEP, d, v % 2);
+}
+template <bool FULL_TILE = false>
+INLINE Vec vector_of(const CacheBlock* row, size_t d, int v) {
+    const CacheBlock& block = row[d / CacheBlock::SIZE + v * LANES / CacheBlock::SIZE];
+    return block.widened(d % CacheBlock::SIZE + v * LANES % CacheBlock::SIZE) * block.scales();
+}
+
+// Vectors `v` and `v + 1` as bf16, in memory order. Only for CPUs that have pairs.
+INLINE Bits pairs_of(const BF16* row, size_t d, int v) { return read<Bits>(row + d + v * LANES); }
+INLINE Bits pairs_of(const CacheBlock* row, size_t d, int v) {
+    row += d / CacheBlock::SIZE;
+    return round_to_pairs(vector_of(row, 0, v), vector_of(row, 0, v + 1));
+}
+
+// The values in one `Stored`, and the bytes that each counts for in pacing the lookahead.
+template <class Stored>
+constexpr Index N_VALUES = std::is_same_v<Stored, CacheBlock> ? CacheBlock::SIZE : 1;
+template <class Stored>
+constexpr Index PACED_BYTES = std::is_same_v<Stored, float> ? 4 : 2;
+
 // The keys or the values of one head, a row for each token. Attention takes them as `T`, padded to whole steps.
 template <class T>
 struct CachedRows {
@@ -93,9 +143,20 @@ struct CachedRows {
         return staged;
     }
 
+    // Call `body` with what `get` gives, or with the blocks where they lie if `as_blocks`.
+    template <bool PAIRS, class Body>
+    INLINE void visit(Index first, Index count, Index begin, Index end, bool as_blocks, T* staged, Lookahead& ahead,
+                      Body&& body) const {
+        if constexpr (PAIRS || std::is_same_v<T, float>) {
+            if (is_quantised && as_blocks && begin <= 0 && count <= end && width() % CacheBlock::SIZE == 0)
+                return body((const CacheBlock*)address(first));
+        }
+        body(get<PAIRS>(first, count, begin, end, staged, ahead));
+    }
+
     // A quantised cache is only ever taken as pairs or as fp32. Its last row may overwrite up to a block past its end.
     template <bool PAIRS>
-    void copy(Index first, Index count, T* to, Lookahead& ahead) const {
+    __attribute__((noinline)) void copy(Index first, Index count, T* to, Lookahead& ahead) const {
         const Index size = width();
         if constexpr (PAIRS || std::is_same_v<T, float>) {
             if (is_quantised && size % CacheBlock::SIZE == 0) return dequantise(first, count * size, to, ahead);

@@ -45,6 +45,20 @@ INLINE void accumulate_pairs(Vec& total, Bits a, Bits b) {
 #endif
 }
 
+// STEP values rounded to bf16, in memory order. Only for CPUs that have pairs.
+INLINE Bits round_to_pairs(Vec first, Vec second) {
+#if defined(SP_AVX512)
+    Bits pairs;
+    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(first), "v"(second));
+    return pairs;
+#else
+    BF16 narrow[STEP];
+    store(narrow, first);
+    store(narrow + LANES, second);
+    return read<Bits>(narrow);
+#endif
+}
+
 // Copy a row without widening it, padded with zeros to a whole number of steps, which lie `stride` floats apart.
 inline void copy_pairs(float* to, Index stride, const BF16* from, Index count) {
     Index i = 0;

@@ -10,6 +10,14 @@ namespace {
 template <bool ROUGH = false>
 INLINE Vec power_of_two(Vec x, float rate) {
     x *= rate;
+#if defined(SP_AVX512)
+    if constexpr (ROUGH) {  // this goes on below 2^-100, but the bf16 instructions take subnormals for zero
+        const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF);
+        Vec series = splat(0.077067041f);
+        for (float term : {0.227644989f, 0.695116786f, 1.0f}) series = fused(series, fraction, splat(term));
+        return _mm512_scalef_ps(series, x);
+    }
+#endif
     // Adding this rounds to an integer, and leaves that in the lowest bits as the exponent of a float.
     constexpr float ROUNDER = 0x1.8p23f + 127;
     const Vec shifted = x + ROUNDER, rest = x - (shifted - ROUNDER);
