@@ -11,6 +11,8 @@
 #include <cpuid.h>
 #elif defined(SP_NEON) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 // Toolchains from before 2021 cannot assemble VNNI for AVX2.
@@ -84,6 +86,11 @@ INLINE Ints load_bytes(const void* from) {
     return (Ints)_mm512_cvtepi8_epi32(read<__m128i>(from));
 #elif defined(SP_AVX2)
     return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
+#elif defined(SP_NEON)
+    return (Ints)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(read<uint32_t>(from)))));
+#elif defined(__SSE2__) && !defined(SP_LANES)
+    const __m128i bytes = _mm_cvtsi32_si128(read<int32_t>(from)), doubled = _mm_unpacklo_epi8(bytes, bytes);
+    return (Ints)_mm_unpacklo_epi16(doubled, doubled) >> 24;
 #else
     typedef int8_t Bytes __attribute__((vector_size(LANES)));
     return __builtin_convertvector(read<Bytes>(from), Ints);

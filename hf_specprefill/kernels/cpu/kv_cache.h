@@ -1,6 +1,7 @@
 // How attention reads and writes the cached keys and values.
 #pragma once
 
+#include "integers.h"
 #include "pairs.h"
 
 namespace {
@@ -69,17 +70,7 @@ struct CacheBlock {
         return load(copies);
     }
 
-    INLINE Vec widened(Index first) const {
-#if defined(SP_AVX512)
-        return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(codes + first)));
-#elif defined(SP_AVX2)
-        return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)(codes + first))));
-#else
-        Ints lanes = {};
-        for (int i = 0; i < LANES; i++) lanes[i] = codes[first + i];
-        return __builtin_convertvector(lanes, Vec);
-#endif
-    }
+    INLINE Vec widened(Index first) const { return __builtin_convertvector(load_bytes(codes + first), Vec); }
 };
 
 // Vector `v` from column `d` of a row on, as `load_half_at` reads it. In a row of blocks, `d` starts a block unless
