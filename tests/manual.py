@@ -36,9 +36,11 @@ _SHRINKING = {
     "chat": "--max-new-tokens 8",
     "bench": "--seconds 1",
     "bench compare": "--max-new-tokens 4",
+    "bench compare ibm-granite/granite-4.0-350m": "--max-new-tokens 4 --lengths 200",
     "bench replay": "",
     "bench sweep": "--repeats 1",
     "eval": "--rows 1 --length 100",
+    "eval ruler": "--rows 1 --length 1000",
     "find-heads": "--pages 1",
     "train": _TRAINING,
     "benchmarks/compression_speed.py first-token": "--tokens 200",
@@ -68,13 +70,14 @@ def write_stand_ins(folder):
     turns = [("user", "Where is AB12?"), ("assistant", call), ("user", CONTEXT), ("assistant", "It is here.")]
     episode = {"task_id": 0, "trial": 0, "messages": [{"role": role, "content": text} for role, text in turns]}
     question = {"context": CONTEXT * 5, "input": "Who signed the lease?", "answers": ["Ann"]}
+    asked = [{"question": f"Who is {n}?", "answers": ["Ann"]} for n in range(10)]
     rows = {
         "prompts.jsonl": [{"prompt": prompt} for prompt in prompts(6)],
         "new.jsonl.gz": [{"text": TEXT}],
         "specbench.jsonl.gz": [{"category": "qa", "turns": [TEXT]}],
         "canitedit.jsonl.gz": [{"before": "x = 1", "instruction_descriptive": "Double it."}],
         "taubench.jsonl.gz": [episode],
-        "squad_dev.jsonl.gz": [{"text": CONTEXT * 5, "qas": [{"question": f"Who is {n}?"} for n in range(10)]}],
+        "squad_dev.jsonl.gz": [{"text": f"{n}. {CONTEXT * 5}", "qas": asked} for n in range(12)],
         **{f"{name}.jsonl.gz": [question] for name in ("longqa_squad", "longqa_nq", "multihop_musique")},
         **{f"{name}.jsonl": [question] for name in ("hotpotqa", "rows")},
     }
@@ -148,7 +151,8 @@ def _shrunken(arguments):
     if "--setups" in arguments and not _has_llama_cpp():
         place = arguments.index("--setups") + 1
         arguments[place] = ",".join(name for name in arguments[place].split(",") if not name.startswith("llama.cpp"))
-    return [*arguments, *_SHRINKING.get(" ".join(arguments[:2]), _SHRINKING.get(arguments[0], "")).split()]
+    starts = (" ".join(arguments[:length]) for length in (3, 2, 1))
+    return [*arguments, *next((_SHRINKING[start] for start in starts if start in _SHRINKING), "").split()]
 
 
 def _succeeds(command, **variables):
