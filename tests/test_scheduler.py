@@ -275,11 +275,17 @@ def test_an_error_ends_one_call_alone(model, traffic, where):
 
 def test_a_short_call_is_answered_while_a_long_prompt_is_read(model, traffic, monkeypatch):
     chunks_of(monkeypatch, 8)
-    long, short = call(sp.enable(model), text(230)), call(model, text(8, 1))
-    futures = traffic.run((0, long), (1, lambda: (short(), len(traffic.passes))))
-    stats, n_passes = futures[1].result()
+    n_passes = []  # at each token; once the call has left, the reading no longer waits for its thread
+
+    def note(ids, scores):
+        n_passes.append(len(traffic.passes))
+        return scores
+
+    long, short = call(sp.enable(model), text(230)), call(model, text(8, 1), logits_processor=[note])
+    futures = traffic.run((0, long), (1, short))
+    stats = futures[1].result()
     assert stats.shared_passes == stats.target_passes - 1
-    assert n_passes < 230 / 8
+    assert len(n_passes) >= stats.new_tokens and n_passes[-1] < 230 / 8
     assert futures[0].result().prefilled_tokens == 230
 
 
